@@ -1,0 +1,1 @@
+"""Integer geometry, proof and planning. Nothing here imports torch."""

@@ -1,0 +1,62 @@
+"""The rule by which `uneven="auto"` chooses between padding the input and cropping the output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .expr import Var
+from .geometry import own_sizes
+from .plan import Plan, Task, plan, plan_crop
+
+# Multiply-adds that take as long as copying one element. See docs/performance.md.
+_MACS_PER_COPY = 64
+_ASSUMED_SIZE = 56
+
+
+class Workload(NamedTuple):
+    """What is known of one call. Only the ratio of the channel counts matters for copies."""
+
+    in_channels: int = 1
+    out_channels: int = 1
+    channels_per_group: int = 1
+    sizes: tuple[int, ...] | None = None
+
+
+def choose(
+    task: Task,
+    uneven: str,
+    workload: Workload,
+    known: Mapping[Var, int] | None = None,
+    *,
+    ceil_mode: bool = False,
+) -> Plan:
+    """The plan that the `uneven` option asks for."""
+    padded = plan(task, known, ceil_mode=ceil_mode or uneven != "pad")
+    if uneven == "pad" or padded.outer.is_empty:
+        return padded
+    cropped = plan_crop(task, known)
+    if cropped is None or (uneven == "auto" and not _crop_is_cheaper(task, cropped, workload)):
+        return padded
+    return cropped
+
+
+def sizes_by_axis(sizes: Sequence[int]) -> dict[Var, int]:
+    return dict(zip(own_sizes(len(sizes)), sizes, strict=True))
+
+
+def _crop_is_cheaper(task: Task, cropped: Plan, workload: Workload) -> bool:
+    """A pad copies the input. A crop copies the output, and computes a border for nothing."""
+    sizes = workload.sizes or (_ASSUMED_SIZE,) * len(task.windows)
+    computed = [
+        max(1, (size + 2 * padding - window.extent) // window.stride + 1)
+        for size, padding, window in zip(sizes, cropped.inner, task.windows, strict=True)
+    ]
+    kept = math.prod(
+        max(1, length - crop.front - (crop.back or 0))
+        for length, crop in zip(computed, cropped.crops, strict=True)
+    )
+    macs = workload.channels_per_group * math.prod(window.kernel for window in task.windows)
+    wasted = (math.prod(computed) - kept) * macs / _MACS_PER_COPY
+    return workload.out_channels * (kept + wasted) < workload.in_channels * math.prod(sizes)

@@ -1,0 +1,244 @@
+"""The planner: the cheapest way to run a pad table, from integers alone.
+
+It plans for equal outputs, not equal pads. The output depends only on the left pad and on the
+number of windows, so the right pad may move within one stride.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from .expr import Var
+from .geometry import NO_PAD, AxisPad, PadTable, Pair, Window, own_sizes
+from .periodic import Periodic
+
+Kind = Literal["conv", "max_pool", "avg_pool"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """An op and everything padded in front of it, its own padding included.
+
+    `fold` says how much of the table the op's own padding can stand for: "part" when the two
+    add up, "whole" when they do not, "none" when it fills with something else. `clips` says that
+    padded cells do not count, so that `ceil_mode` can stand for a right pad.
+    """
+
+    kind: Kind
+    windows: tuple[Window, ...]
+    table: PadTable
+    fold: Literal["part", "whole", "none"] = "part"
+    clips: bool = False
+
+
+def task_for(
+    kind: Kind, windows: tuple[Window, ...], table: PadTable, *, counted: bool = True
+) -> Task:
+    """A task whose op pads in its default way. `counted` is whether a pad enters an average."""
+    own_fill = -math.inf if kind == "max_pool" else 0.0
+    if not table.is_empty and (table.mode, table.fill) != ("constant", own_fill):
+        return Task(kind, windows, table, "none")
+    return Task(kind, windows, table, clips=kind == "max_pool" or not counted)
+
+
+def bare_pad(table: PadTable) -> Task:
+    """A window of one cell reads every cell, so the planner keeps these amounts as they are."""
+    return Task("conv", (Window(1, 1),) * len(table.axes), table, "none")
+
+
+class Crop(NamedTuple):
+    """Outputs to drop. Where `back` is None it varies, and `(n + reach) // stride` are kept."""
+
+    front: int
+    back: int | None
+    reach: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Pad by `outer`, run the op with padding `inner`, then drop `crops` from its output."""
+
+    inner: tuple[int, ...]
+    outer: PadTable
+    ceil_mode: bool = False
+    crops: tuple[Crop, ...] = ()
+
+    @property
+    def outcome(self) -> str:
+        if self.crops:
+            return "crop"
+        if self.outer.is_empty:
+            return "ceil_mode" if self.ceil_mode else "symmetric"
+        return "constant pad" if self.outer.is_constant else "size-dependent pad"
+
+
+class _Need(NamedTuple):
+    """At one residue: the pads as given, and the right pads that give the same windows."""
+
+    left: int
+    right: int
+    least: int
+    most: int
+    snug: int  # the right pad that the last window ends on; it may be negative
+
+
+def plan(task: Task, sizes: Mapping[Var, int] | None = None, *, ceil_mode: bool = False) -> Plan:
+    """Prefer symmetric padding, then the smallest constant pad, then a size-dependent one.
+
+    `sizes` holds those of the input's own sizes that are known, up to the stride.
+    """
+    needs = _needs(task, sizes or {})
+    axes = tuple(_tidiest(need) for need in needs)
+    limits = _limits(task)
+    inner = tuple(
+        max(0, min(limit, *(side for pair in axis.values for side in pair)))
+        for axis, limit in zip(axes, limits, strict=True)
+    )
+    outer = replace(task.table, axes=tuple(map(_without, axes, inner)))
+    if outer.is_empty:
+        return Plan(inner, outer)
+    lefts = _fixed_lefts(needs)
+    if ceil_mode and task.clips and lefts is not None and not _needs_whole_window(task):
+        fits = map(_ceil_mode_fits, needs, task.windows, lefts, limits)
+        if all(fits):
+            return Plan(lefts, _unpadded(task), ceil_mode=True)
+    if task.fold == "whole":
+        return Plan((0,) * len(axes), replace(task.table, axes=axes))
+    return Plan(inner, outer)
+
+
+def plan_crop(task: Task, sizes: Mapping[Var, int] | None = None) -> Plan | None:
+    """Over-pad inside the op and crop its output; None where the op cannot pad that far."""
+    needs = _needs(task, sizes or {})
+    lefts = _fixed_lefts(needs)
+    if lefts is None or task.table.mode != "constant":
+        return None
+    inner, crops = [], []
+    for need, window, left, limit in zip(needs, task.windows, lefts, _limits(task), strict=True):
+        stride = window.stride
+        front = max(0, -((left - max(n.snug for n in need.values)) // stride))
+        padding = left + front * stride
+        backs = {(padding - n.snug) // stride for n in need.values}
+        tidy = _tidiest(need)
+        if padding > limit or (len(backs) > 1 and not tidy.is_constant):
+            return None
+        inner.append(padding)
+        reach = sum(tidy.values[0]) - window.extent + stride
+        crops.append(Crop(front, backs.pop()) if len(backs) == 1 else Crop(front, None, reach))
+    return Plan(tuple(inner), _unpadded(task), crops=tuple(crops))
+
+
+def without_ceil_mode(task: Task, own_padding: Sequence[int]) -> PadTable | None:
+    """The table that gives without `ceil_mode` what the task's gives with it, if one does."""
+    axes = []
+    sizes = own_sizes(len(task.windows))
+    for axis, window, size, own in zip(
+        task.table.axes, task.windows, sizes, own_padding, strict=True
+    ):
+        grown = _with_last_window(axis, window, size, own)
+        if not task.clips and any(axis.combine(grown, tuple.__ne__).values):
+            return None
+        axes.append(grown)
+    return replace(task.table, axes=tuple(axes))
+
+
+def same_windows(task: Task, other: PadTable) -> bool:
+    """Whether `other` puts the same windows over the input as the task's table, at every size."""
+    ours, theirs = _needs(task, {}), _needs(replace(task, table=other), {})
+    return all(
+        all(a.combine(b, lambda x, y: (x.left, x.snug) == (y.left, y.snug)).values)
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _with_last_window(axis: AxisPad, window: Window, size: Var, own: int) -> AxisPad:
+    def pads(sizes: Mapping[Var, int]) -> Pair:
+        left, right = axis.at(sizes)
+        spare = (sizes[size] + left + right - window.extent) % window.stride
+        return left, right + _ceil_mode_overhang(window, spare, own)
+
+    return Periodic.build([*axis.cycles, (size, window.stride)], pads)
+
+
+def _ceil_mode_overhang(window: Window, spare: int, own: int) -> int:
+    """`ceil_mode` adds a window over spare cells, unless it would start in the op's padding."""
+    overhang = window.stride - spare
+    return overhang if spare and overhang + own < window.extent else 0
+
+
+def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int) -> bool:
+    return left <= limit and all(
+        (left + _ceil_mode_overhang(window, (left - n.snug) % window.stride, left) - n.snug)
+        // window.stride
+        == 0
+        for n in need.values
+    )
+
+
+def _needs(task: Task, known: Mapping[Var, int]) -> list[Periodic[_Need]]:
+    axes = zip(task.table.axes, task.windows, own_sizes(len(task.windows)), strict=True)
+    return [_need(axis, window, size, task.table.mode, known) for axis, window, size in axes]
+
+
+def _need(
+    axis: AxisPad, window: Window, size: Var, mode: str, known: Mapping[Var, int]
+) -> Periodic[_Need]:
+    def at(sizes: Mapping[Var, int]) -> _Need:
+        left, right = axis.at(sizes)
+        length = sizes[size] if size in sizes else known[size]
+        snug = right - (length + left + right - window.extent) % window.stride
+        least, most = max(snug, min(right, 0)), snug + window.stride - 1
+        if mode != "constant" and min(left, right) < 0:
+            least = most = right  # these modes may read what the other side crops
+        elif mode in ("reflect", "circular"):
+            most = min(most, max(left, right))  # a longer pad would reject short inputs
+        return _Need(left, right, least, most, snug)
+
+    free = size in axis.sources or size not in known
+    return Periodic.build([*axis.cycles, *([(size, window.stride)] if free else [])], at)
+
+
+def _tidiest(need: Periodic[_Need]) -> AxisPad:
+    """Pads with one total at every size if that is possible, and as even as they can be."""
+    least = max(n.left + n.least for n in need.values)
+    most = min(n.left + n.most for n in need.values)
+    if least > most:
+        return need.map(lambda n: (n.left, n.right))
+    total = min(max(2 * need.values[0].left, least), most)
+    return need.map(lambda n: (n.left, total - n.left))
+
+
+def _fixed_lefts(needs: Sequence[Periodic[_Need]]) -> tuple[int, ...] | None:
+    lefts = [{n.left for n in need.values} for need in needs]
+    if any(len(left) > 1 or min(left) < 0 for left in lefts):
+        return None
+    return tuple(min(left) for left in lefts)
+
+
+def _needs_whole_window(task: Task) -> bool:
+    """avg_pool3d rejects an input smaller than its kernel, whatever its own padding."""
+    return task.kind == "avg_pool" and len(task.windows) == 3
+
+
+def _limits(task: Task) -> list[int]:
+    """The most padding that the op takes on each axis."""
+    if task.fold == "none" or _needs_whole_window(task):
+        return [0] * len(task.windows)
+    if task.kind == "conv":
+        return [2**31] * len(task.windows)
+    # A dilated window can step over a short input, and then max_pool's backward has no cell.
+    return [
+        max(0, min(w.kernel, w.extent - w.dilation if w.dilation > 1 else w.kernel) // 2)
+        for w in task.windows
+    ]
+
+
+def _without(axis: AxisPad, inner: int) -> AxisPad:
+    return axis.map(lambda pair: (pair[0] - inner, pair[1] - inner))
+
+
+def _unpadded(task: Task) -> PadTable:
+    return replace(task.table, axes=(NO_PAD,) * len(task.windows))

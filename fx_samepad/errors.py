@@ -1,0 +1,29 @@
+"""The package's exception and warning, and the wording of errors."""
+
+import importlib
+
+
+class SamePadError(RuntimeError):
+    """Padding code could not be converted, or a model failed a check. The model is unchanged."""
+
+
+class SamePadWarning(UserWarning):
+    """Some padding code was left as it was. The result is still right."""
+
+
+def describe(error: BaseException) -> str:
+    """One line on an exception, to quote in another message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def require(extra: str, *packages: str) -> None:
+    """Fail with the name of the extra to install if an optional package is missing."""
+    for package in packages:
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            raise ImportError(
+                f"this needs {package}: install fx_samepad with its '{extra}' extra, "
+                f"as in pip install '.[{extra}]' (fx-samepad[{extra}])"
+            ) from error
