@@ -1,0 +1,173 @@
+"""torch.nn.functional's convolutions and pools, with the padding choices of the layers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ..core.geometry import Window
+from ..options import check_uneven
+from . import adjoint, ops
+from .arguments import Ints, Padding, counts_pad, extended, forbid, geometry_of, per_axis, positive
+from .layout import route_for
+
+__all__ = [
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+]
+
+
+def _windows(weight: Any, stride: Ints, dilation: Ints, rank: int) -> Any:
+    kernel = tuple(weight.size(axis) for axis in range(-rank, 0))
+    if not isinstance(weight, fx.Proxy):
+        kernel = tuple(operator.index(size) for size in kernel)
+    return kernel, positive(stride, rank, "stride"), positive(dilation, rank, "dilation")
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`torch.nn.functional.{name}`, where `padding` may be a name or pairs."
+    return function
+
+
+def _conv(rank: int) -> Callable[..., Tensor]:
+    native = getattr(F, f"conv{rank}d")
+
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        *,
+        uneven: str = "auto",
+    ) -> Any:
+        check_uneven(uneven)
+        chosen = extended(padding, rank)
+        if chosen is None:
+            return native(input, weight, bias, stride, padding, dilation, groups)
+        geometry = _windows(weight, stride, dilation, rank)
+        if isinstance(weight, fx.Proxy):
+            sizes = [input.size(axis) for axis in range(-rank, 0)]
+            amounts = adjoint.forward_amounts(list(map(Window, *geometry)), chosen, sizes)
+            route = ops.Route(amounts, "constant", 0.0, [0] * rank, False, [])
+        else:
+            route = route_for(input, weight, "conv", geometry, chosen, uneven)
+        return ops.conv(input, route, weight, bias, geometry[1], geometry[2], groups)
+
+    return _named(conv, native.__name__)
+
+
+def _conv_transpose(rank: int) -> Callable[..., Tensor]:
+    native = getattr(F, f"conv_transpose{rank}d")
+
+    def conv_transpose(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        dilation: Ints = 1,
+        *,
+        output_size: Any = None,
+    ) -> Any:
+        chosen = extended(padding, rank)
+        if chosen is None:
+            if output_size is not None:
+                raise ValueError("output_size needs a string or pairs; else use output_padding")
+            return native(input, weight, bias, stride, padding, output_padding, groups, dilation)
+        forbid("output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen)
+        geometry = _windows(weight, stride, dilation, rank)
+        operands = input, weight, bias, list(geometry[1]), groups, list(geometry[2])
+        if output_size is None and not isinstance(weight, fx.Proxy):
+            plans = adjoint.plans_for(geometry, chosen)
+            return adjoint.planned(*operands, [list(values) for values in plans])
+        windows = list(map(Window, *geometry))
+        if output_size is None:
+            output_size = adjoint.default_sizes(input, windows, chosen)
+        sizes = adjoint.spatial_part(output_size, rank)
+        return adjoint.resized(*operands, sizes, adjoint.forward_amounts(windows, chosen, sizes))
+
+    return _named(conv_transpose, native.__name__)
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    native = getattr(F, f"max_pool{rank}d")
+
+    def max_pool(
+        input: Tensor,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        *,
+        uneven: str = "auto",
+    ) -> Any:
+        check_uneven(uneven)
+        chosen = extended(padding, rank)
+        if chosen is None:
+            return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+        forbid("ceil_mode", ceil_mode, chosen)
+        geometry = geometry_of(kernel_size, stride, dilation, rank)
+        route = route_for(input, None, "max_pool", geometry, chosen, uneven)
+        run = ops.max_pool_with_indices if return_indices else ops.max_pool
+        return run(input, route, *map(list, geometry))
+
+    return _named(max_pool, f"max_pool{rank}d")
+
+
+def _avg_pool(rank: int) -> Callable[..., Tensor]:
+    native = getattr(F, f"avg_pool{rank}d")
+
+    def avg_pool(
+        input: Tensor,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool | None = None,
+        divisor_override: int | None = None,
+        *,
+        uneven: str = "auto",
+    ) -> Any:
+        check_uneven(uneven)
+        if rank == 1 and divisor_override is not None:
+            raise TypeError("avg_pool1d() takes no divisor_override")
+        chosen, counted = extended(padding, rank), counts_pad(count_include_pad, padding)
+        if chosen is None:
+            rest = (ceil_mode, counted, divisor_override)[: 2 if rank == 1 else 3]
+            return native(input, kernel_size, stride or kernel_size, padding, *rest)
+        forbid("ceil_mode", ceil_mode, chosen)
+        geometry = geometry_of(kernel_size, stride, 1, rank)
+        plain = counted or divisor_override is not None
+        route = route_for(input, None, "avg_pool", geometry, chosen, uneven, "zeros", plain)
+        kernel, steps = list(geometry[0]), list(geometry[1])
+        return ops.avg_pool(input, route, kernel, steps, counted, divisor_override)
+
+    return _named(avg_pool, native.__name__)
+
+
+conv1d, conv2d, conv3d = map(_conv, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose, (1, 2, 3))
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))

@@ -1,0 +1,128 @@
+"""Pooling layers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..core.geometry import PadTable
+from ..core.plan import Plan
+from . import ops
+from .arguments import Extended, Ints, Padding, counts_pad, extended, forbid
+from .base import Padded
+from .layout import Layout, layout_for
+
+
+class _Pool(Padded):
+    def _start(self, padding: Padding, uneven: str) -> None:
+        self.padding: Any = extended(padding, self._rank) or self.padding
+        self.uneven = uneven
+        self.replan()
+
+    def _native_plan(self, padding: tuple[int, ...]) -> Plan:
+        return Plan(padding, PadTable(()), bool(self.ceil_mode))
+
+
+class _MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+        *,
+        uneven: str = "auto",
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, dilation, return_indices, ceil_mode)
+        self._start(padding, uneven)
+
+    def _layout_of(self, geometry: tuple[tuple[int, ...], ...], padding: Extended) -> Layout:
+        forbid("ceil_mode", bool(self.ceil_mode), padding)
+        return layout_for("max_pool", geometry, padding, self.uneven)
+
+    # TorchScript infers the return type from the constant `return_indices`.
+    def forward(self: Any, input: Tensor):  # type: ignore[no-untyped-def]
+        input, route = self._enter(input)
+        kernel, stride, dilation = self._windows
+        if self.return_indices:
+            return ops.max_pool_with_indices(input, route, kernel, stride, dilation)
+        else:
+            return ops.max_pool(input, route, kernel, stride, dilation)
+
+
+class _AvgPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool | None = None,
+        divisor_override: int | None = None,
+        *,
+        uneven: str = "auto",
+    ) -> None:
+        counted = counts_pad(count_include_pad, padding)
+        super().__init__(kernel_size, stride, padding, ceil_mode, counted)
+        self.divisor_override = divisor_override
+        self._start(padding, uneven)
+
+    def _layout_of(self, geometry: tuple[tuple[int, ...], ...], padding: Extended) -> Layout:
+        forbid("ceil_mode", bool(self.ceil_mode), padding)
+        counted = bool(self.count_include_pad) or self.divisor_override is not None
+        return layout_for("avg_pool", geometry, padding, self.uneven, "zeros", counted)
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        input, route = self._enter(input)
+        kernel, stride, _ = self._windows
+        counted, divisor = self.count_include_pad, self.divisor_override
+        return ops.avg_pool(input, route, kernel, stride, counted, divisor)
+
+
+class MaxPool1d(_MaxPool, nn.MaxPool1d):
+    """`torch.nn.MaxPool1d`, where `padding` may be a name or a pair."""
+
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool, nn.MaxPool2d):
+    """`torch.nn.MaxPool2d`, where `padding` may be a name or pairs."""
+
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool, nn.MaxPool3d):
+    """`torch.nn.MaxPool3d`, where `padding` may be a name or pairs."""
+
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool, nn.AvgPool1d):
+    """`torch.nn.AvgPool1d`, where `padding` may be a name or a pair."""
+
+    _rank = 1
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool | None = None,
+        *,
+        uneven: str = "auto",
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad, uneven=uneven)
+
+
+class AvgPool2d(_AvgPool, nn.AvgPool2d):
+    """`torch.nn.AvgPool2d`, where `padding` may be a name or pairs."""
+
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool, nn.AvgPool3d):
+    """`torch.nn.AvgPool3d`, where `padding` may be a name or pairs."""
+
+    _rank = 3

@@ -1,0 +1,56 @@
+"""The options that every entry point shares, and what `strict` does with refusals."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import SamePadError, SamePadWarning
+from .report import REFUSED, Row
+
+UNEVEN = ("pad", "crop", "auto")
+
+
+def check_uneven(uneven: object) -> None:
+    if not isinstance(uneven, str) or uneven not in UNEVEN:
+        raise ValueError(f"uneven must be 'pad', 'crop' or 'auto', not {uneven!r}")
+
+
+@dataclass(frozen=True)
+class Options:
+    specialize_for: tuple[Any, ...] | None = None
+    uneven: str = "pad"
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        check_uneven(self.uneven)
+        if not isinstance(self.strict, bool):
+            raise TypeError(f"strict must be True or False, not {self.strict!r}")
+        if not isinstance(self.specialize_for, tuple | None):
+            raise TypeError(
+                "specialize_for must be a tuple of example inputs such as (x,), "
+                f"not {type(self.specialize_for).__name__}"
+            )
+
+    @staticmethod
+    def of(keywords: dict[str, Any]) -> Options:
+        for name in keywords.keys() - Options.__dataclass_fields__.keys():
+            raise TypeError(f"unknown option {name!r}; choose from specialize_for, uneven, strict")
+        return Options(**keywords)
+
+    def announce(self, rows: Iterable[Row]) -> None:
+        """Raise or warn, once, about padding code that stays as it was."""
+        refused = [f"  {row.name}: {row.reason}" for row in rows if row.becomes == REFUSED]
+        if not refused:
+            return
+        listing = "\n".join(dict.fromkeys(refused))
+        advice = "To convert such a layer, write its padding with a layer from fx_samepad.nn."
+        if self.strict:
+            raise SamePadError(
+                f"padding code could not be converted:\n{listing}\n"
+                f"{advice} With strict=False it is kept as it is."
+            )
+        message = f"padding code was left as it is:\n{listing}\n{advice}"
+        warnings.warn(message, SamePadWarning, stacklevel=3)
