@@ -1,0 +1,1 @@
+"""The FX pass: find sites, plan them, emit."""

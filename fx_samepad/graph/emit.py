@@ -1,0 +1,168 @@
+"""Writing pads, guards and crops into a graph, as torch calls or as ATen ops."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import fx, nn
+
+from ..core.expr import Var
+from ..core.geometry import PadTable, Window
+from ..core.guard import Guard
+from ..core.plan import Crop
+from ..core.spell import spell_pads
+from ..nn.layout import measure
+from ..nn.ops import guarded
+from .dialects import PAD_OPS, aten, is_aten, read_pad
+from .guarded import recorded
+from .sizes import is_size_arithmetic
+
+STANDS_FOR = "samepad_stands_for"
+_INHERITED = ("nn_module_stack", "stack_trace", "custom")
+
+
+class Emitter:
+    """Adds nodes around `anchor`. Proxies do the arithmetic; a dialect does the rest."""
+
+    def __init__(self, anchor: fx.Node, source: fx.Node, pad_target: Any = None) -> None:
+        self._anchor, self._source, self._pad_target = anchor, source, pad_target
+        self._tracer = fx.proxy.GraphAppendingTracer(anchor.graph)
+        self._sizes: dict[Var, Any] = {}
+
+    def proxy(self, node: fx.Node) -> Any:
+        return fx.Proxy(node, self._tracer)
+
+    @contextlib.contextmanager
+    def before(self, position: fx.Node) -> Iterator[None]:
+        last = position.prev
+        with position.graph.inserting_before(position):
+            yield
+        inherited = {key: self._anchor.meta[key] for key in _INHERITED if key in self._anchor.meta}
+        while (last := last.next) is not position:
+            last.meta.update(inherited)
+
+    def padded(self, table: PadTable, guard: Guard | None = None) -> fx.Node:
+        x = self.proxy(self._source)
+        with self.before(self._anchor):
+            if guard is not None:
+                x = self._guard(x, guard.mismatch(self._size), guard.complaint)
+            # A pad of nothing that stands alone still has to copy.
+            if not table.is_empty or self._anchor.target == self._pad_target:
+                x = self._pad(x, spell_pads(table.axes, self._size), table)
+        return x.node
+
+    def crop_output(self, crops: Sequence[Crop], windows: Sequence[Window]) -> None:
+        op, users = self._anchor, list(self._anchor.users)
+        axes = list(zip(range(-len(crops), 0), crops, windows, strict=True))
+        with self.before(op):
+            kept = {
+                dim: (self._size(Var(None, dim)) + crop.reach) // window.stride
+                for dim, crop, window in axes
+                if crop.back is None
+            }
+        with self.before(op.next):
+            y = self.proxy(op)
+            for dim, crop, _ in axes:
+                if crop[:2] != (0, 0):
+                    y = self._slice(y, dim, crop, kept.get(dim))
+            # A compact copy keeps `.view()` working, and the next op fast.
+            y = self._clone(y)
+        redirect(op, y.node, users)
+
+    def _size(self, var: Var) -> Any:
+        if var not in self._sizes:
+            self._sizes[var] = self._measure(var.owner or self._source, var)
+        return self._sizes[var]
+
+    def _measure(self, tensor: fx.Node, var: Var) -> Any:
+        return measure(self.proxy(tensor), var)
+
+    def _guard(self, x: Any, mismatch: Any, complaint: str) -> Any:
+        return guarded(x, mismatch, complaint)
+
+    def _pad(self, x: Any, amounts: list[Any], table: PadTable) -> Any:
+        return self.call(F.pad, x, amounts, *_mode_and_fill(table))
+
+    def _slice(self, y: Any, dim: int, crop: Crop, length: Any) -> Any:
+        if crop.back is not None:
+            length = y.size(dim) - (crop.front + crop.back)
+        return y.narrow(dim, crop.front, length)
+
+    def _clone(self, y: Any) -> Any:
+        return y.clone()
+
+    def call(self, target: Any, *args: Any) -> Any:
+        return self._tracer.create_proxy("call_function", target, args, {})
+
+
+class AtenEmitter(Emitter):
+    def _measure(self, tensor: fx.Node, var: Var) -> Any:
+        return self.call(aten.sym_size.int, self.proxy(tensor), self._axis(var.dim, var.owner))
+
+    def _axis(self, dim: Any, owner: fx.Node | None = None) -> Any:
+        """ONNX export mistranslates a negative axis of `sym_size`."""
+        value = recorded(owner or self._anchor)
+        value = value[0] if isinstance(value, tuple | list) else value
+        return dim if value is None else dim % value.dim()
+
+    def _guard(self, x: Any, mismatch: Any, complaint: str) -> Any:
+        self.call(aten._assert_scalar.default, mismatch == 0, complaint)
+        return self.call(aten.select.int, self.call(aten.unsqueeze.default, x, 0), 0, mismatch)
+
+    def _pad(self, x: Any, amounts: list[Any], table: PadTable) -> Any:
+        # A decomposed program has to stay decomposed.
+        if self._pad_target in PAD_OPS and PAD_OPS[self._pad_target].mode == table.mode:
+            fill = [table.fill] if table.mode == "constant" else []
+            return self.call(self._pad_target, x, amounts, *fill)
+        return self.call(aten.pad.default, x, amounts, *_mode_and_fill(table))
+
+    def _slice(self, y: Any, dim: int, crop: Crop, length: Any) -> Any:
+        stop = crop.front + length if crop.back is None else -crop.back or 2**63 - 1
+        return self.call(aten.slice.Tensor, y, self._axis(dim), crop.front, stop)
+
+    def _clone(self, y: Any) -> Any:
+        return self.call(aten.clone.default, y)
+
+
+def emitter_at(anchor: fx.Node, source: fx.Node, pad: fx.Node | None = None) -> Emitter:
+    kind = AtenEmitter if is_aten(anchor.target) else Emitter
+    return kind(anchor, source, pad.target if pad else None)
+
+
+def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:
+    """Have `old`'s users read `new`. An exported program's signatures will need the old name."""
+    for user in list(old.users if users is None else users):
+        user.replace_input_with(old, new)
+    new.meta[STANDS_FOR] = (*new.meta.get(STANDS_FOR, ()), old.name, *old.meta.pop(STANDS_FOR, ()))
+
+
+def _mode_and_fill(table: PadTable) -> tuple[Any, ...]:
+    if table.mode != "constant":
+        return (table.mode,)
+    return ("constant", float(table.fill)) if table.fill else ()
+
+
+def erase_orphans(root: nn.Module, nodes: Iterable[fx.Node], also: Iterable[fx.Node] = ()) -> None:
+    """Erase those of `nodes` that lost their users, and the size arithmetic behind them.
+
+    `eliminate_dead_code` would also remove a bare `y.relu_()`.
+    """
+    pending, doomed, erased = list(nodes), set(also), set()
+    while pending:
+        node = pending.pop()
+        pure = node in doomed or is_size_arithmetic(node) or read_pad(root, node)
+        if node not in erased and pure and not any(_is_used(user) for user in node.users):
+            for user in list(node.users):
+                erased.add(user)
+                node.graph.erase_node(user)
+            pending += node.all_input_nodes
+            erased.add(node)
+            node.graph.erase_node(node)
+
+
+def _is_used(user: fx.Node) -> bool:
+    """Unpacking a shape leaves reads that nothing uses."""
+    return bool(user.users) or not is_size_arithmetic(user)

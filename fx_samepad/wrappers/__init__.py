@@ -1,0 +1,1 @@
+"""Modules that stock tracing cannot see through: prove what they do, then convert them."""
