@@ -1,0 +1,23 @@
+"""A torch.fx pass that turns "same" padding into plain convolution padding."""
+
+from . import nn
+from .api import SamePadPass, explain, symbolic_trace, transform
+from .errors import SamePadError, SamePadWarning
+from .targets.compile import backend
+from .targets.onnx import export_onnx
+from .targets.opacus import register_opacus
+from .verify import verify
+
+__all__ = [
+    "SamePadError",
+    "SamePadPass",
+    "SamePadWarning",
+    "backend",
+    "explain",
+    "export_onnx",
+    "nn",
+    "register_opacus",
+    "symbolic_trace",
+    "transform",
+    "verify",
+]

@@ -1,0 +1,1 @@
+"""What each consumer of a converted model needs."""

@@ -1,0 +1,109 @@
+"""Comparisons with the original model, and ways to look into graphs."""
+
+import torch
+from torch import fx, nn
+
+import fx_samepad
+
+DYNAMIC = torch.export.Dim.DYNAMIC
+SIZES = [(8, 12), (9, 12), (10, 7), (11, 13), (13, 14), (15, 17)]
+
+
+class Apply(nn.Module):
+    """A module around `function(self, *inputs)`, with the given parameters and children."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, nn.Parameter(member) if torch.is_tensor(member) else member)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def images(sizes=SIZES, channels=2, batch=2):
+    return [torch.randn(batch, channels, *size) for size in sizes]
+
+
+def assert_same(original, rewritten, inputs=None, tolerance=1e-4):
+    for x in images() if inputs is None else inputs:
+        expected = original(x.clone())
+        scale = expected.abs().nan_to_num(0, 0, 0).max().item() if is_filled(expected) else 1
+        torch.testing.assert_close(rewritten(x.clone()), expected, atol=tolerance * scale, rtol=0)
+
+
+def is_filled(value):
+    return torch.is_tensor(value) and value.numel() > 0
+
+
+def gradients(model, x):
+    x = x.clone().requires_grad_()
+    y = model(x)
+    weights = torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view(y.shape)
+    return y, torch.autograd.grad((y * weights).sum(), [x, *model.parameters()], allow_unused=True)
+
+
+def assert_same_gradients(original, rewritten, inputs=None):
+    for x in images() if inputs is None else inputs:
+        torch.testing.assert_close(
+            gradients(rewritten, x), gradients(original, x), atol=1e-3, rtol=1e-4
+        )
+
+
+def export(model, x, dynamic=DYNAMIC):
+    axes = dict.fromkeys(range(2, x.dim()), dynamic)
+    return torch.export.export(model, (x,), dynamic_shapes=(axes,) if dynamic else None)
+
+
+def targets(graph_owner):
+    """What each node of a GraphModule or ExportedProgram calls, nested graphs included."""
+    gm = getattr(graph_owner, "graph_module", graph_owner)
+    return [
+        type(part.get_submodule(node.target)).__name__
+        if node.op == "call_module"
+        else getattr(node.target, "__name__", node.target)
+        for part in gm.modules()
+        if isinstance(part, fx.GraphModule)
+        for node in part.graph.nodes
+        if node.op.startswith("call")
+    ]
+
+
+def count(graph_owner, word):
+    return sum(word in name.lower() for name in targets(graph_owner))
+
+
+def is_plain_torch(gm):
+    classes = [type(part) for part in gm.modules() if part is not gm]
+    return "fx_samepad" not in gm.code and all(c.__module__.startswith("torch.") for c in classes)
+
+
+def by_dynamo(model, graphs=None, **options):
+    def keep(gm, _):
+        if graphs is not None:
+            graphs.append(gm)
+        return gm
+
+    torch.compiler.reset()
+    backend = fx_samepad.backend(keep, **{"uneven": "pad"} | options)
+    return torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+
+
+def _exported(model, x, decompose, dynamic, **options):
+    # torch's max_pool1d fixes its input's size, which DYNAMIC would report as an error.
+    program = export(model, x, dynamic and torch.export.Dim.AUTO)
+    program = program.run_decompositions() if decompose else program
+    return fx_samepad.transform(program, **options).module()
+
+
+# Each takes a model and an example, and returns something to call.
+DIALECTS = {
+    "module": lambda model, x, **options: fx_samepad.transform(model, **options),
+    "trace": lambda model, x, **options: fx_samepad.symbolic_trace(model, **options),
+    "fx": lambda model, x, **options: fx_samepad.transform(fx.symbolic_trace(model), **options),
+    "dynamo": lambda model, x, **options: by_dynamo(model, **options),
+    "export": lambda model, x, **options: _exported(model, x, False, True, **options),
+    "static": lambda model, x, **options: _exported(model, x, False, False, **options),
+    "decomposed": lambda model, x, **options: _exported(model, x, True, True, **options),
+}

@@ -1,0 +1,91 @@
+"""The torch.compile backend."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from checks import assert_same_gradients, by_dynamo, count, images, targets
+from torch import nn
+from wrappers import Block, Pool, Subclass
+
+import fx_samepad
+
+INPUTS = images([(n, n + 4) for n in range(32, 36)])
+
+
+def net():
+    return nn.Sequential(
+        Subclass(2, 4, 3, 2), Subclass(4, 2, 5, 2), nn.Conv2d(2, 2, 3, padding="same"), Pool(3, 2)
+    )
+
+
+def test_the_backend_is_registered_without_an_import():
+    code = (
+        "import torch\n"
+        "model = torch.nn.Conv2d(2, 2, 4, padding='same'); x = torch.randn(1, 2, 7, 8)\n"
+        "with torch.no_grad():\n"
+        "    torch.testing.assert_close(torch.compile(model, backend='samepad')(x), model(x))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_inductor_matches_forward_and_backward():
+    torch.compiler.reset()
+    model = nn.Sequential(Subclass(2, 2, 3, 2, groups=2), Block())
+    compiled = torch.compile(
+        model, backend="samepad", fullgraph=True, options={"epilogue_fusion": False}
+    )
+    assert_same_gradients(model, compiled, INPUTS[:1])
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_it_adds_no_compile(dynamic):
+    def compiles(wrap):
+        torch.compiler.reset()
+        graphs, model = [], net()
+
+        def inner(gm, inputs):
+            graphs.append(gm)
+            return gm
+
+        compiled = torch.compile(model, backend=wrap(inner), fullgraph=True, dynamic=dynamic)
+        assert_same_gradients(model, compiled, INPUTS)
+        return len(graphs)
+
+    assert compiles(fx_samepad.backend) <= compiles(lambda inner: inner)
+
+
+def test_dynamic_graphs_are_respelled():
+    graphs, model = [], net()
+    assert_same_gradients(model, by_dynamo(model, graphs), INPUTS)
+    assert len(graphs) == 1 and count(graphs[0], "pad") == 3
+    assert not {"ceil", "sym_max", "truediv"} & set(targets(graphs[0]))
+
+
+def test_mode_and_options_reach_the_inner_backend():
+    received = []
+
+    def inner(gm, _, **keywords):
+        received.append(keywords)
+        return gm
+
+    for keywords in ({"mode": "max-autotune"}, {"options": {"depth": 3}}):
+        torch.compiler.reset()
+        torch.compile(net(), backend=fx_samepad.backend(inner), **keywords)(INPUTS[0])
+        assert received.pop() == keywords
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="no_such_option"):
+        torch.compile(net(), backend="samepad", options={"no_such_option": 1})(INPUTS[0])
+
+
+def test_an_inner_backend_by_name():
+    torch.compiler.reset()
+    model = net()
+    assert_same_gradients(
+        model, torch.compile(model, backend=fx_samepad.backend("aot_eager")), INPUTS[:1]
+    )
+    with pytest.raises(ValueError, match="unknown inner backend 'fast'"):
+        fx_samepad.backend("fast")
+    with pytest.raises(ValueError, match="specialize_for"):
+        fx_samepad.backend(specialize_for=(INPUTS[0],))

@@ -1,0 +1,173 @@
+"""`transform` on ExportedPrograms, and TorchScript."""
+
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from checks import DYNAMIC, Apply, assert_same, count, export, images, targets
+from torch import nn
+from wrappers import Block, PadOnly, Pool, Subclass, pad_same
+
+import fx_samepad
+
+INPUTS = images([(40, 44), (41, 44), (42, 39), (47, 50), (45, 53)])
+
+
+def net():
+    return nn.Sequential(
+        Subclass(2, 2, 3, 2),
+        nn.Conv2d(2, 2, 3, padding="same"),
+        nn.Conv2d(2, 2, 4, padding="same"),
+        Pool(3, 2),
+        nn.ZeroPad2d(1),
+        nn.Conv2d(2, 2, 3, padding="valid"),
+        nn.Flatten(),
+    ).eval()
+
+
+def saved(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return file
+
+
+@pytest.mark.parametrize("uneven", ["pad", "crop"])
+@pytest.mark.parametrize("dynamic", [DYNAMIC, None])
+@pytest.mark.parametrize("decompose", [False, True])
+def test_programs(decompose, dynamic, uneven):
+    model, inputs = net(), INPUTS if dynamic else INPUTS[:1]
+    program = export(model, inputs[0], dynamic)
+    program = program.run_decompositions() if decompose else program
+    before = str(program)
+    result = fx_samepad.transform(program, strict=True, uneven=uneven)
+    result.validate()
+    assert str(program) == before
+    assert not [name for name in targets(result) if name.endswith(".padding") or name == "ceil"]
+    if uneven == "pad":
+        assert count(result, "pad") == 3
+        assert fx_samepad.transform(result).graph_module.code == result.graph_module.code
+    if decompose:
+        assert "pad.default" not in targets(result)
+    loaded = torch.export.load(saved(result))
+    for form in (
+        program,
+        result,
+        loaded,
+        result.run_decompositions(),
+        fx_samepad.transform(loaded),
+    ):
+        assert_same(model, form.module(), inputs)
+    assert_same(model, torch.export.unflatten(result), inputs)
+
+
+def test_math_ceil_stops_saving_until_the_pass_has_run():
+    def forward(m, x):
+        y = m.conv(x)
+        return y.view(2, 2, y.size(2) * y.size(3))
+
+    model = Apply(forward, conv=Subclass(2, 2, 3, 2))
+    program = export(model, INPUTS[0])
+    with pytest.raises(Exception, match="ceil"):
+        saved(program)
+    stored = io.BytesIO()
+    torch.save(
+        (saved(fx_samepad.transform(program)).getvalue(), INPUTS[3], model(INPUTS[3])), stored
+    )
+    code = (
+        "import io, sys, torch; sys.modules['fx_samepad'] = None\n"
+        "file, x, y = torch.load(io.BytesIO(sys.stdin.buffer.read()))\n"
+        "torch.testing.assert_close(torch.export.load(io.BytesIO(file)).module()(x), y)"
+    )
+    subprocess.run([sys.executable, "-c", code], input=stored.getvalue(), check=True)
+
+
+def test_nested_graphs():
+    def forward(m, x):
+        with torch.no_grad():
+            x = m.first(x)
+        with torch.autocast("cpu", enabled=False):
+            x = m.second(x)
+        return torch.cond(x.sum() > 0, lambda x: m.third(x).sum(), lambda x: x.sum(), (x,))
+
+    third = nn.Conv2d(2, 2, 3, padding="same")
+    model = Apply(forward, first=Subclass(2, 2, 3, 2), second=Subclass(2, 2, 3), third=third)
+    result = fx_samepad.transform(export(model, INPUTS[0]), strict=True)
+    assert count(result, "pad") == 1 and "ceil" not in targets(result)
+    assert_same(model, torch.export.load(saved(result)).module(), INPUTS, 1e-3)
+
+
+def test_outputs_and_preserved_calls_keep_their_names():
+    model = nn.Sequential(PadOnly(3, 2), nn.Conv2d(2, 2, 3, 2), Subclass(2, 2, 4))
+    program = torch.export.export(
+        model,
+        (INPUTS[0],),
+        dynamic_shapes=({2: DYNAMIC, 3: DYNAMIC},),
+        preserve_module_call_signature=("0", "2"),
+    )
+    result = fx_samepad.transform(program, uneven="crop")
+    assert_same(model, result.module(), INPUTS)
+    assert_same(model, torch.export.unflatten(result), INPUTS)
+
+
+def test_the_report_says_what_rests_on_guards():
+    rows = fx_samepad.explain(export(net(), INPUTS[0], None)).rows
+    assert (rows[0].name, rows[0].holds_for) == ("0", "under this program's guards")
+    assert (rows[1].name, rows[1].holds_for) == ("1", "every size")
+
+
+def test_a_programs_module_keeps_its_fake_values():
+    model = net()
+    gm = fx_samepad.transform(export(model, INPUTS[0]).module(), strict=True)
+    assert all("val" in node.meta for node in gm.graph.nodes if node.op == "call_function")
+    assert_same(model, gm, INPUTS)
+
+
+def test_specializing_a_program():
+    model = net()
+    result = fx_samepad.transform(export(model, INPUTS[0]), specialize_for=(INPUTS[0],))
+    for form in (result, torch.export.load(saved(result))):
+        assert_same(model, form.module(), images([(40, 44), (64, 32)]))
+        with pytest.raises(RuntimeError, match="0 was specialized for"):
+            form.module()(INPUTS[1])
+
+
+def test_b0_exports_at_dynamic_size_with_short_shapes():
+    model = zoo.build("tf_efficientnet_b0")
+    inputs = images([(96, 96), (97, 130), (110, 75)], channels=3, batch=1)
+    program = export(fx_samepad.transform(model), inputs[0])
+    shapes = [
+        str(node.meta["val"].shape[-1])
+        for node in program.graph.nodes
+        if "conv" in str(node.target)
+    ]
+    assert max(map(len, shapes)) < 40
+    assert_same(model, torch.export.load(saved(program)).module(), inputs, 2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("uneven", ["pad", "crop"])
+def test_torchscript_is_right_at_other_sizes(uneven):
+    model = nn.Sequential(Block(), Subclass(2, 2, 4, 2), *net()).eval()
+    for convert in (fx_samepad.symbolic_trace, fx_samepad.transform):
+        converted = convert(model, uneven=uneven)
+        assert_same(model, torch.jit.script(converted), INPUTS)
+        assert_same(model, torch.jit.trace(converted, INPUTS[0]), INPUTS)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("convert", [fx_samepad.symbolic_trace, fx_samepad.transform])
+def test_a_guard_survives_torchscript_and_export(convert):
+    model = nn.Sequential(
+        Apply(lambda m, x: F.conv2d(pad_same(x, 3, 2), m.w, None, 2), w=torch.randn(2, 2, 3, 3))
+    )
+    fixed = convert(model, specialize_for=(INPUTS[0],))
+    exported = export(fixed, INPUTS[0], torch.export.Dim.AUTO).module()
+    for form in (torch.jit.script(fixed), torch.jit.trace(fixed, INPUTS[0]), exported):
+        assert_same(model, form, images([(40, 44), (20, 26)]))
+        with pytest.raises((RuntimeError, AssertionError, torch.jit.Error)):
+            form(INPUTS[1])

@@ -1,0 +1,359 @@
+"""`fx_samepad.nn` against TensorFlow's recorded results, torch's own layers and brute force."""
+
+import copy
+import gzip
+import inspect
+import json
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import Apply, assert_same, count, export, images, is_plain_torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import fx, nn
+
+import fx_samepad
+from fx_samepad import nn as layers
+from fx_samepad.nn import functional
+
+NAMES = ["same", "same_lower", "same_fixed", "valid", "causal"]
+CLASSES = {
+    "conv": "Conv",
+    "conv_transpose": "ConvTranspose",
+    "max_pool": "MaxPool",
+    "avg_pool": "AvgPool",
+}
+with gzip.open(Path(__file__).parent / "data" / "tensorflow_same.jsonl.gz", "rt") as lines:
+    RECORDED = [json.loads(line) for line in lines]
+
+
+def forms_of(case):
+    op, kernel, stride, dilation = (case[key] for key in ("op", "kernel", "stride", "dilation"))
+    build = getattr(layers, f"{CLASSES[op]}{len(kernel)}d")
+    function = getattr(functional, f"{op}{len(kernel)}d")
+    size = {"output_size": case["output_size"]} if "output_size" in case else {}
+    if "w" in case:
+        weight = torch.tensor(case["w"], dtype=torch.float32)
+        layer = build(
+            2, weight.size(1 if size else 0), kernel, stride, "same", dilation=dilation, bias=False
+        )
+        layer.weight.data = weight
+        called = Apply(
+            lambda m, x: function(x, m.w, None, stride, "same", dilation=dilation, **size), w=weight
+        )
+    else:
+        layer = build(kernel, stride, "same")
+        called = Apply(lambda m, x: function(x, kernel, stride, "same"))
+    return Apply(lambda m, x: m.layer(x, **size), layer=layer), called
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("op", CLASSES)
+def test_tensorflow_results(op, rank):
+    cases = [case for case in RECORDED if (case["op"], len(case["kernel"])) == (op, rank)]
+    assert len(cases) == 50
+    for case in cases:
+        x, y = (torch.tensor(case[key], dtype=torch.float32) for key in "xy")
+        layer, called = forms_of(case)
+        graphs = [
+            fx_samepad.symbolic_trace(layer, strict=True),
+            fx_samepad.transform(fx.symbolic_trace(called)),
+        ]
+        assert all(map(is_plain_torch, graphs))
+        cropping = [fx_samepad.transform(form, uneven="crop") for form in (layer, graphs[0])]
+        for form in (layer, called, *graphs, *cropping):
+            torch.testing.assert_close(form(x), y, atol=2e-6 if op == "avg_pool" else 0, rtol=0)
+
+
+def reference_pads(padding, size, kernel, stride, dilation):
+    if not isinstance(padding, str):
+        return padding
+    pairs = []
+    for n, k, s, d in zip(size, kernel, stride, dilation, strict=True):
+        reach = (k - 1) * d
+        total = max((math.ceil(n / s) - 1) * s + reach + 1 - n, 0)
+        pairs.append(
+            {
+                "same": (total // 2, total - total // 2),
+                "same_lower": (total - total // 2, total // 2),
+                "same_fixed": (reach // 2, reach - reach // 2),
+                "valid": (0, 0),
+                "causal": (reach, 0),
+            }[padding]
+        )
+    return pairs
+
+
+@st.composite
+def geometries(draw, dilated=True):
+    rank = draw(st.integers(1, 3))
+
+    def per_axis(strategy):
+        return tuple(draw(st.lists(strategy, min_size=rank, max_size=rank)))
+
+    kernel, stride = per_axis(st.integers(1, 4)), per_axis(st.integers(1, 3))
+    dilation, size = per_axis(st.integers(1, 1 + dilated)), per_axis(st.integers(1, 12 // rank + 2))
+    pairs = tuple((draw(st.integers(0, k - 1)), draw(st.integers(0, k - 1))) for k in kernel)
+    padding = draw(st.sampled_from([*NAMES, pairs]))
+    pads = reference_pads(padding, size, kernel, stride, dilation)
+    assume(
+        all(
+            n + sum(p) > (k - 1) * d
+            for n, p, k, d in zip(size, pads, kernel, dilation, strict=True)
+        )
+    )
+    amounts = [side for pair in reversed(pads) for side in pair]
+    return rank, kernel, stride, dilation, padding, amounts, torch.randn(2, 2, *size).double()
+
+
+UNEVEN = st.sampled_from(["pad", "crop", "auto"])
+
+
+@settings(max_examples=150)
+@given(geometries(), UNEVEN, st.sampled_from(["zeros", "reflect", "replicate", "circular"]))
+def test_convolutions_pad_as_documented(geometry, uneven, mode):
+    rank, kernel, stride, dilation, padding, amounts, x = geometry
+    assume(mode == "zeros" or max(amounts) < min(x.shape[2:]))
+    build = getattr(layers, f"Conv{rank}d")
+    conv = build(2, 4, kernel, stride, padding, dilation, 2, True, mode, uneven=uneven).double()
+    padded = F.pad(x, amounts, mode.replace("zeros", "constant"))
+    expected = getattr(F, f"conv{rank}d")(padded, conv.weight, conv.bias, stride, 0, dilation, 2)
+    for form in (conv, fx.symbolic_trace(conv), fx_samepad.symbolic_trace(nn.Sequential(conv))):
+        torch.testing.assert_close(form(x), expected)
+
+
+@settings(max_examples=150)
+@given(geometries(), UNEVEN)
+def test_max_pools_and_their_indices(geometry, uneven):
+    rank, kernel, stride, dilation, padding, amounts, x = geometry
+    expected = getattr(F, f"max_pool{rank}d")(
+        F.pad(x, amounts, value=-math.inf), kernel, stride, 0, dilation
+    )
+    assume(expected.isfinite().all())
+    pool = getattr(layers, f"MaxPool{rank}d")(
+        kernel, stride, padding, dilation, True, uneven=uneven
+    )
+    for form in (pool, fx_samepad.symbolic_trace(nn.Sequential(pool))):
+        values, indices = form(x)
+        assert torch.equal(values, expected)
+        assert torch.equal(x.flatten(2).gather(2, indices.flatten(2)), expected.flatten(2))
+    lowest = pool(torch.full_like(x, -math.inf))[1]
+    assert lowest.min() >= 0 and lowest.max() < x[0, 0].numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+def test_integer_max_pools_fill_with_the_lowest_value(dtype):
+    x = torch.full((1, 1, 4, 5), torch.iinfo(dtype).min, dtype=dtype)
+    pool = layers.MaxPool2d(4, 1, "causal", uneven="pad")
+    assert torch.equal(pool(x), x) and torch.equal(torch.jit.script(pool)(x), x)
+
+
+@settings(max_examples=150)
+@given(geometries(dilated=False), UNEVEN, st.sampled_from([None, True, False]))
+def test_average_pools_count_what_they_should(geometry, uneven, counted):
+    rank, kernel, stride, _, padding, amounts, x = geometry
+    average = getattr(F, f"avg_pool{rank}d")
+    expected = average(F.pad(x, amounts), kernel, stride)
+    if counted is False or (counted is None and isinstance(padding, str)):
+        expected /= average(F.pad(torch.ones_like(x), amounts), kernel, stride)
+    pool = getattr(layers, f"AvgPool{rank}d")(
+        kernel, stride, padding, False, counted, uneven=uneven
+    )
+    for form in (pool, fx_samepad.symbolic_trace(nn.Sequential(pool), uneven=uneven)):
+        torch.testing.assert_close(form(x), expected)
+
+
+@settings(max_examples=150)
+@given(geometries())
+def test_a_transposed_layer_is_the_adjoint(geometry):
+    rank, kernel, stride, dilation, padding, _, x = geometry
+    shared = {"dilation": dilation, "bias": False, "dtype": torch.float64}
+    conv = getattr(layers, f"Conv{rank}d")(2, 3, kernel, stride, padding, **shared)
+    back = getattr(layers, f"ConvTranspose{rank}d")(3, 2, kernel, stride, padding, **shared)
+    back.weight = conv.weight
+    y = torch.randn_like(conv(x))
+    torch.testing.assert_close((conv(x) * y).sum(), (x * back(y, x.shape)).sum())
+    if isinstance(padding, str):
+        default = back(y)
+        if padding != "valid":
+            assert default.shape[2:] == tuple(
+                n * s for n, s in zip(y.shape[2:], stride, strict=True)
+            )
+        torch.testing.assert_close(default, back(y, default.shape[2:]))
+
+
+@settings(max_examples=25)
+@given(geometries(dilated=False), UNEVEN)
+def test_gradcheck(geometry, uneven):
+    rank, kernel, stride, _, padding, _, x = geometry
+    weight, bias = torch.randn(2, 2, *kernel).double(), torch.randn(2).double()
+
+    def everything(x, weight, bias):
+        y = getattr(functional, f"conv{rank}d")(x, weight, bias, stride, padding, uneven=uneven)
+        back = getattr(functional, f"conv_transpose{rank}d")
+        pools = [getattr(functional, f"{kind}_pool{rank}d") for kind in ("max", "avg")]
+        pooled = [pool(x, kernel, stride, padding, uneven=uneven) for pool in pools]
+        return back(y, weight, bias, stride, padding, output_size=x.shape), *pooled
+
+    inputs = [tensor.requires_grad_() for tensor in (x, weight, bias)]
+    assert torch.autograd.gradcheck(everything, inputs, fast_mode=True)
+
+
+def test_the_shift_between_the_two_transposed_conventions():
+    x = torch.tensor([[[0.1, 0.7], [0.3, 0.4]]])
+    w = torch.tensor([[[[-0.1, -0.3, 0.7], [0.8, -0.2, 0.1], [0.3, 0.4, -0.5]]]])
+    a = torch.tensor([[[-0.02, 0.57, -0.14], [-0.05, 0.33, 0.16], [-0.06, 0.35, -0.08]]])
+    torch.testing.assert_close(functional.conv_transpose2d(x, w, None, 2, 1, 1)[:, :3, :3], a)
+    torch.testing.assert_close(functional.conv_transpose2d(x, w, None, 2, "same")[:, 1:, 1:], a)
+
+
+def test_the_bias_reaches_cells_that_a_short_kernel_misses():
+    up = layers.ConvTranspose1d(1, 1, 1, 3, "same")
+    torch.testing.assert_close(up(torch.zeros(1, 1, 2)), up.bias.expand(1, 1, 6))
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("Conv2d", (2, 4, 3, 2, (1, 2), 2, 2, False, "reflect")),
+        ("Conv2d", (2, 4, (4, 3), 1, "same", 2)),
+        ("Conv2d", (2, 4, 4, 1, "same", 1, 1, True, "circular")),
+        ("ConvTranspose2d", (2, 4, 3, 2, 1, 1)),
+        ("MaxPool2d", (3, 2, 1, 1, True, True)),
+        ("MaxPool2d", (2,)),
+        ("AvgPool2d", (3, 2, 1, True, False, 4)),
+        ("AvgPool2d", (3, 2, 1)),
+    ],
+)
+def test_layers_are_drop_in(name, args):
+    torch.manual_seed(0)
+    theirs = getattr(nn, name)(*args)
+    torch.manual_seed(0)
+    ours = getattr(layers, name)(*args)
+    assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert_same(theirs, ours)
+    assert type(fx_samepad.transform(ours)) is type(theirs) or "same" in args
+
+
+@pytest.mark.parametrize("name", [name for name in layers.__all__ if name != "functional"])
+def test_signatures_are_torchs(name):
+    ours, theirs = (
+        list(inspect.signature(getattr(home, name)).parameters) for home in (layers, nn)
+    )
+    assert [parameter for parameter in ours if parameter != "uneven"] == theirs
+
+
+def build_layer(stem, rank, padding="SAME"):
+    channels = (2, 2) if "Conv" in stem else ()
+    return getattr(layers, f"{stem}{rank}d")(*channels, 3, 2, padding)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("stem", CLASSES.values())
+def test_layers_work_with_every_tool_unaided(stem, rank):
+    layer = build_layer(stem, rank)
+    inputs = images([size[:rank] for size in [(8, 11, 10), (9, 12, 7), (14, 13, 12)]])
+    torch.compiler.reset()
+    for form in (
+        fx.symbolic_trace(layer),
+        torch.jit.script(layer),
+        torch.jit.trace(layer, inputs[0]),
+        export(layer, inputs[0]).module(),
+        torch.compile(layer, backend="eager", fullgraph=True, dynamic=True),
+        pickle.loads(pickle.dumps(layer)),
+        copy.deepcopy(layer),
+    ):
+        assert_same(layer, form, inputs)
+    assert is_plain_torch(fx_samepad.symbolic_trace(nn.Sequential(layer), strict=True))
+
+
+def test_functions_take_another_networks_output_as_weight():
+    def forward(m, x):
+        weight = m.hyper(x.mean((0, 2, 3))).view(2, 2, 3, 4)
+        y = functional.conv2d(x, weight, stride=2, padding="same")
+        return functional.conv_transpose2d(y, weight, None, 2, "same", output_size=x.shape)
+
+    model = Apply(forward, hyper=nn.Linear(2, 48))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
+    for form in (fx.symbolic_trace(model), fx_samepad.symbolic_trace(model), compiled):
+        assert_same(model, form)
+
+
+@pytest.mark.parametrize("uneven", ["pad", "crop"])
+@pytest.mark.parametrize("stem", CLASSES.values())
+def test_unusual_inputs(stem, uneven):
+    layer, x = fx_samepad.transform(build_layer(stem, 2), uneven=uneven), torch.randn(3, 2, 8, 11)
+    layer.uneven = uneven
+    y = layer(x)
+    assert layer(x[:0]).shape == (0, *y.shape[1:]) and y.is_contiguous()
+    torch.testing.assert_close(layer(x[0]), y[0])
+    assert layer(x[..., :1, :2]).shape[2:] == ((2, 4) if "Transpose" in stem else (1, 1))
+    last = layer(x.to(memory_format=torch.channels_last))
+    assert last.is_contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(layer(x).float(), y, atol=0.05, rtol=0.05)
+        assert layer(x).dtype == (torch.bfloat16 if "Conv" in stem else torch.float32)
+    assert layer.to("meta")(x.to("meta")).shape == y.shape
+
+
+def test_editing_an_attribute_replans():
+    conv, x = layers.Conv2d(2, 2, 3, 2, "same"), images()[0]
+    conv.stride, conv.dilation = (1, 1), (2, 2)
+    with pytest.raises(ValueError, match="padding"):
+        conv.padding = "full"
+    torch.testing.assert_close(conv(x), F.conv2d(x, conv.weight, conv.bias, 1, 2, 2))
+
+
+def test_crop_never_copies_the_input_and_auto_follows_the_rule():
+    def saves_the_input(conv):
+        x, saved = torch.randn(1, conv.in_channels, 32, 32, requires_grad=True), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
+            conv(x)
+        return x.data_ptr() in saved
+
+    assert saves_the_input(layers.Conv2d(3, 32, 3, 2, "same", uneven="crop"))
+    assert not saves_the_input(layers.Conv2d(3, 32, 3, 2, "same"))
+    assert saves_the_input(layers.Conv2d(32, 32, 3, 2, "same", groups=32))
+    assert not saves_the_input(layers.Conv2d(32, 32, 3, 2, "same", groups=32, uneven="pad"))
+
+
+def test_ceil_mode_stands_in_where_it_is_exact():
+    model = nn.Sequential(layers.MaxPool2d(2, 2, "same"))
+    gm = fx_samepad.symbolic_trace(model, uneven="auto")
+    assert count(gm, "pad") == count(gm, "narrow") == 0
+    assert_same(model, gm)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: layers.Conv2d(1, 1, 3, padding="full"), "same_lower.*causal"),
+        (lambda: layers.Conv2d(1, 1, 3, padding=((1, 2),)), "padding must hold 2"),
+        (lambda: layers.Conv2d(1, 1, 3, padding=((1, 2), 3)), "padding"),
+        (lambda: layers.Conv1d(1, 1, 3, padding=(1, 2)), "padding"),
+        (lambda: layers.Conv1d(1, 1, 3, padding=((-1, 2),)), "padding"),
+        (lambda: layers.Conv1d(1, 1, 3, padding=((1.5, 2),)), "padding"),
+        (lambda: layers.Conv1d(1, 1, 3, uneven="fast"), "uneven"),
+        (lambda: layers.MaxPool2d(3, 2, "same", ceil_mode=True), "ceil_mode"),
+        (lambda: layers.AvgPool1d(2, 2, ((2, 0),), count_include_pad=False), "padding"),
+        (lambda: layers.ConvTranspose2d(1, 1, 3, 2, "same", 1), "output_padding"),
+        (
+            lambda: layers.ConvTranspose1d(1, 1, 3, 2, "same")(torch.ones(1, 1, 4), [9]),
+            "output_size",
+        ),
+        (
+            lambda: layers.ConvTranspose1d(1, 1, 3, 2, "same")(torch.ones(1, 1, 4), [6]),
+            "output_size",
+        ),
+        (lambda: functional.avg_pool1d(torch.ones(1, 1, 4), 2, 2, "same", True), "ceil_mode"),
+    ],
+)
+def test_bad_arguments_are_named(make, words):
+    with pytest.raises(ValueError, match=words):
+        make()

@@ -1,0 +1,76 @@
+"""Real models from timm, transformers, efficientnet_pytorch and MONAI."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from checks import assert_same, images, is_plain_torch
+from torch import fx, nn
+
+import fx_samepad
+from fx_samepad import SamePadError, SamePadWarning
+
+SIZES = [(64, 96), (65, 67), (70, 93), (83, 76)]
+
+
+@pytest.mark.parametrize("name", zoo.BUILDERS)
+def test_models_convert_trace_and_match(name):
+    model, inputs = zoo.build(name), images(SIZES, channels=3, batch=1)
+    forms = [fx_samepad.transform(model, strict=True, uneven="auto")]
+    if name == "bit":
+        with pytest.raises(
+            SamePadError, match=r"embedder \(BitEmbeddings\)(.|\n)*nothing to do with"
+        ):
+            fx_samepad.symbolic_trace(model)
+    else:
+        forms += [fx_samepad.symbolic_trace(model, strict=True), fx.symbolic_trace(forms[0])]
+        assert is_plain_torch(forms[1])
+    for form in forms[:2]:
+        assert list(form.state_dict()) == list(model.state_dict())
+    with torch.no_grad():
+        for form in forms:
+            assert_same(model, form, inputs, 2e-3)
+
+        # The comparison can fail: shift one site's input by one cell.
+        site = forms[0].get_submodule(fx_samepad.explain(model).rows[-1].name)
+        site.register_forward_pre_hook(lambda _, args: (F.pad(args[0], (1, -1)), *args[1:]))
+        with pytest.raises(AssertionError):
+            assert_same(model, forms[0], inputs, 2e-3)
+
+
+def test_b0_is_uneven_at_224_and_symmetric_at_225():
+    model = zoo.build("tf_efficientnet_b0")
+    assert fx_samepad.explain(model).summary() == "5 sites: 5 size-dependent pad."
+    for size, outcome in ((224, "constant pad"), (225, "symmetric")):
+        report = fx_samepad.explain(model, specialize_for=(torch.zeros(1, 3, size, size),))
+        assert report.summary() == f"5 sites: 5 {outcome}."
+        assert all(f"%2={size % 2}" in row.holds_for for row in report)
+
+
+def test_timms_caching_wrapper_is_refused():
+    from timm.layers.conv2d_same import Conv2dSameExport
+
+    model = nn.Sequential(Conv2dSameExport(2, 2, 3, 2))
+    with pytest.warns(SamePadWarning, match="0: its forward writes"):
+        converted = fx_samepad.transform(model)
+    assert model[0].pad is None
+    assert_same(model, converted)
+
+
+def test_encodec_is_refused_and_still_right():
+    from transformers import EncodecConfig
+    from transformers.models.encodec.modeling_encodec import EncodecConv1d
+
+    model = nn.Sequential(EncodecConv1d(EncodecConfig(), 2, 2, 4, stride=2))
+    with pytest.warns(SamePadWarning, match="0: it"):
+        forms = fx_samepad.transform(model), fx_samepad.symbolic_trace(model)
+    for form in forms:
+        assert_same(model, form, images([(1,), (8,), (9,)]))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "swin_t", "shufflenet_v2_x0_5"])
+def test_torchvision_models_pass_in_silence(name):
+    import torchvision
+
+    model = torchvision.models.get_model(name)
+    assert repr(fx_samepad.transform(model, strict=True)) == repr(model)

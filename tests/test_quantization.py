@@ -1,0 +1,116 @@
+"""FX mode, PT2E and ExecuTorch."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import zoo
+from checks import count, images
+from torch import nn
+from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+import fx_samepad
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def small(paddings):
+    blocks = [
+        (nn.Conv2d(3, 3, kernel, padding=padding), nn.BatchNorm2d(3), nn.ReLU())
+        for kernel, padding in zip((3, 4, 3), paddings, strict=True)
+    ]
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
+def b0(**options):
+    """timm's fused norm and activation hides BatchNorm from FX mode's fusion, in any model."""
+    return timm.create_model("tf_efficientnet_b0", num_classes=10, **options)
+
+
+PAIRS = {
+    "strings": (lambda: small(["same", "same", "valid"]), lambda: small([1, 2, 0])),
+    "b0": (b0, lambda: b0(pad_type="")),
+}
+
+
+def fx_mode(model, batches):
+    mapping = get_default_qconfig_mapping("x86")
+    prepared = quantize_fx.prepare_fx(
+        copy.deepcopy(fx_samepad.symbolic_trace(model)), mapping, (batches[0],)
+    )
+    for x in batches:
+        prepared(x)
+    result = quantize_fx.convert_fx(prepared)
+    convs = sum(isinstance(part, torch.ao.nn.quantized.Conv2d) for part in result.modules())
+    return result, convs, count(result, "batchnorm") + count(result, "batch_norm")
+
+
+def pt2e(model, batches, qat=False):
+    quantizer = x86.X86InductorQuantizer()
+    quantizer.set_global(x86.get_default_x86_inductor_quantization_config(is_qat=qat))
+    converted = copy.deepcopy(fx_samepad.transform(model)).train(qat)
+    for part in converted.modules():  # keep the statistics that the float model uses
+        if isinstance(part, nn.BatchNorm2d):
+            part.momentum = 1e-9
+    gm = torch.export.export(converted, (batches[0],)).module()
+    prepared = (quantize_pt2e.prepare_qat_pt2e if qat else quantize_pt2e.prepare_pt2e)(
+        gm, quantizer
+    )
+    for x in batches:
+        prepared(x)
+    result = move_exported_model_to_eval(quantize_pt2e.convert_pt2e(prepared))
+    convs = [node for node in result.graph.nodes if "conv2d" in str(node.target)]
+    quantized = [n for n in convs if all("dequantize" in str(arg.target) for arg in n.args[:2])]
+    return result, len(quantized), count(result, "batch_norm")
+
+
+@pytest.mark.parametrize(
+    "flow", [fx_mode, pt2e, lambda *args: pt2e(*args, qat=True)], ids=["fx", "ptq", "qat"]
+)
+@pytest.mark.parametrize("name", PAIRS)
+def test_every_convolution_is_quantized_as_well_as_in_the_twin(name, flow):
+    outcomes = []
+    for build in PAIRS[name]:
+        torch.manual_seed(0)
+        model = zoo.enliven(build())
+        batches = images([(64, 64)] * 2, channels=3, batch=4)
+        with torch.no_grad():
+            result, convs, norms = flow(model, batches)
+            error = (result(batches[0]) - model(batches[0])).norm() / model(batches[0]).norm()
+        assert convs == sum(isinstance(part, nn.Conv2d) for part in model.modules())
+        outcomes.append((norms, float(error)))
+    (norms, error), (twin_norms, twin_error) = outcomes
+    print(name, outcomes)
+    assert norms == twin_norms and error < 1.5 * twin_error
+    assert norms == 0 or (name, flow) == ("b0", fx_mode)
+
+
+def test_an_even_kernel_runs_quantized_in_executorch():
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.runtime import Runtime
+
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 4, padding="same")).eval(), torch.randn(1, 3, 9, 12)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config())
+    prepared = quantize_pt2e.prepare_pt2e(
+        fx_samepad.transform(torch.export.export(model, (x,))).module(), quantizer
+    )
+    prepared(x)
+    quantized = quantize_pt2e.convert_pt2e(prepared)
+    assert count(quantized, "dequantize") >= 3
+    edge = to_edge_transform_and_lower(
+        torch.export.export(quantized, (x,)), partitioner=[XnnpackPartitioner()]
+    )
+    assert (
+        count(edge.exported_program(), "convolution")
+        == 0
+        < count(edge.exported_program(), "delegate")
+    )
+    (y,) = (
+        Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward").execute([x])
+    )
+    torch.testing.assert_close(y, model(x).detach(), atol=0.08, rtol=0)

@@ -1,0 +1,107 @@
+"""Opacus and DistributedDataParallel."""
+
+import copy
+import os
+
+import opacus
+import pytest
+import torch
+from opacus.grad_sample import GradSampleModule, GradSampleModuleExpandedWeights
+from torch import distributed, nn
+from wrappers import AnyRank, Block, Standardised, Subclass
+
+import fx_samepad
+from fx_samepad import nn as layers
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+FORMS = [fx_samepad.transform, fx_samepad.symbolic_trace]
+
+
+def net(rank):
+    conv = getattr(nn, f"Conv{rank}d")
+    return nn.Sequential(
+        conv(2, 2, 3, padding="same"),
+        conv(2, 2, 4, padding="same", groups=2),
+        AnyRank(conv(2, 2, 3, 2)),
+        conv(2, 2, 2, padding="same", padding_mode="reflect"),
+        conv(2, 2, 2, padding="valid"),
+        *([Subclass(2, 2, 3, 2, groups=2)] if rank == 2 else []),
+    )
+
+
+def assert_per_sample_gradients(model, wrapped, x):
+    expected = [
+        torch.autograd.grad(model(one[None]).square().sum(), list(model.parameters())) for one in x
+    ]
+    wrapped(x).square().sum().backward()
+    for index, parameter in enumerate(wrapped.parameters()):
+        stacked = torch.stack([gradients[index] for gradients in expected])
+        torch.testing.assert_close(parameter.grad_sample, stacked, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("wrap", [GradSampleModule, GradSampleModuleExpandedWeights])
+@pytest.mark.parametrize("convert", FORMS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_per_sample_gradients(rank, convert, wrap):
+    fx_samepad.register_opacus()
+    model = net(rank)
+    for uneven in ("pad", "crop"):
+        wrapped = wrap(copy.deepcopy(convert(model, uneven=uneven)), loss_reduction="sum")
+        assert_per_sample_gradients(model, wrapped, torch.randn(3, 2, *(12, 9, 8)[:rank]))
+
+
+def test_per_sample_gradients_of_transposed_layers():
+    fx_samepad.register_opacus()
+    model = nn.Sequential(
+        layers.ConvTranspose2d(2, 3, 3, 2, "same"), layers.ConvTranspose2d(3, 2, 3, 2, 1, 1)
+    )
+    wrapped = GradSampleModule(copy.deepcopy(model), loss_reduction="sum")
+    assert_per_sample_gradients(model, wrapped, torch.randn(3, 2, 4, 5))
+
+
+@pytest.mark.parametrize("convert", FORMS)
+def test_privacy_engine_steps_through_empty_batches(convert):
+    fx_samepad.register_opacus()
+    model = convert(
+        nn.Sequential(Subclass(2, 2, 3, 2), nn.Conv2d(2, 1, 2, padding="same"), nn.Flatten())
+    )
+    before = copy.deepcopy(model.state_dict())
+    data = torch.utils.data.TensorDataset(torch.randn(12, 2, 8, 7), torch.randn(12, 16))
+    private, optimizer, loader = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+        data_loader=torch.utils.data.DataLoader(data, batch_size=1),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        loss_reduction="sum",
+    )
+    sizes = []
+    for x, y in loader:
+        optimizer.zero_grad()
+        (private(x) - y).square().sum().backward()
+        optimizer.step()
+        sizes.append(len(x))
+    assert min(sizes) == 0 < max(sizes)
+    for name, value in model.state_dict().items():
+        assert value.isfinite().all() and not torch.equal(value, before[name])
+
+
+def train_one_step(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = nn.Sequential(Subclass(2, 2, 3, 2), Block(), Standardised(2, 2, 3, 2))
+    model[1].unused.requires_grad_(False)
+    batches, trained = (
+        torch.randn(2, 3, 2, 16, 19),
+        [p for p in model.parameters() if p.requires_grad],
+    )
+    expected = torch.autograd.grad(sum(model(x).square().sum() for x in batches) / 2, trained)
+    parallel = nn.parallel.DistributedDataParallel(fx_samepad.transform(model, uneven="auto"))
+    parallel(batches[rank]).square().sum().backward()
+    torch.testing.assert_close([p.grad for p in trained], list(expected), atol=1e-2, rtol=1e-3)
+    distributed.destroy_process_group()
+
+
+def test_distributed_training(tmp_path):
+    torch.multiprocessing.spawn(train_one_step, (tmp_path / "store",), nprocs=2)
