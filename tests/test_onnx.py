@@ -7,12 +7,12 @@ import onnxruntime
 import pytest
 import timm
 import torch
-import zoo
 from checks import assert_same, export, images
 from torch import nn
 from wrappers import KINDS, Subclass, inputs_for
 
 import fx_samepad
+from benchmarks import zoo
 from fx_samepad import nn as layers
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
@@ -40,7 +40,13 @@ def stock_export(model, x, dynamo):
         return runner(torch.onnx.export(model, (x,), verbose=False, **open_sizes(x)))
     file = io.BytesIO()
     torch.onnx.export(
-        model, (x,), file, dynamo=False, input_names=["x"], dynamic_axes={"x": [2, 3]}
+        model,
+        (x,),
+        file,
+        dynamo=False,
+        input_names=["x"],
+        output_names=["y"],
+        dynamic_axes={"x": [2, 3]},
     )
     return runner(file.getvalue())
 
@@ -57,7 +63,7 @@ def test_b0_has_no_more_nodes_than_its_twin():
 
 ONE_NODE = {
     "conv": (lambda: layers.Conv2d(2, 2, (3, 5), (2, 3), "same", bias=False), "SAME_UPPER"),
-    "lower": (lambda: layers.Conv2d(2, 2, 3, 2, "same_lower", groups=2), "SAME_LOWER"),
+    "lower": (lambda: layers.Conv2d(2, 2, 4, 2, "same_lower", groups=2), "SAME_LOWER"),
     "max": (lambda: layers.MaxPool2d(3, 2, "same"), "SAME_UPPER"),
     "average": (lambda: layers.AvgPool2d(3, 2, "same"), "SAME_UPPER"),
     "counted average": (
@@ -65,7 +71,7 @@ ONE_NODE = {
         "SAME_UPPER",
     ),
     "1-D max": (lambda: layers.MaxPool1d(3, 2, "same"), "SAME_UPPER"),
-    "1-D average": (lambda: layers.AvgPool1d(3, 2, "same_lower"), "SAME_LOWER"),
+    "1-D average": (lambda: layers.AvgPool1d(4, 2, "same_lower"), "SAME_LOWER"),
     "3-D conv": (lambda: layers.Conv3d(2, 2, 3, 2, "same"), "SAME_UPPER"),
     "3-D average": (lambda: layers.AvgPool3d(3, 2, "same"), "SAME_UPPER"),
     "even": (lambda: nn.Conv2d(2, 2, (4, 3), padding="same", dilation=(1, 2)), [1, 2, 2, 2]),

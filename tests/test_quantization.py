@@ -5,14 +5,15 @@ import copy
 import pytest
 import timm
 import torch
-import zoo
 from checks import count, images
 from torch import nn
 from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+from wrappers import Subclass
 
 import fx_samepad
+from benchmarks import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -48,14 +49,18 @@ def fx_mode(model, batches):
     return result, convs, count(result, "batchnorm") + count(result, "batch_norm")
 
 
-def pt2e(model, batches, qat=False):
+def transform_then_export(model, x):
+    return torch.export.export(fx_samepad.transform(model), (x,)).module()
+
+
+def pt2e(model, batches, qat=False, route=transform_then_export):
     quantizer = x86.X86InductorQuantizer()
     quantizer.set_global(x86.get_default_x86_inductor_quantization_config(is_qat=qat))
-    converted = copy.deepcopy(fx_samepad.transform(model)).train(qat)
-    for part in converted.modules():  # keep the statistics that the float model uses
+    copied = copy.deepcopy(model).train(qat)
+    for part in copied.modules():  # keep the statistics that the float model uses
         if isinstance(part, nn.BatchNorm2d):
             part.momentum = 1e-9
-    gm = torch.export.export(converted, (batches[0],)).module()
+    gm = route(copied, batches[0])
     prepared = (quantize_pt2e.prepare_qat_pt2e if qat else quantize_pt2e.prepare_pt2e)(
         gm, quantizer
     )
@@ -83,9 +88,28 @@ def test_every_convolution_is_quantized_as_well_as_in_the_twin(name, flow):
         assert convs == sum(isinstance(part, nn.Conv2d) for part in model.modules())
         outcomes.append((norms, float(error)))
     (norms, error), (twin_norms, twin_error) = outcomes
-    print(name, outcomes)
     assert norms == twin_norms and error < 1.5 * twin_error
     assert norms == 0 or (name, flow) == ("b0", fx_mode)
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda model, x: torch.export.export(fx_samepad.symbolic_trace(model), (x,)).module(),
+        lambda model, x: fx_samepad.transform(torch.export.export(model, (x,))).module(),
+        lambda model, x: torch.export.export(
+            fx_samepad.transform(
+                torch.fx.symbolic_trace(fx_samepad.transform(model[:2]) + model[2:])
+            ),
+            (x,),
+        ).module(),
+        lambda model, x: fx_samepad.transform(torch.export.export(model, (x,)).module()),
+    ],
+)
+def test_pt2e_finds_the_convolutions_by_any_route(route):
+    model = nn.Sequential(Subclass(3, 3, 3, 2), Subclass(3, 3, 3), *small(["same"] * 3)).eval()
+    _, convs, norms = pt2e(model, images([(16, 16)], channels=3), route=route)
+    assert (convs, norms) == (5, 0)
 
 
 def test_an_even_kernel_runs_quantized_in_executorch():
@@ -110,7 +134,9 @@ def test_an_even_kernel_runs_quantized_in_executorch():
         == 0
         < count(edge.exported_program(), "delegate")
     )
-    (y,) = (
-        Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward").execute([x])
-    )
+    # The method does not keep its program alive, nor the program its buffer.
+    buffer = edge.to_executorch().buffer
+    program = Runtime.get().load_program(buffer)
+    method = program.load_method("forward")
+    (y,) = method.execute([x])
     torch.testing.assert_close(y, model(x).detach(), atol=0.08, rtol=0)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import provenance
+
 
 class Route(NamedTuple):
     """Pad by `amounts`, run the op with `padding`, then pad by `crop`, which is negative."""
@@ -63,13 +65,27 @@ def conv(
     groups: int,
 ) -> Tensor:
     x = padded(x, route)
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
+        if provenance.is_recording():
+            with provenance.labelled(len(stride)):
+                return _convolve(x, weight, bias, stride, route.padding, dilation, groups)
+    return _cropped(_convolve(x, weight, bias, stride, route.padding, dilation, groups), route)
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
     if len(stride) == 1:
-        y = F.conv1d(x, weight, bias, stride, route.padding, dilation, groups)
-    elif len(stride) == 2:
-        y = F.conv2d(x, weight, bias, stride, route.padding, dilation, groups)
-    else:
-        y = F.conv3d(x, weight, bias, stride, route.padding, dilation, groups)
-    return _cropped(y, route)
+        return F.conv1d(x, weight, bias, stride, padding, dilation, groups)
+    if len(stride) == 2:
+        return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+    return F.conv3d(x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose(

@@ -23,6 +23,7 @@ from ..options import Options
 from ..report import Row
 from ..trees import leaves_of
 from .fakes import refresh
+from .origins import record_origins
 
 
 def transform_program(
@@ -49,6 +50,7 @@ def transform_program(
         rows += rewrite(part, options.uneven, guarded=True, example=example, claim=claim)
         _spell_ceil_in_integers(part)
         finish(part)
+    record_origins(gm)
     refresh(gm)
     for part in graphs_in(gm):
         part.recompile()

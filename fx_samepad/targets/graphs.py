@@ -20,6 +20,7 @@ from ..wrappers.job import Changes
 from ..wrappers.layers import all_rows, specialize_layers
 from ..wrappers.trace import inline, must_stay_whole
 from .fakes import refresh
+from .origins import record_origins
 
 
 def transform_twin(module: nn.Module, options: Options) -> list[Row]:
@@ -70,6 +71,7 @@ def rewrite_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
             part, options.uneven, guarded=guarded, example=example if part is gm else None
         )
         part.recompile()
+    record_origins(gm)
     if rows and (guarded or any(is_aten(n.target) for n in gm.graph.nodes)):
         refresh(gm)
     return rows
