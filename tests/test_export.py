@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-import zoo
 from checks import DYNAMIC, Apply, assert_same, count, export, images, targets
 from torch import nn
 from wrappers import Block, PadOnly, Pool, Subclass, pad_same
 
 import fx_samepad
+from benchmarks import zoo
 
 INPUTS = images([(40, 44), (41, 44), (42, 39), (47, 50), (45, 53)])
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import zoo
 from checks import assert_same, images, is_plain_torch
 from torch import fx, nn
 
 import fx_samepad
+from benchmarks import zoo
 from fx_samepad import SamePadError, SamePadWarning
 
 SIZES = [(64, 96), (65, 67), (70, 93), (83, 76)]

@@ -120,3 +120,11 @@ def enliven(model, size=(4, 3, 64, 64)):
 def build(name):
     torch.manual_seed(0)
     return enliven(BUILDERS[name]())
+
+
+def with_twin(name):
+    """A timm model, and the same weights in a network with ordinary symmetric padding."""
+    torch.manual_seed(0)
+    model, twin = enliven(_timm(name), (4, 3, 224, 224)), _timm(name, pad_type="").eval()
+    twin.load_state_dict(model.state_dict())
+    return model, twin

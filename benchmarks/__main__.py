@@ -1,0 +1,83 @@
+"""Run the timed suites and print a Markdown table for each."""
+
+import argparse
+import json
+import logging
+import platform
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+from . import layers, models, overhead, runtime
+from .timing import Record, Setup
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(models.inference, models.training, models.memory, models.inductor, runtime.onnx_runtime),
+        *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.export),
+    )
+}
+
+
+def cell(value: Any) -> Any:
+    return f"{value['median']:.2f} ±{value['spread']:.2f}" if isinstance(value, dict) else value
+
+
+def table(records: list[Record]) -> str:
+    rows = [{key: cell(value) for key, value in record.items()} for record in records]
+    return tabulate(rows, "keys", "github")
+
+
+def plot(records: list[Record], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 1 + 0.36 * len(records)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{r['model']}, batch {r['batch']}, {r['format']}" for r in records]
+    for name, marker in (("original", "o"), ("pad", "s"), ("auto", "D")):
+        medians, spreads = ([r[name][key] for r in records] for key in ("median", "spread"))
+        axes.errorbar(medians, labels, xerr=spreads, fmt=marker, label=name, alpha=0.8)
+    axes.axvline(1, color="grey")
+    axes.set(xlabel="eager inference time, relative to the symmetric twin")
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
+    parser.add_argument("--quick", action="store_true", help="tiny cases, to check that it runs")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the inference suite")
+    options = parser.parse_args()
+    for name in set(options.suites) - SUITES.keys():
+        parser.error(f"unknown suite {name}")
+    if options.device != "cpu" and not torch.accelerator.is_available():
+        parser.error(f"no {options.device} device is available")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    machine = {
+        "torch": torch.__version__,
+        "platform": platform.platform(),
+        "device": options.device,
+    }
+    results: dict[str, Any] = {"machine": machine | {"threads": torch.get_num_threads()}}
+    for name in options.suites or SUITES:
+        suite = SUITES[name]
+        results[name] = list(tqdm(suite(Setup(options.device, options.quick)), name, unit=" rows"))
+        print(f"\n{suite.__doc__}\n\n{table(results[name])}\n", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+    if options.plot and "inference" in results:
+        plot(results["inference"], options.plot)
+
+
+if __name__ == "__main__":
+    main()

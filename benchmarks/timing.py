@@ -1,0 +1,70 @@
+"""Interleaved timing. A machine's noise drifts, so only ratios within a round are kept."""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Contenders = dict[str, Callable[[], Any]]
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    quick: bool
+
+    def pick(self, full: Any, quick: Any) -> Any:
+        return quick if self.quick else full
+
+
+def check_agreement(results: dict[str, torch.Tensor]) -> None:
+    """Every contender but the twin, which computes something else, must match the first."""
+    expected, *others = (result for name, result in results.items() if name != "twin")
+    for result in others:
+        scale = float(expected.detach().abs().max())
+        torch.testing.assert_close(result, expected, atol=5e-3 * scale, rtol=0)
+
+
+def race(contenders: Contenders, setup: Setup, seconds: float) -> dict[str, list[float]]:
+    """Seconds a call, by round. Each round runs everyone once, in a rotating order."""
+
+    def clock(run: Callable[[], Any], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        if setup.device != "cpu":
+            torch.accelerator.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    check_agreement({name: run() for name, run in contenders.items()})
+    once = sum(clock(run, 1) for run in contenders.values())
+    repeats = math.ceil(0.004 * len(contenders) / once)
+    rounds = setup.pick(max(9, int(seconds / (once * repeats))), 2)
+    names, times = list(contenders), {name: [] for name in contenders}
+    gc.collect()
+    gc.disable()
+    try:
+        for index in range(rounds):
+            order = names[index % len(names) :] + names[: index % len(names)]
+            for name in order if index // len(names) % 2 else reversed(order):
+                times[name].append(clock(contenders[name], repeats))
+    finally:
+        gc.enable()
+    return times
+
+
+def ratio(times: list[float], base: list[float]) -> Record:
+    """The median of the rounds' ratios, and half of their interquartile range."""
+    low, median, high = statistics.quantiles([a / b for a, b in zip(times, base, strict=True)], n=4)
+    return {"median": round(median, 3), "spread": round((high - low) / 2, 3)}
+
+
+def against(times: dict[str, list[float]], base: str) -> Record:
+    ratios = {name: ratio(values, times[base]) for name, values in times.items() if name != base}
+    return {f"{base} ms": round(1e3 * statistics.median(times[base]), 2), **ratios}
