@@ -110,7 +110,14 @@ class _Finder:
             elif call:
                 self._find_site(call, sizes.windows(call))
         taken = {pad.node for site in self._found.sites for pad in site.pads}
-        taken.update(node for fold in self._found.folds for node in fold.crops)
+        crops = {node for fold in self._found.folds for node in fold.crops}
+        taken |= crops
+        # A pad that an op takes in still stands for its other users.
+        served = {site.call.node for site in self._found.sites if site.pads}
+        for node in reversed(self._graph.nodes):
+            others = node.users.keys() - served - taken
+            if node in taken and node not in crops and not all(map(is_size_arithmetic, others)):
+                taken.remove(node)
         for node in self._graph.nodes:
             pad = read_pad(self._root, node)
             if pad and pad.amounts and (node in self._reasons or node not in taken):

@@ -26,6 +26,9 @@ from .probe import probe
 from .reach import Reach, is_library, is_pad
 from .rebuild import is_rebuilt
 
+# What torch's own `forward` reads, in a subclass that calls it.
+_SETTINGS = {"kernel_size", "stride", "dilation", "padding", "padding_mode", "groups", "ceil_mode"}
+
 
 class Converter:
     def __init__(self, root: nn.Module, uneven: str, lent: Collection[nn.Module] = ()) -> None:
@@ -53,11 +56,14 @@ class Converter:
         except Unprovable as why:
             kind = plain_class(module).__name__
             self.changes.rows.append(Row(path or kind, "module", kind, REFUSED, reason=str(why)))
-            self.changes.refused.add(module)
+            # A leaf would miss what its caller sets while the caller is traced.
+            if not self._family.is_rewired(module, vars(module)):
+                self.changes.refused.add(module)
 
     def _convert_layer(self, layer: Any) -> None:
         base, layout = layer_base(layer), getattr(layer, "_layout", None)
         plain = base is not None and not self._family.needs_class(layer)
+        plain = plain and not self._family.padding_readers(layer)
         if isinstance(layout, Layout):
             was = repr(layer.padding) if isinstance(vars(layer).get("padding"), str) else "layer"
             self.changes.layers[layer] = was, layout.task
@@ -77,6 +83,8 @@ class Converter:
             return True
         if name != "valid" and (name != "same" or max(conv.stride) > 1):
             raise Unprovable(f"torch itself rejects padding={name!r} here")
+        if self._family.padding_readers(conv):
+            return False
         windows = windows_of(module_arguments(conv)["kernel_size"], conv.stride, conv.dilation)
         mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
         table = replace(table_for(name.replace("same", "same_fixed"), windows), mode=mode)
@@ -101,9 +109,11 @@ class Converter:
         if stock and not (has_string or isinstance(module, nn.Sequential)):
             return
         reach = Reach(module)
-        if not (reach.pads or reach.calls_windows or reach.crops_transposed):
+        if not (reach.pads or reach.calls_windows or reach.crops_transposed or reach.sets_padding):
             return
         try:
+            if self._family.is_rewired(module, reach.names | _SETTINGS):
+                raise Unprovable("the forward of a module that holds it sets its attributes")
             job = Job(path, reach, self._family, self._uneven, self.changes)
             apply_proof(job, self._proof(reach))
         except Unprovable:
@@ -111,6 +121,7 @@ class Converter:
             if (
                 has_string
                 or reach.spells_padding
+                or reach.sets_padding
                 or (reach.pads and (reach.has_windows or childless))
             ):
                 raise

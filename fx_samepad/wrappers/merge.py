@@ -146,8 +146,11 @@ class _Builder:
                 args = (*args[:position], self._own_padding(step), *args[position + 1 :])
             self._nodes.append(self.graph.create_node(op, target, args, dict(kwargs)))
         for step, node in enumerate(self._nodes):
-            ranks = [o.recorder.shapes.ranks(list(o.recorder.steps)[step]) for o in group]
-            node.meta["samepad_least_rank"] = min(rank.start for rank in ranks)
+            node.meta["samepad_least_rank"] = self._least_rank(step)
+
+    def _least_rank(self, step: int) -> int:
+        recorders = [outline.recorder for outline in self._group]
+        return min(r.shapes.ranks(list(r.steps)[step]).start for r in recorders)
 
     def _operand(self, value: Any, slots: Any) -> Any:
         if not isinstance(value, _Ref):
@@ -207,6 +210,8 @@ class _Builder:
                 )
             elif value.dim == "rank":
                 node = self.graph.call_method("dim", (self._nodes[value.owner],))
+            elif max(value.dim + 1, -value.dim) > max(self._least_rank(value.owner), 2):
+                raise Unprovable("it reads an axis that inputs of another rank do not have")
             else:
                 node = self.graph.call_method("size", (self._nodes[value.owner], value.dim))
             self._made[value] = node

@@ -50,13 +50,20 @@ def apply_proof(job: Job, proof: Proof) -> None:
         for pad in loose
         if pad.table.is_constant or not is_own(pad.table)
     ]
-    simple = editable(job, active, pads)
+    # Code that reads a child's padding cannot stay once that changes.
+    reads = any(job.family.padding_readers(part) for site in active for part in _parts(job, site))
+    simple = [] if reads else editable(job, active, pads)
     is_container = is_library(plain_class(module)) and isinstance(module, nn.Sequential)
     if not is_container and (opaque or folds or len(simple) < len(active)):
         replace_forward(job, proof, active, folds, loose)
     else:
         edit_children(job, simple)
     job.changes.rows += dict.fromkeys(rows)
+
+
+def _parts(job: Job, site: Site) -> list[nn.Module]:
+    pads = [fetch(job.module, via) for pad in site.pads for via in vias(pad.node) - {None}]
+    return pads if site.call.module is None else [site.call.module, *pads]
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:
@@ -82,7 +89,9 @@ def _closed(job: Job, graphs: Sequence[fx.Graph], found: list[Findings]) -> set[
     for path, nodes in calls.items():
         agree = all(wishes.get(node, 0) == wishes.get(nodes[0]) for node in nodes)
         free = agree and closed.isdisjoint(nodes) and job.family.owns(job.reach, path)
-        if not free or job.family.needs_class(fetch(job.module, path)):
+        child = fetch(job.module, path)
+        read_outside = set(job.family.padding_readers(child)) - {job.module}
+        if not free or read_outside or job.family.needs_class(child):
             closed.update(nodes)
     return closed
 

@@ -16,10 +16,11 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ..copies import intercept_calls, is_compiled, is_observed, twin, watch_training
-from ..core.expr import Var
+from ..core.expr import Var, rank_of, size_of
 from ..core.sizes import Case, Region, Unprovable, explore, span
 from ..core.spell import spell_pads
 from ..errors import describe
+from ..graph.dialects import read_call
 from ..nn.helpers import Pad
 from ..nn.layout import measure
 from .reach import Reach, instructions, is_pad
@@ -47,9 +48,11 @@ def probe(reach: Reach) -> list[Run]:
             warnings.simplefilter("ignore")
             for case in explore():
                 recorder, error = shadowed.run(case, snapshot)
+                if not _is_possible(case.region, recorder):
+                    continue
                 _replay(untouched, snapshot, case, recorder, error)
                 rejection = error or rejection
-                if error is None and _is_possible(case.region, recorder):
+                if error is None:
                     runs.append(Run(case.region, recorder))
     finally:
         drew = snapshot.restore_random()
@@ -92,6 +95,7 @@ class _Stage:
     def __init__(self, reach: Reach, shadowed: bool) -> None:
         self._original, self._module = reach.module, twin(reach.module)
         self._parameters = inspect.signature(reach.module.forward, follow_wrapped=False).parameters
+        self._tested = _identity_tests(reach)
         self._attributes: dict[int, str] = {}
         self._recorder: Recorder
         self._computed: set[str] = set()
@@ -139,6 +143,9 @@ class _Stage:
             return self._recorder.mode(name)
         optional = parameter.default is None or "None" in str(parameter.annotation)
         optional = optional or "Optional" in str(parameter.annotation)
+        if self._tested.get(name, {None}) != {None}:
+            raise Unprovable(f"its argument {name} is compared with `is`, but has no such default")
+        optional = optional or name in self._tested
         if not optional and not isinstance(parameter.default, int | float | type):
             raise Unprovable(f"its argument {name} is not a tensor, a number or a flag")
         return None if optional and self._recorder.mode(f"{name} is None") else token
@@ -166,6 +173,20 @@ class _Stage:
             return F.pad(x, amounts, table.mode, table.fill)
         finally:
             recorder.via = None
+
+
+def _identity_tests(reach: Reach) -> dict[str, set[Any]]:
+    """The constants that each variable is compared with by `is`, which no stand-in can notice."""
+    tests: dict[str, set[Any]] = {}
+    for function in reach.functions:
+        steps = instructions(function.__code__)
+        for load, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+            if load.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+                if second.opname.endswith("_NONE"):
+                    tests.setdefault(load.argval, set()).add(None)
+                elif (second.opname, third.opname) == ("LOAD_CONST", "IS_OP"):
+                    tests.setdefault(load.argval, set()).add(second.argval)
+    return tests
 
 
 def source_path(path: str) -> str:
@@ -196,6 +217,12 @@ def _replay(
 
 
 def _witness(region: Region, distance: int, var: Var) -> int:
+    """Once the rank is known, an axis has two names, and both must give one size."""
+    ranks = span(region, rank_of(var.owner))
+    if isinstance(var.dim, int) and ranks.length == 1:
+        axis = var.dim % ranks.start
+        names = size_of(var.owner, axis - ranks.start), size_of(var.owner, axis)
+        var = var if var in region else next((n for n in names if n in region), names[0])
     return span(region, var).member(distance)
 
 
@@ -218,6 +245,9 @@ def _was_raised_on_purpose(error: Exception) -> bool:
 def _is_possible(region: Region, recorder: Recorder) -> bool:
     """A case may suppose a rank that a later convolution rejects."""
     for node in recorder.steps:
+        call = read_call(recorder.shapes.root, node)
+        if call and call.per_axis("padding") is None:
+            return False
         if recorder.shapes.family(node) is node:
             values = span(region, recorder.rank_var(node))
             ranks = recorder.shapes.ranks(node)

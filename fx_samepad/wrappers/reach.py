@@ -66,6 +66,8 @@ class Reach:
         self.values: dict[int, Any] = {}
         self._holders: list[Any] = [*type(module).__mro__, module]
         self._visit(module.forward)
+        if isinstance(module, nn.modules.conv._ConvNd):
+            self.names.add("_conv_forward")  # torch's own `forward` calls it
         # A name may be an attribute of anything met so far, so repeat until nothing is new.
         met = 0
         while met < len(self.values):
@@ -110,9 +112,12 @@ class Reach:
         names = names_in(function.__code__)
         self.names |= names
         cells = [cell.cell_contents for cell in function.__closure__ or () if _is_set(cell)]
-        imported = [s.argval for s in instructions(function.__code__) if s.opname == "IMPORT_NAME"]
+        steps = instructions(function.__code__)
+        imported = [s.argval for s in steps if s.opname == "IMPORT_NAME"]
+        # `self.conv` says nothing about a global named `conv`.
+        outer = {s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         for value in (
-            *(function.__globals__.get(name) for name in sorted(names)),
+            *(function.__globals__.get(name) for name in sorted(outer)),
             *(sys.modules.get(name) for name in imported),
             *cells,
             *(function.__defaults__ or ()),
@@ -153,6 +158,11 @@ class Reach:
             if s.opname == "LOAD_CONST"
         ]
         return not _WINDOWS.isdisjoint(self.values) and any(s in ("same", "valid") for s in strings)
+
+    @property
+    def sets_padding(self) -> bool:
+        steps = (s for f in self.functions for s in instructions(f.__code__))
+        return any((s.opname, s.argval) == ("STORE_ATTR", "padding") for s in steps)
 
     @property
     def crops_transposed(self) -> bool:

@@ -112,7 +112,7 @@ def _body(variants: Sequence[fx.Graph], choice: Branch | int, indent: str) -> li
         elif node.target is operator.setitem:
             lines.append(f"{_subscript(node, names)} = {_literal(node.args[2], names)}")
         else:
-            text, names[node] = _expression(node, names), f"{node.name.strip('_')}_v{choice}"
+            text, names[node] = _expression(node, names), f"{_stem(node)}_v{choice}"
             lines.append(f"{names[node]} = {text}")
         # An eager call frees a tensor only when its name goes. TorchScript cannot in a branch.
         for operand in node.all_input_nodes if node.op != "output" and len(variants) == 1 else ():
@@ -123,7 +123,15 @@ def _body(variants: Sequence[fx.Graph], choice: Branch | int, indent: str) -> li
     return [indent + line for line in lines]
 
 
+def _stem(node: fx.Node) -> str:
+    """A container's children are named by digits."""
+    name = node.name.strip("_")
+    return name if name.isidentifier() else f"child_{name}"
+
+
 def _expression(node: fx.Node, names: dict[fx.Node, str]) -> str:
+    if node.target is operator.getitem:
+        return _subscript(node, names)
     args = [_literal(value, names) for value in node.args]
     keywords = [f"{key}={_literal(value, names)}" for key, value in node.kwargs.items()]
     if node.op == "call_module":
@@ -134,8 +142,6 @@ def _expression(node: fx.Node, names: dict[fx.Node, str]) -> str:
         return f"({args[0]}) {_INFIX[node.target]} ({args[1]})"
     if node.target is operator.neg:
         return f"-{args[0]}"
-    if node.target is operator.getitem:
-        return _subscript(node, names)
     if node.target is getattr:
         return f"{args[0]}.{node.args[1]}"
     return f"{path_of(node.target)}({', '.join(args + keywords)})"

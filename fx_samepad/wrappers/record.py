@@ -16,7 +16,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.expr import Expr, Var, flag, is_symbolic, rank_of
-from ..core.sizes import Case, Undecidable, Unprovable
+from ..core.sizes import Case, Undecidable, Unprovable, span
 from ..graph.dialects import read_pad
 from ..graph.shapes import Shapes
 from ..graph.sizes import FUNCTIONS, PORTABLE, Sizes
@@ -111,6 +111,7 @@ class Recorder(TorchFunctionMode):
         self.untraceable |= op not in PORTABLE
 
     def size(self, tensor: fx.Node, dim: int) -> Any:
+        self._learn_rank(tensor)
         ranks = self.shapes.ranks(tensor)
         if not -ranks[-1] <= dim < ranks[-1]:
             raise IndexError("tuple index out of range")
@@ -122,6 +123,13 @@ class Recorder(TorchFunctionMode):
             if dim < 0:
                 raise Unprovable("it reads the size of a pad that it cannot follow") from None
             return self.size(tensor, dim - self.pin_rank(tensor))
+
+    def _learn_rank(self, tensor: fx.Node) -> None:
+        """Where the case has one rank, axes are named from the back, as in its other ranks."""
+        if self.shapes.family(tensor) in self.steps:
+            values = span(self._case.region, self.rank_var(tensor))
+            if values.length == 1 and values.start in self.shapes.ranks(tensor):
+                self.shapes.narrow_ranks(tensor, values.start, values.start)
 
     def rank(self, tensor: fx.Node) -> Any:
         with self._pause():
@@ -260,7 +268,9 @@ class Recorder(TorchFunctionMode):
         """A handler could swallow a refusal, so one is kept until the run ends."""
         if self._entry is None:
             return
-        if any(_has_handler(frame.f_code) for frame in self._frames()):
+        # torch's own `**` and `1 - x` catch a TypeError, and nothing else.
+        frames = (f for f in self._frames() if f.f_globals.get("__name__") != "torch._tensor")
+        if any(_has_handler(frame.f_code) for frame in frames):
             self.failure = Unprovable("it uses `try` or `with`")
         elif not torch.is_grad_enabled():
             self.failure = Unprovable("it turns gradients off, or calls an autograd.Function")

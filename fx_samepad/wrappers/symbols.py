@@ -47,9 +47,9 @@ class Symbol(_StandIn):
             return NotImplemented
         plain = [value if isinstance(value, Symbol) else _plain(value) for value in operands]
         kinds = {value.kind if isinstance(value, Symbol) else type(value) for value in plain}
+        self.recorder.note_arithmetic(op)
         if op in ("int", "ceil", "floor", "round") and kinds == {int}:
             return self
-        self.recorder.note_arithmetic(op)
         kind: type = float if float in kinds or op in ("truediv", "float") else int
         kind = bool if op in _COMPARISONS else kind
         kind = int if op in ("int", "ceil", "floor", "round") else kind
@@ -129,6 +129,7 @@ class Shape(_StandIn):
         self.recorder, self.tensor, self.start, self.stop = recorder, tensor, start, stop
 
     def length(self) -> Any:
+        self.recorder.note_arithmetic("len")
         whole = (self.start, self.stop) == (0, None)
         return self.recorder.rank(self.tensor) if whole else len(self)
 

@@ -33,6 +33,8 @@ def become_layer(job: Job, graph: fx.Graph, found: Findings) -> bool:
         return False
     if is_library(plain_class(module)) or job.family.needs_class(module):
         return False
+    if job.family.padding_readers(module):
+        return False
     if len(work) == 1 and (pad := read_pad(module, work[0])):
         return _become_pad(job, pad, found)
     return len(found.sites) == 1 and _become_op(job, work, found.sites[0], found)
