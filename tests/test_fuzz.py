@@ -1,0 +1,16 @@
+"""A seeded sample of each fuzzer. Run their files for more."""
+
+import fuzz_graphs
+import fuzz_wrappers
+
+
+def test_random_graphs():
+    outcomes = fuzz_graphs.run(fuzz_graphs.check, fuzz_graphs.source, 0, 36)
+    assert not outcomes["wrong"]
+    assert outcomes["converted"] >= 18 and outcomes["exported"]
+
+
+def test_random_wrappers():
+    outcomes = fuzz_graphs.run(fuzz_wrappers.check, fuzz_wrappers.source, 0, 30)
+    assert not outcomes["wrong"]
+    assert outcomes["converted"] >= 15 and outcomes["hidden branch, refused"]
