@@ -108,12 +108,17 @@ def unused_size(m, x):
     return F.avg_pool2d(F.pad(x, (1, 1, 1, 1), "circular"), 3)
 
 
+def unused_loop(m, x):
+    return F.avg_pool2d(F.pad(x, [1 for _ in x.shape[-2:]] * 2, "reflect"), 3)
+
+
 def rank_checked_late(m, x):
     return m.conv(nn.CircularPad2d((0, x.size(3) % 2, 0, x.size(2) % 2))(x))
 
 
 CONVERTIBLE = {
     "int() of a size that no pad needs": lambda: Apply(unused_size),
+    "loop over sizes that no pad needs": lambda: Apply(unused_loop),
     "rank checked after the sizes": lambda: Apply(rank_checked_late, conv=nn.Conv2d(2, 2, 3, 2)),
     "_conv_forward": lambda: InnerOverride(2, 2, 3, 2),
     "Sequential subclass": lambda: Container(nn.Conv2d(2, 2, 3, 2), nn.ReLU()),
@@ -180,4 +185,15 @@ def test_a_shared_pad_loses_its_arithmetic_in_one_pass():
     model = Apply(shared, conv=nn.Conv2d(2, 2, 3))
     gm = fx_samepad.transform(fx.symbolic_trace(model))
     assert count(gm, "size") == 0 and fx_samepad.transform(gm).code == gm.code
+    assert_same(model, gm)
+
+
+def test_a_pad_that_an_edit_frees_is_merged_in_the_same_pass():
+    def chained(m, x):
+        y = F.pad(F.pad(x, (0, 1)), (0, 1))
+        return m.first(y), m.second(F.pad(y, (0, 1)))
+
+    model = Apply(chained, first=nn.Conv2d(2, 2, 3), second=nn.Conv2d(2, 2, 3))
+    gm = fx_samepad.transform(fx.symbolic_trace(model))
+    assert count(gm, "pad") == 2 and fx_samepad.transform(gm).code == gm.code
     assert_same(model, gm)

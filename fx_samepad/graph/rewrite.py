@@ -37,6 +37,8 @@ from .transposed import Fold
 # The shape that the declared example gives a node.
 Example = Callable[[fx.Node], tuple[int, ...]]
 
+_MOST_ROUNDS = 4
+
 
 @dataclass(frozen=True)
 class Step:
@@ -55,6 +57,21 @@ def rewrite(
     claim: Callable[[Step], bool] | None = None,
 ) -> list[Row]:
     """Change `gm`'s graph in place. `claim` may emit a site in its own way and return True."""
+    rows, again = _rewrite_once(gm, uneven, guarded, example, claim)
+    # New nodes have no recorded or example sizes, so only a plain graph can go round again.
+    for _ in range(0 if guarded or example or claim else _MOST_ROUNDS):
+        again = again and _rewrite_once(gm, uneven, False, None, None)[1]
+    return rows
+
+
+def _rewrite_once(
+    gm: fx.GraphModule,
+    uneven: str,
+    guarded: bool,
+    example: Example | None,
+    claim: Callable[[Step], bool] | None,
+) -> tuple[list[Row], bool]:
+    """Also says whether an edit may have freed a pad or a crop of the user that held it back."""
     found = find(gm, gm.graph, guarded=guarded)
     steps = [_plan_site(site, found, uneven, guarded, example) for site in found.sites]
     loose = [(pad, *_plan_loose(pad, example)) for pad in found.loose]
@@ -70,6 +87,7 @@ def rewrite(
 
     settings = {step.site.call.node: step.site.settings(step.plan) for step in steps}
     settings |= {fold.call.node: fold.settings for fold in found.folds}
+    shares_pads = any(len(pad.node.users) > 1 for site in found.sites for pad in site.pads)
     pending = [step for step in steps if claim or not _is_settled(step, found)]
     orphans = [node for step in pending for node in step.site.call.node.all_input_nodes]
     called = {node.target for node in gm.graph.find_nodes(op="call_module")}
@@ -94,7 +112,7 @@ def rewrite(
     _apply(gm, settings, changed, called)
     erase_orphans(gm, orphans, also=[node for fold in found.folds for node in fold.crops])
     _drop_unused_modules(gm, called)
-    return report
+    return report, bool(edits and (found.loose or found.folds or found.refusals or shares_pads))
 
 
 def _plan_site(

@@ -140,6 +140,7 @@ class Shape(_StandIn):
         count = unpack_count(sys._getframe(1))
         if count is not None and self.stop is None:
             self.recorder.assume_rank(self.tensor, self.start + count)
+        self.recorder.untraceable |= count is None
         return iter(self._sizes())
 
     def __getitem__(self, index: Any) -> Any:
@@ -152,6 +153,7 @@ class Shape(_StandIn):
             if not whole or index.step is not None or (start < 0 and (stop or -1) >= 0):
                 return self._sizes()[index]
             if start < 0:
+                self.recorder.untraceable = True  # a loop over this tuple would go unnoticed
                 return tuple(size(self.tensor, dim) for dim in range(start, stop or 0))
             return Shape(self.recorder, self.tensor, start, stop)
         index = operator.index(index)
