@@ -197,3 +197,21 @@ def test_a_pad_that_an_edit_frees_is_merged_in_the_same_pass():
     gm = fx_samepad.transform(fx.symbolic_trace(model))
     assert count(gm, "pad") == 2 and fx_samepad.transform(gm).code == gm.code
     assert_same(model, gm)
+
+
+def test_the_size_of_a_pad_modules_result_is_kept():
+    def scaled(m, x):
+        y = m.pad(x)
+        return m.conv(y) * y.size(-1)
+
+    model = Apply(scaled, pad=nn.ZeroPad2d(1), conv=nn.Conv2d(2, 2, 3))
+    assert_same(model, fx_samepad.transform(model, strict=True))
+
+
+def test_an_op_with_an_unused_result_keeps_its_pad():
+    def unused(m, x):
+        F.avg_pool2d(pad_same(x, 5, 2), 5, 2)
+        return x
+
+    model = Apply(unused)
+    assert_same(model, fx_samepad.transform(model, strict=True), images([(2, 3)]))

@@ -84,7 +84,9 @@ def _edit_graphs(
             write_call(fold.call.node, fold.settings)
     crops = [node for fold in folds for node in fold.crops]
     erase_orphans(job.module, orphans + crops, also=crops)
-    return {node: helper for node, helper in helpers.items() if node.users}
+    # An op whose result is unused still runs, so it still needs its pad.
+    ops = {site.call.node for site in sites}
+    return {node: helper for node, helper in helpers.items() if node.users or node in ops}
 
 
 def _holder(site: Site, layout: Layout) -> nn.Module:

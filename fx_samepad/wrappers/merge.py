@@ -42,6 +42,7 @@ class Proof:
     variants: tuple[fx.Graph, ...]
     choice: Branch | int | None
     untraceable: bool
+    measures_pads: bool
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,9 @@ def merge(module: nn.Module, runs: Sequence[Run]) -> Proof:
         group.append(outline)
     cases = [(outline.region, index) for index, group in enumerate(groups) for outline in group]
     variants = tuple(_Builder(group).graph for group in groups)
-    return Proof(variants, _choice(cases), any(run.recorder.untraceable for run in runs))
+    untraceable = any(run.recorder.untraceable for run in runs)
+    measures_pads = any(run.recorder.measures_pads for run in runs)
+    return Proof(variants, _choice(cases), untraceable, measures_pads)
 
 
 def _choice(cases: list[tuple[Any, int]], asked: frozenset[str] = frozenset()) -> Any:

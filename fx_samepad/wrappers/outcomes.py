@@ -52,7 +52,7 @@ def apply_proof(job: Job, proof: Proof) -> None:
     ]
     # Code that reads a child's padding cannot stay once that changes.
     reads = any(job.family.padding_readers(part) for site in active for part in _parts(job, site))
-    simple = [] if reads else editable(job, active, pads)
+    simple = [] if reads or proof.measures_pads else editable(job, active, pads)
     is_container = is_library(plain_class(module)) and isinstance(module, nn.Sequential)
     if not is_container and (opaque or folds or len(simple) < len(active)):
         replace_forward(job, proof, active, folds, loose)

@@ -54,6 +54,7 @@ class Recorder(TorchFunctionMode):
         self.failure: Unprovable | None = None
         self.choices: list[tuple[Any, bool]] = []
         self.untraceable = False
+        self.measures_pads = False  # it reads the size of what a pad module returns
         self.via: str | None = None
         self._module, self._attributes = module, attributes
         self._case, self._witness = case, witness
@@ -111,6 +112,7 @@ class Recorder(TorchFunctionMode):
         self.untraceable |= op not in PORTABLE
 
     def size(self, tensor: fx.Node, dim: int) -> Any:
+        self.measures_pads |= tensor.meta.get("via") is not None
         self._learn_rank(tensor)
         ranks = self.shapes.ranks(tensor)
         if not -ranks[-1] <= dim < ranks[-1]:
