@@ -106,7 +106,13 @@ GROUPS = {
 def _accepted(model: nn.Module) -> list[torch.Tensor]:
     """Inputs of mixed parity, or else of the one size that the model takes. Enlivens the model."""
     own = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))[1:]
-    for sizes in ([(96, 96), (97, 110), (106, 99)], [(128, 128), (128, 256)], [own], [(299, 299)]):
+    for sizes in (
+        [(96, 96), (97, 110), (106, 99)],
+        [(128, 128), (128, 256)],
+        [own],
+        [(299, 299)],
+        [(512, 512)],
+    ):
         try:
             zoo.enliven(model, (2, 3, *sizes[0]))
             inputs = [torch.randn(1, 3, *size) for size in sizes]

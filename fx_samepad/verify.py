@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,19 +76,21 @@ def _run(model: Callable[..., Any], inputs: tuple[Any, ...]) -> list[Any]:
 
 
 class _Strides(TorchFunctionMode):
-    """Notes the input shape and the stride of each convolution and pool."""
+    """Notes the input size and the strides of each convolution and pool that has any."""
 
     def __init__(self) -> None:
         super().__init__()
         self.seen: set[tuple[Shape, int]] = set()
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in WINDOW_OPS and args:
-            given = dict(zip(WINDOW_OPS[func].parameters, args, strict=False)) | (kwargs or {})
-            stride = given.get("stride") or given.get("kernel_size") or 1
-            self.seen.add(
-                (tuple(args[0].shape), stride if isinstance(stride, int) else max(stride))
-            )
+        op = WINDOW_OPS.get(func)
+        if op and args and op.kind != "conv_transpose":
+            given = dict(zip(op.parameters, args, strict=False)) | (kwargs or {})
+            strides = given.get("stride") or given.get("kernel_size") or 1
+            size = tuple(args[0].shape[-(op.rank or args[0].dim() - 2) :])
+            for stride in strides if isinstance(strides, tuple | list) else [strides]:
+                if stride > 1:
+                    self.seen.add((size, stride))
         return func(*args, **(kwargs or {}))
 
 
@@ -117,13 +121,15 @@ def _variations(
 
 def _offsets(shape: Shape, strides: set[tuple[Shape, int]]) -> list[int]:
     """A site's input grows by one cell when the model's grows by the strides before it."""
+    levels: dict[Shape, set[int]] = defaultdict(set)
+    for size, stride in strides:
+        levels[size].add(stride)
     steps, offsets = {1}, {1, 2, 3}
-    for _, stride in sorted(strides, key=lambda site: -site[0][-1]):
-        if stride > 1:
-            offsets |= {
-                step * k for step in steps for k in range(1, min(stride, _MOST_RESIDUES) + 1)
-            }
-            steps |= {step * stride for step in steps if step * stride <= 2 * max(shape)}
+    for size in sorted(levels, key=math.prod, reverse=True):
+        most = min(max(levels[size]), _MOST_RESIDUES)
+        offsets |= {step * count for step in steps for count in range(1, most + 1)}
+        steps = {step * stride for step in steps for stride in levels[size]}
+        steps = {step for step in steps if step <= 4 * max(shape)} or {1}
     return sorted(offsets)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -33,13 +34,23 @@ def choose(
     ceil_mode: bool = False,
 ) -> Plan:
     """The plan that the `uneven` option asks for."""
-    padded = plan(task, known, ceil_mode=ceil_mode or uneven != "pad")
-    if uneven == "pad" or padded.outer.is_empty:
-        return padded
-    cropped = plan_crop(task, known)
+    known = known or {}
+    axes = zip(own_sizes(len(task.windows)), task.windows, strict=True)
+    residues = tuple((size, known[size] % window.stride) for size, window in axes if size in known)
+    padded, cropped = _candidates(task, residues, uneven != "pad", ceil_mode)
     if cropped is None or (uneven == "auto" and not _crop_is_cheaper(task, cropped, workload)):
         return padded
     return cropped
+
+
+@functools.lru_cache(maxsize=4096)
+def _candidates(
+    task: Task, residues: tuple[tuple[Var, int], ...], may_crop: bool, ceil_mode: bool
+) -> tuple[Plan, Plan | None]:
+    """Cached, so that a layer which meets a new size on every call does not plan again."""
+    padded = plan(task, dict(residues), ceil_mode=ceil_mode or may_crop)
+    needs_crop = may_crop and not padded.outer.is_empty
+    return padded, plan_crop(task, dict(residues)) if needs_crop else None
 
 
 def sizes_by_axis(sizes: Sequence[int]) -> dict[Var, int]:

@@ -147,11 +147,12 @@ def _unpadded_indices(at: Tensor, x: Tensor, amounts: list[int], dilation: list[
     for axis in range(len(dilation)):
         size, left = x.size(-1 - axis), amounts[2 * axis]
         width = size + left + amounts[2 * axis + 1]
-        position = at % width - left
+        rest = torch.div(at, width, rounding_mode="floor")
+        position = at - rest * width - left
         # A pad cell can win only a tie at -inf. Name the window's first real cell instead.
         position = torch.where(position < 0, position % dilation[-1 - axis], position)
         result = result + position.clamp(max=size - 1) * scale
-        at, scale = torch.div(at, width, rounding_mode="floor"), scale * size
+        at, scale = rest, scale * size
     return result
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..copies import change_class, plain_class
+from ..copies import change_class
 from ..core.geometry import CONVENTIONS, table_for
 from ..core.plan import Plan, Task, plan, same_windows
 from . import conv, pool, transposed
@@ -43,8 +43,7 @@ def layer_base(module: nn.Module) -> type[nn.Module] | None:
 
 
 def become_torch(module: Any, base: type[nn.Module], padding: tuple[int, ...]) -> None:
-    if not isinstance(module, nn.modules.lazy.LazyModuleMixin) and plain_class(module) is not base:
-        change_class(module, base)
+    change_class(module, base)
     forget_layout(module)
     configure(module, {"padding": padding})
 
