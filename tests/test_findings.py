@@ -215,3 +215,13 @@ def test_an_op_with_an_unused_result_keeps_its_pad():
 
     model = Apply(unused)
     assert_same(model, fx_samepad.transform(model, strict=True), images([(2, 3)]))
+
+
+def test_a_write_to_a_copy_of_a_crop_stays_in_the_copy():
+    def cropped(m, x):
+        y = m.up(x)[..., 1:-1, 1:-1]
+        y.contiguous().sub_(1)
+        return y
+
+    model = Apply(cropped, up=nn.ConvTranspose2d(2, 2, 4, 2))
+    assert_same(model, fx_samepad.transform(fx.symbolic_trace(model)))

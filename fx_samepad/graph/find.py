@@ -18,7 +18,7 @@ from ..core.periodic import cells, fit
 from ..core.plan import Plan, Task, plan, task_for, without_ceil_mode
 from ..core.sizes import Unprovable
 from ..report import REFUSED, Row
-from .dialects import FIXED, Call, PadCall, read_call, read_pad, site_name
+from .dialects import FIXED, Call, PadCall, op_name, read_call, read_pad, site_name
 from .effects import Effects
 from .guarded import RecordedSizes
 from .shapes import Shapes
@@ -105,7 +105,7 @@ class _Finder:
             call = read_call(self._root, node)
             if call and call.kind == "conv_transpose":
                 free = not (self._is_hooked(call) or node in self._closed or FIXED in node.meta)
-                if free and (fold := find_fold(call, sizes)):
+                if free and (fold := find_fold(call, sizes)) and not self._relies_on_copy(fold):
                     self._found.folds.append(fold)
             elif call:
                 self._find_site(call, sizes.windows(call))
@@ -123,6 +123,12 @@ class _Finder:
             if pad and pad.amounts and (node in self._reasons or node not in taken):
                 self._find_loose(pad)
         return self._found
+
+    def _relies_on_copy(self, fold: Fold) -> bool:
+        """These ops copy a crop but alias a whole output, which a later write would show."""
+        crop = fold.crops[-1]
+        copied = any(op_name(user) in ("contiguous", "reshape", "flatten") for user in crop.users)
+        return copied and len(crop.users) > 1 and self._effects.disturbs(crop, crop, crop)
 
     def _find_site(self, call: Call, windows: tuple[Window, ...] | None) -> None:
         chain: list[PadCall] = []
