@@ -84,6 +84,9 @@ HAZARDS = {
     "average with its own padding": lambda m, x: F.avg_pool2d(
         F.pad(x, (1, 1, 1, 1)), 3, 1, 1, count_include_pad=False
     ),
+    "ceil_mode past a crop": lambda m, x: F.max_pool2d(
+        F.pad(x, (1, -1, 1, -1), value=-math.inf), 2, 2, ceil_mode=True
+    ),
     "channels": lambda m, x: F.conv2d(F.pad(x[:, :1], (1, 1, 1, 1, 0, 1)), m.w),
     "batch": lambda m, x: F.conv2d(F.pad(x, (1, 1, 1, 1, 0, 0, 1, 0)), m.w),
     "fill of one": lambda m, x: F.conv2d(F.pad(x, (1, 1, 1, 1), value=1.0), m.w),

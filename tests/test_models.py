@@ -57,6 +57,15 @@ def test_timms_caching_wrapper_is_refused():
     assert_same(model, converted)
 
 
+def test_timms_patch_embedding_with_its_traceable_assertions():
+    from timm.layers import PatchEmbed
+
+    fixed = PatchEmbed(32, 4, 2, 8)
+    assert type(fx_samepad.transform(fixed, strict=True)) is PatchEmbed
+    padding = nn.Sequential(PatchEmbed(None, 4, 2, 8, dynamic_img_pad=True))
+    assert_same(padding, fx_samepad.symbolic_trace(padding, strict=True))
+
+
 def test_encodec_is_refused_and_still_right():
     from transformers import EncodecConfig
     from transformers.models.encodec.modeling_encodec import EncodecConv1d

@@ -118,6 +118,13 @@ def test_sites_where_auto_pad_is_wrong_keep_a_pad():
     assert_same(model, runner(program), inputs)
 
 
+def test_auto_pad_with_one_open_axis():
+    model, inputs = Subclass(2, 2, 3, 2).eval(), images([(8, 12), (8, 13)])
+    program = fx_samepad.export_onnx(model, (inputs[0],), dynamic_shapes=({3: "width"},))
+    assert ops(program) == {"Conv": 1}
+    assert_same(model, runner(program), inputs)
+
+
 def test_graphs_and_programs_export_too(tmp_path):
     model, inputs = nn.Sequential(Subclass(2, 2, 3, 2)).eval(), images()
     for form in (fx_samepad.symbolic_trace(model), export(model, inputs[0])):

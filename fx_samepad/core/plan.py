@@ -139,15 +139,25 @@ def without_ceil_mode(task: Task, own_padding: Sequence[int]) -> PadTable | None
         task.table.axes, task.windows, sizes, own_padding, strict=True
     ):
         grown = _with_last_window(axis, window, size, own)
-        if not task.clips and any(axis.combine(grown, tuple.__ne__).values):
+        # Past a crop the added window reads nothing, but a longer pad would bring cells back.
+        changes = axis.combine(
+            grown, lambda old, new: old != new and (old[1] < 0 or not task.clips)
+        )
+        if any(changes.values):
             return None
         axes.append(grown)
     return replace(task.table, axes=tuple(axes))
 
 
-def same_windows(task: Task, other: PadTable) -> bool:
-    """Whether `other` puts the same windows over the input as the task's table, at every size."""
-    ours, theirs = _needs(task, {}), _needs(replace(task, table=other), {})
+def same_windows(task: Task, other: PadTable, sizes: Mapping[Var, int] | None = None) -> bool:
+    """Whether `other` puts the same windows over the input as the task's table.
+
+    That is at every size, except on the axes that `sizes` fixes.
+    """
+    known = sizes or {}
+    axes = [a.constant(a.at(known)) if known.keys() >= set(a.sources) else a for a in other.axes]
+    ours = _needs(task, known)
+    theirs = _needs(replace(task, table=replace(other, axes=tuple(axes))), known)
     return all(
         all(a.combine(b, lambda x, y: (x.left, x.snug) == (y.left, y.snug)).values)
         for a, b in zip(ours, theirs, strict=True)

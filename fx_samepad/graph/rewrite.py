@@ -55,12 +55,18 @@ def rewrite(
     guarded: bool = False,
     example: Example | None = None,
     claim: Callable[[Step], bool] | None = None,
+    refresh: Callable[[], None] | None = None,
 ) -> list[Row]:
-    """Change `gm`'s graph in place. `claim` may emit a site in its own way and return True."""
+    """Change `gm`'s graph in place. `claim` may emit a site in its own way and return True.
+
+    `refresh` records the sizes of new nodes in a guarded graph.
+    """
     rows, again = _rewrite_once(gm, uneven, guarded, example, claim)
-    # New nodes have no recorded or example sizes, so only a plain graph can go round again.
-    for _ in range(0 if guarded or example or claim else _MOST_ROUNDS):
-        again = again and _rewrite_once(gm, uneven, False, None, None)[1]
+    # Another round needs the sizes of the new nodes, which an example does not have.
+    for _ in range(0 if example or claim or (guarded and not refresh) else _MOST_ROUNDS):
+        if again and refresh:
+            refresh()
+        again = again and _rewrite_once(gm, uneven, guarded, None, None)[1]
     return rows
 
 

@@ -10,7 +10,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ..copies import is_observed, sandbox
-from .dialects import fetch, op_name, read_call, read_pad
+from .dialects import fetch, is_aten, op_name, read_call, read_pad
 from .effects import is_library_call
 
 _SAME_SHAPE = frozenset(
@@ -147,6 +147,9 @@ class Shapes:
             self.narrow_ranks(node, rank or 0, rank or 63)
         elif read := size_read(node):
             self._needs_axes(read[0], read[1:])
+        value = node.meta.get("val")
+        if is_aten(node.target) and isinstance(value, torch.Tensor):
+            self.narrow_ranks(node, value.dim(), value.dim())  # ATen graphs have fixed ranks
         if "samepad_least_rank" in node.meta:
             self.narrow_ranks(node, node.meta["samepad_least_rank"])
 

@@ -47,10 +47,17 @@ def transform_program(
             node.meta[FIXED] = True
     rows = []
     for part in graphs_in(gm):
-        rows += rewrite(part, options.uneven, guarded=True, example=example, claim=claim)
+        rows += rewrite(
+            part,
+            options.uneven,
+            guarded=True,
+            example=example,
+            claim=claim,
+            refresh=lambda: refresh(gm),
+        )
         _spell_ceil_in_integers(part)
         finish(part)
-    record_origins(gm)
+        record_origins(part)
     refresh(gm)
     for part in graphs_in(gm):
         part.recompile()

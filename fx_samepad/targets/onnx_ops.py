@@ -10,10 +10,12 @@ import onnxscript
 import torch
 from torch import Tensor, fx
 
+from ..core.cost import sizes_by_axis
 from ..core.geometry import PadTable, table_for
 from ..core.plan import Task, same_windows
 from ..graph.dialects import aten
 from ..graph.emit import erase_orphans, redirect
+from ..graph.guarded import recorded
 from ..graph.rewrite import Step
 from ..nn import functional
 
@@ -84,7 +86,7 @@ def claim(step: Step) -> bool:
         return False
     if arguments.get("divisor_override") or not isinstance(groups, int):
         return False
-    padding = _explicit(task, step) or _automatic(task)
+    padding = _explicit(task, step) or _automatic(task, recorded(site.source).shape)
     if padding is None:
         return False
     geometry = [list(values) for values in zip(*task.windows, strict=True)]
@@ -119,11 +121,13 @@ def _explicit(task: Task, step: Step) -> tuple[str, list[int]] | None:
     return "", [pair[side] for side in (0, 1) for pair in pairs]
 
 
-def _automatic(task: Task) -> tuple[str, list[int]] | None:
+def _automatic(task: Task, shape: Any) -> tuple[str, list[int]] | None:
     """With dilation, or a kernel below the stride, onnxruntime fails or is silently wrong."""
     if any(window.dilation > 1 or window.kernel < window.stride for window in task.windows):
         return None
-    names = (name for name in _AUTO_PADS if same_windows(task, table_for(name, task.windows)))
+    sizes = sizes_by_axis(shape[-len(task.windows) :])
+    fixed = {axis: size for axis, size in sizes.items() if isinstance(size, int)}
+    names = (n for n in _AUTO_PADS if same_windows(task, table_for(n, task.windows), fixed))
     return next(((name, []) for name in names), None)
 
 

@@ -164,6 +164,8 @@ class Recorder(TorchFunctionMode):
             if id(args[0]) not in self._nodes:
                 return func(*args, **(kwargs or {}))
             return self._measure(name, self._nodes[id(args[0])][1], *args[1:], **(kwargs or {}))
+        if func is torch._assert and args and isinstance(args[0], Symbol | bool):
+            return self._assert(*args, **(kwargs or {}))
         if name in _READS_DATA:
             raise Unprovable("it reads a tensor's values into Python")
         if name == "__set__":
@@ -178,6 +180,13 @@ class Recorder(TorchFunctionMode):
                 self.call("call_function", operator.getitem, (args[0], i)) for i in range(count)
             ]
         return self.call(*as_node(func, args, kwargs), kwargs)
+
+    def _assert(self, condition: Any, message: str) -> None:
+        """An assertion on sizes like any other, except that it does not stop tracing."""
+        before = self.untraceable
+        if not condition:
+            raise AssertionError(message)
+        self.untraceable = before
 
     def _measure(self, name: str, tensor: fx.Node, dim: Any = None) -> Any:
         if name == "__len__":
