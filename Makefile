@@ -18,7 +18,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks
 
 notebooks: .venv/.dev
-	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

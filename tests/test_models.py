@@ -38,6 +38,14 @@ def test_models_convert_trace_and_match(name):
             assert_same(model, forms[0], inputs, 2e-3)
 
 
+@pytest.mark.parametrize("name", ["tf_mobilenetv3_small_100", "dm_nfnet_f0", "resnetv2_same"])
+def test_a_scriptable_model_stays_scriptable(name):
+    model = zoo.build(name)
+    scripted = torch.jit.script(fx_samepad.transform(model))
+    with torch.no_grad():
+        assert_same(model, scripted, images(SIZES[1:3], channels=3, batch=1), 2e-3)
+
+
 def test_b0_is_uneven_at_224_and_symmetric_at_225():
     model = zoo.build("tf_efficientnet_b0")
     assert fx_samepad.explain(model).summary() == "5 sites: 5 size-dependent pad."

@@ -18,7 +18,8 @@ from ..errors import SamePadError
 from ..graph.dialects import FIXED
 from ..graph.emit import STANDS_FOR, Emitter, erase_orphans, redirect
 from ..graph.guarded import recorded
-from ..graph.rewrite import Example, Step, graphs_in, rewrite
+from ..graph.rewrite import Claim, graphs_in, rewrite
+from ..graph.steps import Example
 from ..options import Options
 from ..report import Row
 from ..trees import leaves_of
@@ -29,7 +30,7 @@ from .origins import record_origins
 def transform_program(
     program: ExportedProgram,
     options: Options,
-    claim: Callable[[Step], bool] | None = None,
+    claim: Claim | None = None,
     finish: Callable[[fx.GraphModule], None] = lambda gm: None,
 ) -> tuple[ExportedProgram, list[Row]]:
     args = options.specialize_for

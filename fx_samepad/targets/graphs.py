@@ -12,7 +12,8 @@ from ..copies import has_hooks, run_example, sandbox
 from ..graph.dialects import fetch, is_aten, pad_module_mode, window_module
 from ..graph.find import is_pinned
 from ..graph.lower import lower_layers
-from ..graph.rewrite import Example, graphs_in, rewrite
+from ..graph.rewrite import graphs_in, rewrite
+from ..graph.steps import Example
 from ..options import Options
 from ..report import Row
 from ..wrappers.convert import Converter

@@ -16,7 +16,7 @@ from ..core.plan import Task, same_windows
 from ..graph.dialects import aten
 from ..graph.emit import erase_orphans, redirect
 from ..graph.guarded import recorded
-from ..graph.rewrite import Step
+from ..graph.steps import Step
 from ..nn import functional
 
 _AUTO_PADS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}

@@ -47,7 +47,8 @@ class Symbol(_StandIn):
             return NotImplemented
         plain = [value if isinstance(value, Symbol) else _plain(value) for value in operands]
         kinds = {value.kind if isinstance(value, Symbol) else type(value) for value in plain}
-        self.recorder.note_arithmetic(op)
+        if op not in _COMPARISONS:  # those trace; only deciding one does not
+            self.recorder.note_arithmetic(op)
         if op in ("int", "ceil", "floor", "round") and kinds == {int}:
             return self
         kind: type = float if float in kinds or op in ("truediv", "float") else int

@@ -1,0 +1,90 @@
+"""What every later release has to keep: the public names, and models that users have saved."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import stored
+import torch
+
+import fx_samepad
+from fx_samepad import nn as layers
+
+CONV = "stride=1, padding=0, dilation=1, groups=1"
+POOL = "kernel_size, stride=None, padding=0"
+UNEVEN = "*, uneven='auto'"
+FACTORY = "padding_mode='zeros', device=None, dtype=None"
+AVERAGE = f"{POOL}, ceil_mode=False, count_include_pad=None"
+TOP = {
+    "transform": "x, *, specialize_for=None, uneven='pad', strict=False",
+    "symbolic_trace": "model, *, concrete_args=None, **options",
+    "explain": "x, **options",
+    "verify": "original, rewritten, args",
+    "export_onnx": "model, args=(), f=None, **torch_onnx_export_kwargs",
+    "backend": "inner='inductor', **options",
+    "register_opacus": "",
+    "SamePadPass": "**options",
+}
+LAYERS = {
+    "Conv": f"in_channels, out_channels, kernel_size, {CONV}, bias=True, {FACTORY}, {UNEVEN}",
+    "ConvTranspose": "in_channels, out_channels, kernel_size, stride=1, padding=0, "
+    f"output_padding=0, groups=1, bias=True, dilation=1, {FACTORY}",
+    "MaxPool": f"{POOL}, dilation=1, return_indices=False, ceil_mode=False, {UNEVEN}",
+    "AvgPool": f"{AVERAGE}, divisor_override=None, {UNEVEN}",
+}
+FUNCTIONS = {
+    "conv": f"input, weight, bias=None, {CONV}, {UNEVEN}",
+    "conv_transpose": "input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, "
+    "dilation=1, *, output_size=None",
+    "max_pool": f"input, {POOL}, dilation=1, ceil_mode=False, return_indices=False, {UNEVEN}",
+    "avg_pool": f"input, {AVERAGE}, divisor_override=None, {UNEVEN}",
+}
+
+
+def signatures(home, names):
+    def bare(function):
+        parameters = inspect.signature(function).parameters.values()
+        return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))[1:-1]
+
+    return {name: bare(getattr(home, name)) for name in names}
+
+
+def by_rank(table):
+    return {f"{stem}{rank}d": text for stem, text in table.items() for rank in (1, 2, 3)}
+
+
+def test_public_names_and_signatures():
+    assert set(fx_samepad.__all__) == {*TOP, "nn", "SamePadError", "SamePadWarning"}
+    assert signatures(fx_samepad, TOP) == TOP
+    classes = by_rank(LAYERS) | {"AvgPool1d": f"{AVERAGE}, {UNEVEN}"}
+    assert signatures(layers, set(layers.__all__) - {"functional"}) == classes
+    assert signatures(layers.functional, layers.functional.__all__) == by_rank(FUNCTIONS)
+
+
+def test_stored_models_load():
+    saved = torch.load(Path(__file__).parent / "data" / "stored_model.pt", weights_only=False)
+    fresh = fx_samepad.transform(stored.original())
+    fresh.load_state_dict(saved["state_dict"])
+    for model in (fresh, saved["module"], saved["graph"], torch.jit.script(saved["module"])):
+        torch.testing.assert_close([model(x) for x in saved["inputs"]], saved["outputs"])
+    first, second = saved["inputs"]
+    torch.testing.assert_close(saved["specialized"](first), saved["outputs"][0])
+    with pytest.raises(fx_samepad.SamePadError, match="was specialized for"):
+        saved["specialized"](second)
+    pooled = torch.nn.functional.max_pool2d(saved["outputs"][0], 3, 1, 1)
+    torch.testing.assert_close(saved["layers"](fresh[:5](first)), pooled)
+
+
+def test_imports_go_one_way():
+    order = "core errors trees copies report options nn graph wrappers targets verify api demo "
+    order = (order + "files cli __init__ __main__").split()
+    package = Path(fx_samepad.__file__).parent
+    for path in package.rglob("*.py"):
+        parts = path.relative_to(package).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                for name in [node.module] if node.module else [alias.name for alias in node.names]:
+                    assert order.index(name.split(".")[0]) < order.index(parts[0]), path
+            elif isinstance(node, ast.Import | ast.ImportFrom) and parts[0] == "core":
+                assert "torch" not in ast.unparse(node), path

@@ -1,0 +1,44 @@
+"""Every example in the manual runs, and prints what the manual says.
+
+The blocks of one page share their variables. `.ci/run` itself runs the `make` and `pip` lines.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fx_samepad.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    scope = {"__name__": "example"}
+    for language, code in blocks(page):
+        if language == "text":
+            assert capsys.readouterr().out.split() == code.split()
+            continue
+        capsys.readouterr()
+        if language == "python":
+            exec(compile(code, page.name, "exec"), scope)
+            continue
+        for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
+            assert program in ("make", "pip") or (program == "fx-samepad" and main(words) == 0)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
+        assert (page.parent / target).exists(), target
