@@ -16,7 +16,7 @@ from ..core.plan import Crop
 from ..core.spell import spell_pads
 from ..nn.layout import measure
 from ..nn.ops import guarded
-from .dialects import PAD_OPS, aten, is_aten, read_pad
+from .dialects import FIXED, PAD_OPS, aten, is_aten, read_pad
 from .guarded import recorded
 from .sizes import is_size_arithmetic
 
@@ -136,6 +136,8 @@ def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None)
     """Have `old`'s users read `new`. An exported program's signatures will need the old name."""
     for user in list(old.users if users is None else users):
         user.replace_input_with(old, new)
+    if FIXED in old.meta:
+        new.meta[FIXED] = True
     new.meta[STANDS_FOR] = (*new.meta.get(STANDS_FOR, ()), old.name, *old.meta.pop(STANDS_FOR, ()))
 
 

@@ -32,7 +32,7 @@ __all__ = [
 
 
 def _windows(weight: Any, stride: Ints, dilation: Ints, rank: int) -> Any:
-    kernel = tuple(weight.size(axis) for axis in range(-rank, 0))
+    kernel = tuple(weight.shape[axis] for axis in range(-rank, 0))  # Opacus's have no `size`
     if not isinstance(weight, fx.Proxy):
         kernel = tuple(operator.index(size) for size in kernel)
     return kernel, positive(stride, rank, "stride"), positive(dilation, rank, "dilation")

@@ -87,7 +87,7 @@ class Layout:
         sizes = tuple(x.shape[-rank:])
         workload = Workload(sizes=sizes)
         if weight is not None and x.dim() > rank:
-            workload = Workload(x.size(-rank - 1), weight.size(0), weight.size(1), sizes)
+            workload = Workload(x.size(-rank - 1), weight.shape[0], weight.shape[1], sizes)
         table = task.table.at({var: size(var) for var, _ in task.table.cycles})
         here = replace(task, table=table)
         return _route(choose(here, self.uneven, workload, sizes_by_axis(sizes)), x)
