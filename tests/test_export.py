@@ -149,6 +149,15 @@ def test_b0_exports_at_dynamic_size_with_short_shapes():
     assert_same(model, torch.export.load(saved(program)).module(), inputs, 2e-3)
 
 
+def test_a_graph_with_postponed_annotations_scripts():
+    class Annotated(nn.Sequential):
+        def forward(self, x: "torch.Tensor", shift: "torch.Tensor | None" = None) -> "Tensor":  # noqa: F821
+            return self[0](x)
+
+    model = Annotated(Subclass(2, 2, 3, 2))
+    assert_same(model, torch.jit.script(fx_samepad.symbolic_trace(model)))
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("uneven", ["pad", "crop"])
 def test_torchscript_is_right_at_other_sizes(uneven):

@@ -23,6 +23,9 @@ from ..wrappers.trace import inline, must_stay_whole
 from .fakes import refresh
 from .origins import record_origins
 
+_ANNOTATIONS: dict[str, Any] = {kind.__name__: kind for kind in (torch.Tensor, int, float, bool)}
+_ANNOTATIONS |= dict.fromkeys(("Tensor|None", "Optional[Tensor]"), torch.Tensor | None)
+
 
 def transform_twin(module: nn.Module, options: Options) -> list[Row]:
     if isinstance(module, fx.GraphModule):
@@ -61,6 +64,7 @@ def transform_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
 
 def rewrite_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
     rows = lower_layers(gm)
+    _resolve_annotations(gm)
     gm.recompile()
     args = options.specialize_for
     # Dynamo's graphs, and those of `ExportedProgram.module()`, run behind guards on their sizes.
@@ -76,6 +80,13 @@ def rewrite_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
     if rows and (guarded or any(is_aten(n.target) for n in gm.graph.nodes)):
         refresh(gm)
     return rows
+
+
+def _resolve_annotations(gm: fx.GraphModule) -> None:
+    """fx keeps a postponed annotation as text, under a name that TorchScript rejects."""
+    for node in gm.graph.nodes:
+        if isinstance(node.type, str):
+            node.type = _ANNOTATIONS.get(node.type.replace("torch.", "").replace(" ", ""))
 
 
 def _nested(converter: Converter, options: Options) -> list[Row]:
