@@ -14,7 +14,7 @@ from ..options import Options
 from .fakes import refresh
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # not frozen: registering a backend sets an attribute on it
 class Backend:
     """Dynamo compares backends to decide whether to recompile, so equal settings are equal."""
 
