@@ -28,15 +28,15 @@ def export_onnx(
 
     Returns the `torch.onnx.ONNXProgram`, and writes it to `f` if that is given.
     """
-    require("onnx", "onnx", "onnxscript")
-    from . import onnx_ops
-
     options: dict[str, Any] = {"verbose": False, **torch_onnx_export_kwargs}
     rows: list[Row] = []
     if not options.pop("dynamo", True):
         raise ValueError(
             "export_onnx needs dynamo=True; else use torch.onnx.export(transform(model))"
         )
+    require("onnx", "onnx", "onnxscript")
+    from . import onnx_ops
+
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     if not isinstance(model, ExportedProgram):
         module = twin(model)
