@@ -90,6 +90,22 @@ def by_dynamo(model, graphs=None, **options):
     return torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
 
 
+def compiled_graphs(model, inputs, uneven, inner="eager", dynamic=None, check=None):
+    """The graphs that reach `inner` while `inputs` run. With no `uneven`, the pass is left out."""
+    graphs = []
+
+    def keep(gm, example):
+        graphs.append(gm)
+        return torch._dynamo.lookup_backend(inner)(gm, example)
+
+    torch.compiler.reset()
+    backend = fx_samepad.backend(keep, uneven=uneven) if uneven else keep
+    with torch._dynamo.config.patch(recompile_limit=64):
+        compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+        (check or assert_same_gradients)(model, compiled, inputs)
+    return graphs
+
+
 def _exported(model, x, decompose, dynamic, **options):
     # torch's max_pool1d fixes its input's size, which DYNAMIC would report as an error.
     program = export(model, x, dynamic and torch.export.Dim.AUTO)

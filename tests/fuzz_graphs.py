@@ -11,12 +11,14 @@ from collections import Counter
 import numpy as np
 import torch
 import torch.nn.functional as F
+from checks import compiled_graphs
 from torch import fx, nn
 
 import fx_samepad
 
 UNEVEN = ("pad", "crop", "auto")
 EXPORT_EVERY = 20
+COMPILE_EVERY = 10
 
 
 def build(source, name, seed):
@@ -249,6 +251,8 @@ def check(seed):
     uneven, before = rng.choice(UNEVEN), attributes(model)
     if seed % EXPORT_EVERY == 0:
         return _check_exported(model, inputs, uneven, rng)
+    if seed % COMPILE_EVERY == 1:
+        return _check_compiled(model, inputs, rng.choice(UNEVEN[1:]))
     forms = {
         "graph": fx_samepad.transform(traced, uneven=uneven),
         "module": fx_samepad.transform(model, uneven=uneven),
@@ -302,6 +306,22 @@ def _check_exported(model, inputs, uneven, rng):
     again = fx_samepad.transform(result, uneven=uneven)
     assert again.graph_module.code == result.graph_module.code, "a second transform changes it"
     return "exported"
+
+
+def _check_compiled(model, inputs, uneven):
+    """The backend at changing sizes: right at each, and compiled no more often than without it."""
+
+    def check(model, compiled, inputs):
+        for x in inputs:
+            compare(model, {f"backend ({uneven})": compiled}, x, gradients=False)
+
+    try:
+        stock = compiled_graphs(model, inputs[:4], None, "aot_eager", check=check)
+    except Exception:  # torch's own limit
+        return "invalid"
+    ours = compiled_graphs(model, inputs[:4], uneven, "aot_eager", check=check)
+    assert len(ours) <= len(stock), f"{len(ours)} compiles in place of {len(stock)} ({uneven})"
+    return "compiled"
 
 
 def run(check, source, first, count):

@@ -1,11 +1,13 @@
 """The torch.compile backend."""
 
+import math
 import subprocess
 import sys
 
 import pytest
 import torch
-from checks import assert_same_gradients, by_dynamo, count, images, targets
+import torch.nn.functional as F
+from checks import Apply, assert_same_gradients, by_dynamo, compiled_graphs, count, images, targets
 from torch import nn
 from wrappers import Block, Pool, Subclass
 
@@ -41,19 +43,33 @@ def test_inductor_matches_forward_and_backward():
 
 @pytest.mark.parametrize("dynamic", [True, None])
 def test_it_adds_no_compile(dynamic):
-    def compiles(wrap):
-        torch.compiler.reset()
-        graphs, model = [], net()
+    ours = compiled_graphs(net(), INPUTS, "auto", dynamic=dynamic)
+    assert len(ours) <= len(compiled_graphs(net(), INPUTS, None, dynamic=dynamic))
 
-        def inner(gm, inputs):
-            graphs.append(gm)
-            return gm
 
-        compiled = torch.compile(model, backend=wrap(inner), fullgraph=True, dynamic=dynamic)
-        assert_same_gradients(model, compiled, INPUTS)
-        return len(graphs)
+# The op, its rank, kernel and stride, and the pad of each axis.
+CROPPED = [
+    ("Conv", 1, 3, 2, (1, 0)),
+    ("Conv", 1, 5, 3, (2, 0)),
+    ("Conv", 2, 3, 2, (0, 1)),
+    ("Conv", 3, 3, 1, (2, 0)),
+    ("MaxPool", 2, 6, 2, (1, 0)),
+    ("MaxPool", 3, 4, 1, (1, 2)),
+    ("AvgPool", 1, 5, 2, (0, 1)),
+    ("AvgPool", 2, 4, 1, (1, 2)),
+]
 
-    assert compiles(fx_samepad.backend) <= compiles(lambda inner: inner)
+
+@pytest.mark.parametrize(("kind", "rank", "kernel", "stride", "pad"), CROPPED)
+def test_a_crop_follows_the_size_with_no_more_compiles(kind, rank, kernel, stride, pad):
+    channels = (2, 2) if kind == "Conv" else ()
+    fill = -math.inf if kind == "MaxPool" else 0
+    op = getattr(nn, f"{kind}{rank}d")(*channels, kernel, stride)
+    model = Apply(lambda m, x: m.op(F.pad(x, pad * rank, value=fill)), op=op)
+    inputs = images([(n, n + 2 + n // 2, 23 - n)[:rank] for n in range(10, 15)])
+    ours = compiled_graphs(model, inputs, "crop", inner="aot_eager")
+    assert count(ours[-1], "pad") == 0 < count(ours[-1], "narrow")
+    assert len(ours) <= len(compiled_graphs(model, inputs, None, inner="aot_eager"))
 
 
 def test_dynamic_graphs_are_respelled():

@@ -7,7 +7,7 @@ import fuzz_wrappers
 def test_random_graphs():
     outcomes = fuzz_graphs.run(fuzz_graphs.check, fuzz_graphs.source, 0, 36)
     assert not outcomes["wrong"]
-    assert outcomes["converted"] >= 18 and outcomes["exported"]
+    assert outcomes["converted"] >= 18 and outcomes["exported"] and outcomes["compiled"]
 
 
 def test_random_wrappers():

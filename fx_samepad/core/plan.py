@@ -120,8 +120,12 @@ def plan_crop(task: Task, sizes: Mapping[Var, int] | None = None) -> Plan | None
     for need, window, left, limit in zip(needs, task.windows, lefts, _limits(task), strict=True):
         stride = window.stride
         front = max(0, -((left - max(n.snug for n in need.values)) // stride))
+        backs = {(left + front * stride - n.snug) // stride for n in need.values}
+        if front == 0 and len(backs) > 1 and 0 in backs:
+            # A slice that is whole at some sizes only is contiguous at those, and compilers guard
+            # on that. One more window at each end makes it a true slice at every size.
+            front, backs = 1, {back + 1 for back in backs}
         padding = left + front * stride
-        backs = {(padding - n.snug) // stride for n in need.values}
         tidy = _tidiest(need)
         if padding > limit or (len(backs) > 1 and not tidy.is_constant):
             return None

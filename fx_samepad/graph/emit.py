@@ -56,6 +56,7 @@ class Emitter:
 
     def crop_output(self, crops: Sequence[Crop], windows: Sequence[Window]) -> None:
         op, users = self._anchor, list(self._anchor.users)
+        op.meta.pop("example_value", None)  # Dynamo recorded the output before it grew
         axes = list(zip(range(-len(crops), 0), crops, windows, strict=True))
         with self.before(op):
             kept = {
