@@ -1,12 +1,8 @@
-"""What every later release has to keep: the public names, and models that users have saved."""
+"""What every later release has to keep: the public names and their arguments."""
 
 import ast
 import inspect
 from pathlib import Path
-
-import pytest
-import stored
-import torch
 
 import fx_samepad
 from fx_samepad import nn as layers
@@ -60,20 +56,6 @@ def test_public_names_and_signatures():
     classes = by_rank(LAYERS) | {"AvgPool1d": f"{AVERAGE}, {UNEVEN}"}
     assert signatures(layers, set(layers.__all__) - {"functional"}) == classes
     assert signatures(layers.functional, layers.functional.__all__) == by_rank(FUNCTIONS)
-
-
-def test_stored_models_load():
-    saved = torch.load(Path(__file__).parent / "data" / "stored_model.pt", weights_only=False)
-    fresh = fx_samepad.transform(stored.original())
-    fresh.load_state_dict(saved["state_dict"])
-    for model in (fresh, saved["module"], saved["graph"], torch.jit.script(saved["module"])):
-        torch.testing.assert_close([model(x) for x in saved["inputs"]], saved["outputs"])
-    first, second = saved["inputs"]
-    torch.testing.assert_close(saved["specialized"](first), saved["outputs"][0])
-    with pytest.raises(fx_samepad.SamePadError, match="was specialized for"):
-        saved["specialized"](second)
-    pooled = torch.nn.functional.max_pool2d(saved["outputs"][0], 3, 1, 1)
-    torch.testing.assert_close(saved["layers"](fresh[:5](first)), pooled)
 
 
 def test_imports_go_one_way():

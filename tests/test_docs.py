@@ -4,6 +4,7 @@ The blocks of one page share their variables. `.ci/run` itself runs the `make` a
 """
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from fx_samepad.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = sorted((ROOT / "tests" / "data" / "format_1").glob("*.txt"))
 
 
 def blocks(page):
@@ -36,6 +38,13 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
             continue
         for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
             assert program in ("make", "pip") or (program == "fx-samepad" and main(words) == 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("program", RELEASED, ids=lambda program: program.stem)
+def test_the_programs_of_the_first_manual_still_run(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(program))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,7 @@
-"""Padding wrappers in the styles of public code. Many differ from TensorFlow on purpose."""
+"""Padding wrappers in the styles of public code. Many differ from TensorFlow on purpose.
+
+The stored models in data/ name these classes and functions, so add to them and rename none.
+"""
 
 import functools
 import math
