@@ -3,9 +3,9 @@
 from . import nn
 from .api import SamePadPass, explain, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
-from .targets.compile import backend
-from .targets.onnx import export_onnx
-from .targets.opacus import register_opacus
+from .integrations.compile import backend
+from .integrations.onnx import export_onnx
+from .integrations.opacus import register_opacus
 from .verify import verify
 
 __all__ = [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,14 +11,13 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from .copies import twin
-from .errors import SamePadError
+from . import pipeline
+from .integrations.export import transform_program
+from .integrations.pt2e import record_origins
+from .modules.copies import check_convertible, sketch, twin
+from .modules.sharing import cast_together, undone_on_error
 from .options import Options
-from .report import REFUSED, Report, Row
-from .targets.export import transform_program
-from .targets.graphs import rewrite_graph, transform_module, transform_twin
-from .wrappers.reach import Reach
-from .wrappers.trace import trace
+from .report import Report
 
 Model = TypeVar("Model", bound=nn.Module | ExportedProgram)
 
@@ -27,6 +28,7 @@ def transform(
     specialize_for: tuple[Any, ...] | None = None,
     uneven: str = "pad",
     strict: bool = False,
+    inplace: bool = False,
 ) -> Model:
     """Rewrite the padding of a module, a GraphModule or an ExportedProgram.
 
@@ -37,16 +39,18 @@ def transform(
             site's stride, so size-dependent pads become constants, under a guard.
         uneven: How to run a pad that the op cannot hold: "pad", "crop" or "auto".
         strict: Raise `SamePadError`, and not warn, if padding code could not be converted.
+        inplace: Convert and return `x` itself. If the call raises, `x` is as it was.
     """
-    options = Options(specialize_for, uneven, strict)
-    result, rows = _run(x, options)
-    options.announce(rows)
-    return result
+    return _transform(x, Options(specialize_for, uneven, strict, inplace))
 
 
 def explain(x: nn.Module | ExportedProgram, **options: Any) -> Report:
     """What `transform` does at each site, and why. A refusal is a row here, and not a warning."""
-    return Report(tuple(_run(x, Options.of(options))[1]))
+    settings = replace(Options.of(options), inplace=False)
+    if isinstance(x, ExportedProgram):
+        return Report(tuple(transform_program(x, settings).rows))
+    check_convertible(x)
+    return Report(tuple(pipeline.convert(sketch(x), settings)))
 
 
 def symbolic_trace(
@@ -56,20 +60,10 @@ def symbolic_trace(
     settings = Options.of(options)
     if isinstance(model, ExportedProgram):
         raise TypeError("an ExportedProgram is traced already; pass it to fx_samepad.transform")
-    module = twin(model)
-    changes, rows = transform_module(module, replace(settings, specialize_for=None))
-    refusals = [row for row in rows if row.becomes == REFUSED]
-    if settings.strict:
-        settings.announce(refusals)
-    if module in changes.refused and "training" in Reach(module).names:
-        raise SamePadError(
-            f"{refusals[0].name} could not be converted ({refusals[0].reason}), and tracing would "
-            "freeze its mode. Put it inside nn.Sequential, where it is kept as a leaf."
-        )
-    gm = trace(module, changes.refused, concrete_args)
-    known = {row.name for row in refusals}
-    rows = [row for row in rewrite_graph(gm, settings) if row.name not in known]
-    settings.announce(refusals + rows)
+    with _editable(model, settings) as module:
+        gm, rows = pipeline.trace(module, settings, concrete_args)
+        settings.announce(rows)
+    _finish(gm, settings)
     return gm
 
 
@@ -82,26 +76,48 @@ class SamePadPass(PassBase):
     def call(self, graph_module: fx.GraphModule) -> PassResult:
         if not isinstance(graph_module, fx.GraphModule):
             raise TypeError(f"SamePadPass takes a GraphModule, not {type(graph_module).__name__}")
-        result, rows = _run(graph_module, self._options)
-        self._options.announce(rows)
-        return PassResult(result, _outline(result) != _outline(graph_module))
+        before = _outline(graph_module)
+        result = _transform(graph_module, self._options)
+        return PassResult(result, _outline(result) != before)
 
 
-def _run(x: Any, options: Options) -> tuple[Any, list[Row]]:
+def _transform(x: Any, options: Options) -> Any:
     if isinstance(x, ExportedProgram):
-        return transform_program(x, options)
-    module = twin(x)
-    return module, transform_twin(module, options)
+        if options.inplace:
+            raise ValueError("inplace=True takes a module or a GraphModule, not an ExportedProgram")
+        program, rows = transform_program(x, options)
+        options.announce(rows, depth=2)
+        return program
+    with _editable(x, options) as module:
+        options.announce(pipeline.convert(module, options), depth=2)
+    _finish(module, options)
+    return module
 
 
-def _outline(gm: fx.GraphModule) -> list[Any]:
+@contextlib.contextmanager
+def _editable(model: nn.Module, options: Options) -> Iterator[nn.Module]:
+    check_convertible(model)
+    if options.inplace:
+        with undone_on_error(model):
+            yield model
+    else:
+        yield twin(model)
+
+
+def _finish(result: nn.Module, options: Options) -> None:
+    for part in result.modules():
+        if isinstance(part, fx.GraphModule):
+            record_origins(part)
+    if not options.inplace:
+        cast_together(result)
+
+
+def _outline(gm: fx.GraphModule) -> list[object]:
     """Everything that the pass may change."""
-    return [
-        (
-            path,
-            part.code
-            if isinstance(part, fx.GraphModule)
-            else (type(part).forward, part.extra_repr()),
-        )
-        for path, part in gm.named_modules()
-    ]
+    outline: list[object] = []
+    for path, part in gm.named_modules():
+        if isinstance(part, fx.GraphModule):
+            outline.append((path, part.code))
+        else:
+            outline.append((path, type(part).forward, part.extra_repr()))
+    return outline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from .errors import SamePadError, SamePadWarning
@@ -23,11 +23,13 @@ class Options:
     specialize_for: tuple[Any, ...] | None = None
     uneven: str = "pad"
     strict: bool = False
+    inplace: bool = False
 
     def __post_init__(self) -> None:
         check_uneven(self.uneven)
-        if not isinstance(self.strict, bool):
-            raise TypeError(f"strict must be True or False, not {self.strict!r}")
+        for name, value in (("strict", self.strict), ("inplace", self.inplace)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.specialize_for, tuple | None):
             raise TypeError(
                 "specialize_for must be a tuple of example inputs such as (x,), "
@@ -36,12 +38,16 @@ class Options:
 
     @staticmethod
     def of(keywords: dict[str, Any]) -> Options:
-        for name in keywords.keys() - Options.__dataclass_fields__.keys():
-            raise TypeError(f"unknown option {name!r}; choose from specialize_for, uneven, strict")
+        known = [field.name for field in fields(Options)]
+        for name in keywords.keys() - known:
+            raise TypeError(f"unknown option {name!r}; choose from {', '.join(known)}")
         return Options(**keywords)
 
-    def announce(self, rows: Iterable[Row]) -> None:
-        """Raise or warn, once, about padding code that stays as it was."""
+    def announce(self, rows: Iterable[Row], depth: int = 1) -> None:
+        """Raise or warn, once, about padding code that stays as it was.
+
+        `depth` counts the frames of this package between here and the user's call.
+        """
         refused = [f"  {row.name}: {row.reason}" for row in rows if row.becomes == REFUSED]
         if not refused:
             return
@@ -53,4 +59,4 @@ class Options:
                 f"{advice} With strict=False it is kept as it is."
             )
         message = f"padding code was left as it is:\n{listing}\n{advice}"
-        warnings.warn(message, SamePadWarning, stacklevel=3)
+        warnings.warn(message, SamePadWarning, stacklevel=depth + 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from .core.expr import Var
@@ -42,6 +42,8 @@ def site_row(name: str, was: str, task: Task, plan: Plan, holds_for: str = EVERY
     kernel, stride, dilation = zip(*task.windows, strict=True)
     crops = [f"({c.front},{'rest' if c.back is None else c.back})" for c in plan.crops]
     pads = "output crop " + " x ".join(crops) if crops else describe_pads(plan.outer)
+    if any(plan.output_padding):
+        pads = f"output_padding {plan.output_padding}"
     op = f"{task.kind}{len(kernel)}d"
     geometry = kernel, stride, dilation, plan.inner
     return Row(name, op, was, plan.outcome, *geometry, pads, holds_for, _why_padded(task, plan))
@@ -57,15 +59,29 @@ def _why_padded(task: Task, plan: Plan) -> str:
     pairs = [axis.values[0] for axis in plan.outer.axes]
     if min(map(min, pairs)) < 0:
         return "it crops"
-    return (
-        "past the op's own limit" if max(map(min, pairs)) > 0 and task.kind != "conv" else "uneven"
-    )
+    pads_both_sides = max(map(min, pairs)) > 0
+    return "past the op's own limit" if pads_both_sides and task.kind != "conv" else "uneven"
 
 
-def pad_row(name: str, was: str, table: PadTable, **details: Any) -> Row:
+def pad_row(name: str, was: str, table: PadTable, reason: str) -> Row:
     """A pad that no op takes in."""
     becomes = Plan((), table).outcome
-    return Row(name, "pad", was, becomes, pads=describe_pads(table), **details)
+    return Row(name, "pad", was, becomes, pads=describe_pads(table), reason=reason)
+
+
+def as_run_eagerly(row: Row, uneven: str) -> Row:
+    """The row of a module's site, which picks its route at each size that it meets."""
+    if uneven == "pad" or row.becomes != "size-dependent pad":
+        return row
+    return replace(row, reason=f"when traced; an eager call follows uneven={uneven!r}")
+
+
+def merged(earlier: Sequence[Row], later: Sequence[Row]) -> list[Row]:
+    """A later stage has the last word on a site, but the earlier one knows what the site was."""
+    was = {row.name: row.was for row in earlier}
+    superseded = {row.name for row in later}
+    rows = [row for row in earlier if row.name not in superseded]
+    return rows + [replace(row, was=was.get(row.name, row.was)) for row in later]
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,67 +12,105 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from .copies import rehearsal, run_example, sandbox
 from .errors import SamePadError, describe
 from .graph.dialects import WINDOW_OPS
+from .modules.copies import sandbox
+from .modules.rehearsal import RandomState, is_only_thread, rehearse, run_example
+from .outputs import Leaf, difference, leaves_in, nothing_to_compare
 from .report import SPECIALIZED
 from .trees import leaves_of, map_leaves
 
 Shape = tuple[int, ...]
+Inputs = tuple[Any, ...]
 
-# The largest difference allowed, as a share of the output's largest magnitude.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.complex64: 2e-4}
-_LOW_PRECISION = 3e-2
 _MOST_RESIDUES = 64
 
 
-def verify(original: Any, rewritten: Any, args: tuple[Any, ...]) -> list[Shape]:
+def verify(original: Any, rewritten: Any, args: Inputs) -> list[Shape]:
     """Raise `SamePadError` unless both give the same outputs. Returns the shapes compared.
 
     Either may be a module, an ExportedProgram or any callable; neither is changed. Sizes that
     the original rejects are skipped, and so are those outside what `specialize_for` declared.
+    An output that cannot be compared, that is empty or that is all NaN raises too.
     """
     if not isinstance(args, tuple):
         raise TypeError(
             f"args must be a tuple of example inputs such as (x,), not {type(args).__name__}"
         )
-    # Exporting a module may narrow its sizes, but the pass may not narrow a program's.
-    narrowed = isinstance(rewritten, ExportedProgram) and not isinstance(original, ExportedProgram)
-    first, second = _runnable(original, "original"), _runnable(rewritten, "rewritten")
-    with _Strides() as strides:
-        run_example(first, args)
-    compared = []
-    for inputs in _variations(args, strides.seen):
-        shape = _leading(inputs)
-        try:
-            expected = _run(first, inputs)
-        except Exception:
-            continue
-        try:
-            actual = _run(second, inputs)
-        except Exception as error:
-            guarded = SPECIALIZED in str(error) or (narrowed and isinstance(error, AssertionError))
-            if guarded and inputs is not args:
-                continue
-            raise SamePadError(
-                f"at input shape {shape} the rewritten model fails: {describe(error)}"
-            ) from error
-        if problem := _difference(expected, actual):
-            raise SamePadError(f"at input shape {shape} the outputs differ: {problem}")
-        compared.append(shape)
+    pair = _Pair(original, rewritten)
+    with _Strides() as strides:  # on a copy of its own, so that the two stay in step
+        run_example(_runnable(original, "original"), args)
+    start, compared = RandomState.now(), []
+    try:
+        for inputs in _variations(args, strides.seen):
+            if pair.compare(inputs, is_example=inputs is args):
+                compared.append(_leading(inputs))
+    finally:
+        if pair.draws or is_only_thread():
+            start.restore()
     return compared
 
 
-def _runnable(model: Any, role: str) -> Callable[..., Any]:
+class _Pair:
+    def __init__(self, original: object, rewritten: object) -> None:
+        self._first, self._second = (
+            _runnable(original, "original"),
+            _runnable(rewritten, "rewritten"),
+        )
+        # Exporting a module may narrow its sizes, but the pass may not narrow a program's.
+        self._narrowed = isinstance(rewritten, ExportedProgram) and not isinstance(
+            original, ExportedProgram
+        )
+        self.draws = False  # they draw random numbers, so both have to start from one state
+
+    def compare(self, inputs: Inputs, is_example: bool) -> bool:
+        """Returns whether there was anything to compare, and raises if the two differ."""
+        where, before = f"at input shape {_leading(inputs)}", RandomState.now()
+        try:
+            output = rehearse(self._first, inputs)
+        except Exception as error:
+            if is_example:
+                raise SamePadError(
+                    f"the model rejects the example inputs: {describe(error)}"
+                ) from error
+            return False
+        expected = list(leaves_in(output))
+        if self.draws:
+            before.restore()
+        actual = self._run_rewritten(inputs, is_example, where)
+        if actual is None:
+            return False
+        if emptiness := nothing_to_compare(expected):
+            if is_example:
+                raise SamePadError(f"{where} there is nothing to compare: {emptiness}")
+            return False
+        problem = difference(expected, actual)
+        if problem and not self.draws and RandomState.now() != before:
+            self.draws = True
+            return self.compare(inputs, is_example)
+        if problem:
+            raise SamePadError(f"{where} the outputs differ: {problem}")
+        return True
+
+    def _run_rewritten(self, inputs: Inputs, is_example: bool, where: str) -> list[Leaf] | None:
+        """None for a size that the rewritten model was told it would not meet."""
+        try:
+            output = rehearse(self._second, inputs)
+        except Exception as error:
+            excluded = SPECIALIZED in str(error) or (
+                self._narrowed and isinstance(error, AssertionError)
+            )
+            if excluded and not is_example:
+                return None
+            raise SamePadError(f"{where} the rewritten model fails: {describe(error)}") from error
+        return list(leaves_in(output))
+
+
+def _runnable(model: object, role: str) -> Callable[..., object]:
     model = model.module() if isinstance(model, ExportedProgram) else model
     if not callable(model):
         raise TypeError(f"{role} must be a model or a callable, not {type(model).__name__}")
     return sandbox(model)
-
-
-def _run(model: Callable[..., Any], inputs: tuple[Any, ...]) -> list[Any]:
-    with rehearsal():  # both models start from one random state, so that dropout agrees
-        return [leaf for leaf in leaves_of(model(*sandbox(inputs))) if leaf is not None]
 
 
 class _Strides(TorchFunctionMode):
@@ -94,15 +132,14 @@ class _Strides(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _leading(inputs: tuple[Any, ...]) -> Shape:
+def _leading(inputs: Inputs) -> Shape:
     """The shape of the input with the most axes."""
     tensors = [leaf for leaf in leaves_of(inputs) if isinstance(leaf, Tensor)]
     return max((tuple(tensor.shape) for tensor in tensors), key=len, default=())
 
 
-def _variations(
-    args: tuple[Any, ...], strides: set[tuple[Shape, int]]
-) -> Iterator[tuple[Any, ...]]:
+def _variations(args: Inputs, strides: set[tuple[Shape, int]]) -> Iterator[Inputs]:
+    """The example, then larger inputs: each axis grown alone, then all of them together."""
     yield args
     shape = _leading(args)
     # Axis 1 is spatial in an unbatched or channels-last input. Elsewhere the original rejects it.
@@ -133,7 +170,9 @@ def _offsets(shape: Shape, strides: set[tuple[Shape, int]]) -> list[int]:
     return sorted(offsets)
 
 
-def _grown(leaf: Any, shape: Shape, growth: dict[int, int], generator: torch.Generator) -> Any:
+def _grown(
+    leaf: object, shape: Shape, growth: dict[int, int], generator: torch.Generator
+) -> object:
     """A larger input, drawn from the example's values unless those are all alike."""
     if not isinstance(leaf, Tensor) or leaf.numel() == 0:
         return leaf
@@ -148,29 +187,3 @@ def _grown(leaf: Any, shape: Shape, growth: dict[int, int], generator: torch.Gen
     if sizes == list(leaf.shape):
         return leaf
     return values[torch.randint(len(values), sizes, generator=generator).to(leaf.device)]
-
-
-def _difference(expected: list[Any], actual: list[Any]) -> str:
-    if len(expected) != len(actual):
-        return f"{len(actual)} values in place of {len(expected)}"
-    for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
-        if not isinstance(want, Tensor):
-            if isinstance(want, int | float | str) and want != got:
-                return f"output {index} is {got!r}, not {want!r}"
-        elif not isinstance(got, Tensor) or (want.shape, want.dtype) != (got.shape, got.dtype):
-            found = (
-                f"{got.dtype} {tuple(got.shape)}" if isinstance(got, Tensor) else type(got).__name__
-            )
-            return f"output {index} is {found}, not {want.dtype} {tuple(want.shape)}"
-        elif want.numel() and not _is_close(want, got):
-            gap = (want * 1.0 - got * 1.0).abs().max()
-            return f"output {index} is off by up to {gap:.3g}"
-    return ""
-
-
-def _is_close(want: Tensor, got: Tensor) -> bool:
-    if not (want.is_floating_point() or want.is_complex()):
-        return torch.equal(want, got)
-    scale = float(want.abs().nan_to_num(0, 0, 0).max())
-    tolerance = _TOLERANCES.get(want.dtype, _LOW_PRECISION) * scale
-    return torch.allclose(got, want, rtol=0, atol=tolerance, equal_nan=True)

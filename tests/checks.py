@@ -1,6 +1,11 @@
 """Comparisons with the original model, and ways to look into graphs."""
 
+import contextlib
+import copy
+import functools
+
 import torch
+import torch.nn.functional as F
 from torch import fx, nn
 
 import fx_samepad
@@ -51,6 +56,31 @@ def assert_same_gradients(original, rewritten, inputs=None):
         )
 
 
+def assert_same_at_every_path(original, rewritten, *args, tolerance=1e-4):
+    """Give each module of `rewritten` what the one at its path got. Returns how many were tried."""
+    calls = []
+
+    def note(path, _module, args, kwargs):
+        calls.append((path, *copy.deepcopy((args, kwargs))))
+
+    with torch.no_grad(), contextlib.ExitStack() as hooks:
+        for path, part in original.named_modules():
+            note_call = functools.partial(note, path)
+            hooks.enter_context(part.register_forward_pre_hook(note_call, with_kwargs=True))
+        original(*copy.deepcopy(args))
+    for path, *call in calls:
+        results = []
+        for model in (original, rewritten):
+            args, kwargs = copy.deepcopy(call)
+            with torch.no_grad():
+                results.append(model.get_submodule(path)(*args, **kwargs))
+        expected, actual = results
+        scale = expected.abs().nan_to_num(0, 0, 0).max().item() if is_filled(expected) else 1
+        limits = {"atol": tolerance * scale, "rtol": 0, "equal_nan": True}
+        torch.testing.assert_close(actual, expected, **limits, msg=lambda text: f"{path}: {text}")  # noqa: B023
+    return len(calls)
+
+
 def export(model, x, dynamic=DYNAMIC):
     axes = dict.fromkeys(range(2, x.dim()), dynamic)
     return torch.export.export(model, (x,), dynamic_shapes=(axes,) if dynamic else None)
@@ -72,6 +102,21 @@ def targets(graph_owner):
 
 def count(graph_owner, word):
     return sum(word in name.lower() for name in targets(graph_owner))
+
+
+def pads_run(model, *args, **kwargs):
+    """How often one eager call pads a tensor. With symmetric sites, none means that all folded."""
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        pads = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.pads += func is F.pad and max(args[1]) > 0
+            return func(*args, **(kwargs or {}))
+
+    with Counting() as counting:
+        model(*args, **kwargs)
+    return counting.pads
 
 
 def is_plain_torch(gm):

@@ -11,7 +11,7 @@ from collections import Counter
 import numpy as np
 import torch
 import torch.nn.functional as F
-from checks import compiled_graphs
+from checks import assert_same_at_every_path, compiled_graphs
 from torch import fx, nn
 
 import fx_samepad
@@ -260,6 +260,7 @@ def check(seed):
     }
     for x in inputs:
         compare(model, forms, x)
+    assert_same_at_every_path(model, forms["module"], inputs[0], tolerance=1e-8)
     for name, form in forms.items():
         again = fx_samepad.transform(form, uneven=uneven)
         assert outline(again) == outline(form), f"a second transform changes the {name} ({uneven})"

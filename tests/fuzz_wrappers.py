@@ -1,9 +1,14 @@
-"""Random padding wrappers, as source. `python tests/fuzz_wrappers.py FIRST_SEED COUNT`"""
+"""Random padding wrappers, as source. `python tests/fuzz_wrappers.py FIRST_SEED COUNT`
+
+Every other seed puts its padding code among the hostile ones of `surroundings.py`.
+"""
 
 import random
 import textwrap
 
+import surroundings
 import torch
+from checks import assert_same_at_every_path
 from fuzz_graphs import UNEVEN, attributes, build, compare, main, outline
 from torch import fx
 
@@ -95,11 +100,14 @@ class Writer:
         return tuple(first if alike else self.random.choice(choices) for _ in range(self.rank))
 
     def source(self):
+        return f"{self.helper()}\n\n{self.classes()}"
+
+    def helper(self):
         pick = self.random.choice
         extent = pick(["(k - 1) * d + 1"] * 4 + ["k", "k + (k - 1) * (d - 1)"])
         total = pick(TOTALS).format(windows=pick(WINDOWS))
         sides = f"e = {extent}\n{total}\nreturn {pick(SPLITS)}"
-        return f"def sides(n, k, s, d):\n{indent(sides)}\n\n{self.classes()}"
+        return f"def sides(n, k, s, d):\n{indent(sides)}"
 
     def padding_code(self):
         pick, rank = self.random.choice, self.rank
@@ -185,9 +193,12 @@ def indent(text):
 def check(seed):
     """Returns what became of the case, and raises on a fault."""
     writer = Writer(seed)
+    if seed % 2:
+        return surroundings.check(writer, seed)
     model = build(writer.source(), "fuzzed_wrapper", seed)
     inputs, uneven = writer.inputs(), writer.random.choice(UNEVEN)
-    if not any(compare(model, {}, x, gradients=False) for x in inputs):
+    accepted = [x for x in inputs if compare(model, {}, x, gradients=False)]
+    if not accepted:
         return "invalid"
     options, before = {"uneven": uneven, "strict": not writer.hidden}, attributes(model)
     forms = {
@@ -206,6 +217,7 @@ def check(seed):
             form.train(training)
         for x in inputs:
             compare(model, forms, x)
+    assert_same_at_every_path(model, forms["module"], accepted[0], tolerance=1e-8)
     if not writer.hidden:
         return "converted"
     kept = type(forms["module"][0]) is type(model[0])
@@ -213,7 +225,7 @@ def check(seed):
 
 
 def source(seed):
-    return Writer(seed).source()
+    return surroundings.Scene(Writer(seed)).source if seed % 2 else Writer(seed).source()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Reports, `verify`, and what bad input is told."""
+"""Reports, and what bad input is told."""
 
 import json
 import sys
@@ -6,12 +6,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, export, images
+from checks import Apply, images
 from torch import nn
 from wrappers import Subclass
 
 import fx_samepad
-from fx_samepad import SamePadError, demo
+from fx_samepad import SamePadError
+from fx_samepad.cli import demo
 
 
 def test_the_report_in_each_form():
@@ -39,33 +40,6 @@ def strided():
     return nn.Sequential(*(Subclass(2, 2, 3, 2) for _ in range(4)))
 
 
-@pytest.mark.parametrize("site", range(4))
-@pytest.mark.parametrize("axis", [-1, -2])
-def test_verify_finds_a_fault_at_one_residue_of_one_site(site, axis):
-    model = strided()
-    broken = fx_samepad.transform(model)
-    broken[site].register_forward_pre_hook(
-        lambda _, a: a[0].roll(1, axis) if a[0].size(axis) % 2 else None
-    )
-    with pytest.raises(SamePadError, match=r"at input shape \(1, 2, \d+, \d+\) the outputs differ"):
-        fx_samepad.verify(model, broken, (torch.randn(1, 2, 32, 32),))
-
-
-def test_verify_accepts_every_form_and_respects_guards():
-    model, args = nn.Sequential(strided(), nn.Dropout()), (torch.randn(1, 2, 32, 48),)
-    everywhere = fx_samepad.verify(model, fx_samepad.symbolic_trace(model), args)
-    declared = fx_samepad.verify(model, fx_samepad.transform(model, specialize_for=args), args)
-    assert (1, 2, 48, 64) in declared and set(declared) < set(everywhere)
-    program = export(model.eval()[0][:1], args[0])
-    assert len(fx_samepad.verify(program, fx_samepad.transform(program), args)) > 5
-
-
-def test_verify_reports_a_frozen_size():
-    model, args = strided(), (torch.randn(1, 2, 32, 32),)
-    with pytest.raises(SamePadError, match="the rewritten model fails"):
-        fx_samepad.verify(model, export(model, args[0], None).module(), args)
-
-
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
@@ -74,6 +48,8 @@ def test_verify_reports_a_frozen_size():
         (lambda m: fx_samepad.transform(m, uneven="fast"), ValueError, "'pad', 'crop' or 'auto'"),
         (lambda m: fx_samepad.transform(m, specialize_for=images()[0]), TypeError, "tuple"),
         (lambda m: fx_samepad.explain(m, strikt=True), TypeError, "unknown option 'strikt'"),
+        (lambda m: fx_samepad.transform(m, inplace=1), TypeError, "inplace must be True or False"),
+        (lambda m: fx_samepad.backend(inplace=True), ValueError, "inplace"),
         (lambda m: fx_samepad.SamePadPass(uneven=1), ValueError, "uneven"),
         (lambda m: fx_samepad.verify(m, m, images()[0]), TypeError, "tuple"),
         (lambda m: fx_samepad.verify(m, m, (torch.ones(3),)), SamePadError, "rejects the example"),

@@ -133,7 +133,7 @@ def test_a_crop_goes_into_a_transposed_convolution(crop):
     ):
         x = images()[0]
         program = export(model, x)
-        traced = fx.symbolic_trace(fx_samepad.transform(model))
+        traced = export(fx_samepad.transform(model), x)
         graphs = [fx_samepad.transform(form) for form in (fx.symbolic_trace(model), program)]
         for graph in (traced, *graphs, fx_samepad.transform(program.run_decompositions())):
             assert not any(count(graph, word) for word in ("slice", "narrow", "pad", "getitem"))
@@ -158,3 +158,11 @@ def test_other_crops_stay(cut):
     assert gm.up.padding == (0, 0)
     assert_same(model, gm)
     assert_same(model, fx_samepad.transform(model))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_crop_between_two_convolutions_goes_into_one_of_them(dialect):
+    members = {"up": torch.nn.ConvTranspose2d(2, 2, 5, 2), "down": torch.nn.Conv2d(2, 2, 2, 2)}
+    model = Apply(lambda m, x: m.down(F.pad(F.pad(m.up(x), [-2] * 4), [1] * 4)), **members)
+    x = images()[0]
+    assert_same(model, DIALECTS[dialect](model, x), [x])

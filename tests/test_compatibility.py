@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import fx_samepad
@@ -13,7 +14,7 @@ UNEVEN = "*, uneven='auto'"
 FACTORY = "padding_mode='zeros', device=None, dtype=None"
 AVERAGE = f"{POOL}, ceil_mode=False, count_include_pad=None"
 TOP = {
-    "transform": "x, *, specialize_for=None, uneven='pad', strict=False",
+    "transform": "x, *, specialize_for=None, uneven='pad', strict=False, inplace=False",
     "symbolic_trace": "model, *, concrete_args=None, **options",
     "explain": "x, **options",
     "verify": "original, rewritten, args",
@@ -59,8 +60,10 @@ def test_public_names_and_signatures():
 
 
 def test_imports_go_one_way():
-    order = "core errors trees copies report options nn graph wrappers targets verify api demo "
-    order = (order + "files cli __init__ __main__").split()
+    order = (
+        "core errors trees outputs report options nn graph capture modules pipeline integrations "
+        "verify api cli targets wrappers __init__ __main__"
+    ).split()
     package = Path(fx_samepad.__file__).parent
     for path in package.rglob("*.py"):
         parts = path.relative_to(package).with_suffix("").parts
@@ -70,3 +73,16 @@ def test_imports_go_one_way():
                     assert order.index(name.split(".")[0]) < order.index(parts[0]), path
             elif isinstance(node, ast.Import | ast.ImportFrom) and parts[0] == "core":
                 assert "torch" not in ast.unparse(node), path
+
+
+def test_one_file_reads_opcodes_and_frames():
+    package = Path(fx_samepad.__file__).parent
+    marks = re.compile(r"import dis\b|_getframe|currentframe|\.f_(code|locals|back)|settrace")
+    readers = [path.name for path in package.rglob("*.py") if marks.search(path.read_text())]
+    assert readers == ["bytecode.py"]
+
+
+def test_the_entry_point_of_the_first_release_still_loads():
+    from fx_samepad.targets.compile import samepad
+
+    assert samepad == fx_samepad.backend()

@@ -105,3 +105,23 @@ def test_an_inner_backend_by_name():
         fx_samepad.backend("fast")
     with pytest.raises(ValueError, match="specialize_for"):
         fx_samepad.backend(specialize_for=(INPUTS[0],))
+
+
+def pads_without_gradients(m, x):
+    with torch.no_grad():
+        x = F.pad(x, (1, 1, 1, 1))
+    return m.conv(x)
+
+
+def crops_without_gradients(m, x):
+    y = m.up(x)
+    with torch.no_grad():
+        cropped = F.pad(y, (-1, -1, -1, -1))
+    return m.conv(cropped)
+
+
+@pytest.mark.parametrize("forward", [pads_without_gradients, crops_without_gradients])
+def test_nothing_moves_out_of_no_grad(forward):
+    model = Apply(forward, conv=nn.Conv2d(2, 2, 3), up=nn.ConvTranspose2d(2, 2, 3))
+    (graph,) = compiled_graphs(model, INPUTS[:1], "auto")
+    assert count(graph, "pad") == 1

@@ -11,6 +11,7 @@ def test_random_graphs():
 
 
 def test_random_wrappers():
-    outcomes = fuzz_graphs.run(fuzz_wrappers.check, fuzz_wrappers.source, 0, 30)
+    outcomes = fuzz_graphs.run(fuzz_wrappers.check, fuzz_wrappers.source, 0, 80)
     assert not outcomes["wrong"]
-    assert outcomes["converted"] >= 15 and outcomes["hidden branch, refused"]
+    assert outcomes["converted"] >= 20 and outcomes["hidden branch, refused"]
+    assert outcomes["hostile, converted"] >= 10 and outcomes["hostile, left"]

@@ -247,3 +247,48 @@ def test_a_saved_graph_loads_without_the_package():
         "torch.testing.assert_close(gm(x), y)"
     )
     subprocess.run([sys.executable, "-c", code], input=stored.getvalue(), check=True)
+
+
+def test_a_shared_pad_loses_its_arithmetic_in_one_pass():
+    def shared(m, x):
+        y = F.pad(x, [1 + x.size(-1) % 1] * 4)
+        return m.conv(y), y
+
+    model = Apply(shared, conv=nn.Conv2d(2, 2, 3))
+    gm = fx_samepad.transform(fx.symbolic_trace(model))
+    assert count(gm, "size") == 0 and fx_samepad.transform(gm).code == gm.code
+    assert_same(model, gm)
+
+
+def test_a_pad_that_an_edit_frees_is_merged_in_the_same_pass():
+    def chained(m, x):
+        y = F.pad(F.pad(x, (0, 1)), (0, 1))
+        return m.first(y), m.second(F.pad(y, (0, 1)))
+
+    model = Apply(chained, first=nn.Conv2d(2, 2, 3), second=nn.Conv2d(2, 2, 3))
+    gm = fx_samepad.transform(fx.symbolic_trace(model))
+    assert count(gm, "pad") == 2 and fx_samepad.transform(gm).code == gm.code
+    assert_same(model, gm)
+
+
+def test_a_write_to_a_copy_of_a_crop_stays_in_the_copy():
+    def cropped(m, x):
+        y = m.up(x)[..., 1:-1, 1:-1]
+        y.contiguous().sub_(1)
+        return y
+
+    model = Apply(cropped, up=nn.ConvTranspose2d(2, 2, 4, 2))
+    assert_same(model, fx_samepad.transform(fx.symbolic_trace(model)))
+
+
+@pytest.mark.parametrize("uneven", ["pad", "crop", "auto"])
+def test_an_uneven_string_keeps_its_copy_of_an_input_that_is_overwritten(uneven):
+    def overwrites(m, x):
+        x = x * 2
+        y = m.conv(x)
+        return y + x.neg_()
+
+    model = Apply(overwrites, conv=nn.Conv2d(2, 2, 2, padding="same", groups=2))
+    gm = rewritten(model, uneven=uneven)
+    assert gm.conv.padding == (0, 0)
+    assert_same_gradients(model, gm)

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 MAX_RANK = 6
 
+# Whatever has a size's arithmetic: an int, a SymInt, an fx Proxy or an `Expr`.
+Size = Any
+
 
 class _Arithmetic:
-    def __add__(self, other: Any) -> Expr:
+    def __add__(self, other: object) -> Expr:
         return Expr("add", (self, other))
 
-    def __radd__(self, other: Any) -> Expr:
+    def __radd__(self, other: object) -> Expr:
         return Expr("add", (other, self))
 
-    def __sub__(self, other: Any) -> Expr:
+    def __sub__(self, other: object) -> Expr:
         return Expr("sub", (self, other))
 
-    def __rsub__(self, other: Any) -> Expr:
+    def __rsub__(self, other: object) -> Expr:
         return Expr("sub", (other, self))
 
-    def __mul__(self, other: Any) -> Expr:
+    def __mul__(self, other: object) -> Expr:
         return Expr("mul", (self, other))
 
-    def __rmul__(self, other: Any) -> Expr:
+    def __rmul__(self, other: object) -> Expr:
         return Expr("mul", (other, self))
 
-    def __floordiv__(self, other: Any) -> Expr:
+    def __floordiv__(self, other: object) -> Expr:
         return Expr("floordiv", (self, other))
 
-    def __mod__(self, other: Any) -> Expr:
+    def __mod__(self, other: object) -> Expr:
         return Expr("mod", (self, other))
 
 
@@ -38,8 +42,9 @@ class _Arithmetic:
 class Var(_Arithmetic):
     """An unknown integer from `low` to `high`.
 
-    `dim` is an axis of the tensor `owner`, or "rank", "symbol" or "flag". The owner `None`
-    stands for the input of the layer under discussion.
+    `dim` is an axis of the tensor `owner`, or else says what this is: its "rank", a "symbol" of
+    an exported program, a "flag", or the "value" of a numeric argument. The owner `None` stands
+    for the input of the layer under discussion.
     """
 
     owner: Any
@@ -56,19 +61,37 @@ class Expr(_Arithmetic):
     args: tuple[Any, ...]
 
 
-def size_of(owner: Any, dim: int) -> Var:
+def size_of(owner: Hashable, dim: int) -> Var:
     """A tensor's size. An axis that could be the batch may be empty."""
     return Var(owner, dim, low=0 if dim == 0 or dim <= -3 else 1)
 
 
-def rank_of(owner: Any) -> Var:
+def rank_of(owner: Hashable) -> Var:
     return Var(owner, "rank", high=MAX_RANK)
 
 
-def flag(name: Any) -> Var:
+def flag(name: Hashable) -> Var:
     """A yes-or-no fact that sizes do not determine."""
     return Var(name, "flag", low=0, high=1)
 
 
-def is_symbolic(value: Any) -> bool:
+def value_of(argument: Hashable) -> Var:
+    """A number that the caller passes. It may be computed with, but nothing is known of it."""
+    return Var(argument, "value")
+
+
+def is_symbolic(value: object) -> bool:
     return isinstance(value, Var | Expr)
+
+
+def variables_in(value: object) -> set[Var]:
+    found: set[Var] = set()
+    pending, seen = [value], set()
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Var):
+            found.add(part)
+        elif isinstance(part, Expr) and id(part) not in seen:  # expressions share their parts
+            seen.add(id(part))
+            pending += part.args
+    return found

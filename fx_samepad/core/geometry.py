@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .expr import Var, size_of
+from .expr import Size, Var, size_of
 from .periodic import Periodic
 
 Pair = tuple[int, int]
@@ -14,6 +14,8 @@ AxisPad = Periodic[Pair]
 
 NO_PAD: AxisPad = Periodic.constant((0, 0))
 CONVENTIONS = ("same", "same_lower", "same_fixed", "valid", "causal")
+# The conventions under which a transposed convolution multiplies a size by its stride.
+UPSAMPLING = ("same", "same_lower", "same_fixed", "causal")
 
 
 class Window(NamedTuple):
@@ -26,6 +28,10 @@ class Window(NamedTuple):
     @property
     def extent(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
+
+    def spread(self, size: Size) -> Size:
+        """The cells that a transposed convolution reaches from an input of `size`."""
+        return (size - 1) * self.stride + self.extent
 
 
 def windows_of(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .expr import Var
-from .geometry import own_sizes
+from .expr import Size, Var
+from .geometry import AxisPad, own_sizes
+from .periodic import Periodic
 from .plan import Task, plan
 
 
@@ -28,31 +29,41 @@ class Guard(NamedTuple):
     def sizes(self) -> dict[Var, int]:
         return {residue.size: residue.remainder for residue in self.residues}
 
-    def mismatch(self, size: Callable[[Var], Any]) -> Any:
+    def mismatch(self, size: Callable[[Var], Size]) -> Size:
         """Zero if every residue holds and positive otherwise, in the export-friendly spelling."""
-        terms = [
-            (size(var) + (period - remainder) if remainder else size(var)) % period
-            for var, period, remainder in self.residues
-        ]
+        terms = []
+        for var, period, remainder in self.residues:
+            shifted = size(var) + (period - remainder) if remainder else size(var)
+            terms.append(shifted % period)
         return sum(terms[1:], terms[0])
 
 
 def specialize(task: Task, size: Callable[[Var], int]) -> tuple[Task, tuple[Residue, ...]]:
     """Make the pad constant on each axis where it has to vary; also say what that assumes."""
+    # An axis whose table varies may still have a plan that does not; that one assumes nothing.
+    varying = [index for index, axis in enumerate(plan(task).outer.axes) if not axis.is_constant]
     own = own_sizes(len(task.windows))
-    varies = [not axis.is_constant for axis in plan(task).outer.axes]
     periods: dict[Var, int] = {}
-    for axis, window, var, chosen in zip(task.table.axes, task.windows, own, varies, strict=True):
-        for source, period in [*axis.cycles, (var, window.stride)] if chosen else []:
+    for index in varying:
+        # The stride counts too, since it decides which right pads give the same windows.
+        for source, period in [
+            *task.table.axes[index].cycles,
+            (own[index], task.windows[index].stride),
+        ]:
             periods[source] = math.lcm(period, periods.get(source, 1))
-    residues = tuple(Residue(v, p, size(v) % p) for v, p in periods.items() if p > 1)
+    residues = tuple(
+        Residue(var, period, size(var) % period) for var, period in periods.items() if period > 1
+    )
     sizes = {residue.size: residue.remainder for residue in residues}
-    axes = tuple(
-        axis.constant(axis.at(sizes)) if chosen else axis
-        for axis, chosen in zip(task.table.axes, varies, strict=True)
-    )
-    fixed = plan(replace(task, table=replace(task.table, axes=axes), fold="none"), sizes).outer
-    axes = tuple(
-        new if chosen else old for old, new, chosen in zip(axes, fixed.axes, varies, strict=True)
-    )
-    return replace(task, table=replace(task.table, axes=axes)), residues
+
+    axes = list(task.table.axes)
+    for index in varying:
+        axes[index] = Periodic.constant(axes[index].at(sizes))
+    tidied = plan(replace(_with_axes(task, axes), fold="none"), sizes).outer
+    for index in varying:
+        axes[index] = tidied.axes[index]
+    return _with_axes(task, axes), residues
+
+
+def _with_axes(task: Task, axes: list[AxisPad]) -> Task:
+    return replace(task, table=replace(task.table, axes=tuple(axes)))

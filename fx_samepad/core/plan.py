@@ -15,7 +15,7 @@ from .expr import Var
 from .geometry import NO_PAD, AxisPad, PadTable, Pair, Window, own_sizes
 from .periodic import Periodic
 
-Kind = Literal["conv", "max_pool", "avg_pool"]
+Kind = Literal["conv", "conv_transpose", "max_pool", "avg_pool"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Task:
     `fold` says how much of the table the op's own padding can stand for: "part" when the two
     add up, "whole" when they do not, "none" when it fills with something else. `clips` says that
     padded cells do not count, so that `ceil_mode` can stand for a right pad.
+
+    A transposed convolution pads by dropping cells, so its table holds what is cut from each end
+    of its full output. A negative right side appends cells instead.
     """
 
     kind: Kind
@@ -65,6 +68,7 @@ class Plan:
     outer: PadTable
     ceil_mode: bool = False
     crops: tuple[Crop, ...] = ()
+    output_padding: tuple[int, ...] = ()  # of a transposed convolution
 
     @property
     def outcome(self) -> str:
@@ -90,13 +94,12 @@ def plan(task: Task, sizes: Mapping[Var, int] | None = None, *, ceil_mode: bool 
 
     `sizes` holds those of the input's own sizes that are known, up to the stride.
     """
+    if task.kind == "conv_transpose":
+        return _plan_transposed(task)
     needs = _needs(task, sizes or {})
-    axes = tuple(_tidiest(need) for need in needs)
+    axes = tuple(map(_tidiest, needs))
     limits = _limits(task)
-    inner = tuple(
-        max(0, min(limit, *(side for pair in axis.values for side in pair)))
-        for axis, limit in zip(axes, limits, strict=True)
-    )
+    inner = tuple(map(_shared_by_both_sides, axes, limits))
     outer = replace(task.table, axes=tuple(map(_without, axes, inner)))
     if outer.is_empty:
         return Plan(inner, outer)
@@ -108,6 +111,26 @@ def plan(task: Task, sizes: Mapping[Var, int] | None = None, *, ceil_mode: bool 
     if task.fold == "whole":
         return Plan((0,) * len(axes), replace(task.table, axes=axes))
     return Plan(inner, outer)
+
+
+def _shared_by_both_sides(axis: AxisPad, limit: int) -> int:
+    smallest = min(map(min, axis.values))
+    return max(0, min(limit, smallest))
+
+
+def _plan_transposed(task: Task) -> Plan:
+    """`padding` cuts both ends alike, and `output_padding` gives some of the right end back."""
+    paddings, given_back, crops = [], [], []
+    for axis, window in zip(task.table.axes, task.windows, strict=True):
+        ((left, right),) = axis.values
+        most_given_back = max(window.stride, window.dilation) - 1
+        padding = min(left, right + most_given_back)
+        paddings.append(padding)
+        given_back.append(max(padding - right, 0))
+        crops.append(Crop(left - padding, max(right - padding, 0)))
+    if not any(crop.front or crop.back for crop in crops):
+        crops = []
+    return Plan(tuple(paddings), _unpadded(task), False, tuple(crops), tuple(given_back))
 
 
 def plan_crop(task: Task, sizes: Mapping[Var, int] | None = None) -> Plan | None:
@@ -184,12 +207,13 @@ def _ceil_mode_overhang(window: Window, spare: int, own: int) -> int:
 
 
 def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int) -> bool:
-    return left <= limit and all(
-        (left + _ceil_mode_overhang(window, (left - n.snug) % window.stride, left) - n.snug)
-        // window.stride
-        == 0
-        for n in need.values
-    )
+    """Whether padding by `left` under `ceil_mode` gives the needed windows at every size."""
+    for at_residue in need.values:
+        spare = left - at_residue.snug
+        overhang = _ceil_mode_overhang(window, spare % window.stride, left)
+        if not 0 <= spare + overhang < window.stride:
+            return False
+    return left <= limit
 
 
 def _needs(task: Task, known: Mapping[Var, int]) -> list[Periodic[_Need]]:
@@ -243,11 +267,14 @@ def _limits(task: Task) -> list[int]:
         return [0] * len(task.windows)
     if task.kind == "conv":
         return [2**31] * len(task.windows)
+    return [_pool_limit(window) for window in task.windows]
+
+
+def _pool_limit(window: Window) -> int:
+    if window.dilation == 1:
+        return window.kernel // 2
     # A dilated window can step over a short input, and then max_pool's backward has no cell.
-    return [
-        max(0, min(w.kernel, w.extent - w.dilation if w.dilation > 1 else w.kernel) // 2)
-        for w in task.windows
-    ]
+    return max(0, min(window.kernel, window.extent - window.dilation) // 2)
 
 
 def _without(axis: AxisPad, inner: int) -> AxisPad:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from .expr import Expr, Var
 
@@ -121,10 +121,10 @@ class Case:
         self._queue = queue
         self._memo: dict[int, tuple[Expr, _Affine]] = {}
 
-    def truth(self, value: Any) -> bool:
+    def truth(self, value: object) -> bool:
         return self._answer(lambda: self._nonzero(self._evaluate(value)))
 
-    def constant(self, value: Any) -> Number:
+    def constant(self, value: object) -> Number:
         """The one number that `value` is throughout this case."""
         number = self._answer(lambda: self._pin(self._evaluate(value)))
         return int(number) if number.denominator == 1 else number
@@ -141,12 +141,12 @@ class Case:
                 self.region[split.var] = first
                 self._memo.clear()
 
-    def _evaluate(self, value: Any) -> _Affine:
+    def _evaluate(self, value: object) -> _Affine:
         if isinstance(value, int | Fraction):
             return _number(value)
         if isinstance(value, float) and math.isfinite(value):
             return _number(Fraction(value))
-        if isinstance(value, Var):
+        if isinstance(value, Var) and value.dim != "value":
             start, step, length = span(self.region, value)
             return _Affine(start, {} if length == 1 else {value: step})
         if not isinstance(value, Expr) or value.op not in _RULES:

@@ -2,56 +2,68 @@
 
 from __future__ import annotations
 
-import functools
 import re
+from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.fx.node import Target
 
-from ..copies import is_observed
-from ..nn.plain import runs_as
+from ..core.plan import Kind
+from ..nn.hooks import is_observed
+from .leaves import Settings, pad_module_mode, runs_as, window_module
 
 aten = torch.ops.aten
 
-# In `meta`: something outside the graph refers to this node's value.
-FIXED = "samepad_fixed"
+# Keys of a node's `meta`.
+FIXED = "samepad_fixed"  # something outside the graph refers to its value
+NAME = "samepad_name"  # the path of the module that it was inlined from
+WAS = "samepad_was"  # what the report is to say that it was
+LEAST_RANK = "samepad_least_rank"  # the code that it was captured from rejects a lower rank
 
+# Each op's parameters in order, with their defaults.
 _CONV = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}
 _POOL = {"input": None, "kernel_size": None, "stride": (), "padding": 0}
 _MAX = _POOL | {"dilation": 1, "ceil_mode": False}
 _AVG = _POOL | {"ceil_mode": False, "count_include_pad": True}
 _GENERAL = _CONV | {"dilation": 1, "transposed": False, "output_padding": 0, "groups": 1}
 
+# The attributes in which torch's convolutions and pools keep those arguments.
+MODULE_SETTINGS = (
+    "kernel_size stride dilation padding padding_mode output_padding groups ceil_mode "
+    "count_include_pad divisor_override return_indices"
+).split()
+
 
 class Op(NamedTuple):
-    kind: str
+    kind: Kind
     rank: int | None
-    parameters: dict[str, Any]
+    parameters: Settings
     indices: bool = False
 
 
 class PadOp(NamedTuple):
-    parameters: dict[str, Any]
+    parameters: Settings
     mode: str | None = None
 
 
-WINDOW_OPS: dict[Any, Op] = dict.fromkeys(
+WINDOW_OPS: dict[object, Op] = dict.fromkeys(
     (torch.convolution, aten.convolution, aten.convolution.default), Op("conv", None, _GENERAL)
 )
-WITH_INTEGERS: dict[Any, Any] = {}
-_WINDOW_MODULES: dict[type[nn.Module], tuple[str, int]] = {}
+# ATen has one overload for a padding string and another for integers.
+_WITH_INTEGERS: dict[Target, Target] = {}
 
 _PAD = PadOp({"input": None, "pad": None, "mode": "constant", "value": None})
 _CONSTANT_PAD = PadOp({"input": None, "pad": None, "value": 0}, "constant")
-PAD_OPS: dict[Any, PadOp] = {
+PAD_OPS: dict[object, PadOp] = {
     # Dynamo records the builtin behind F.pad.
     **dict.fromkeys((F.pad, torch._C._nn.pad, aten.pad, aten.pad.default), _PAD),
     **dict.fromkeys((torch.constant_pad_nd, aten.constant_pad_nd.default), _CONSTANT_PAD),
 }
-PAD_MODULES: dict[type[nn.Module], str] = {nn.Identity: "constant"}
 
 
 def _register(rank: int) -> None:
@@ -66,7 +78,7 @@ def _register(rank: int) -> None:
     add(f"conv{d}", conv)
     packet = getattr(aten, f"conv{d}")
     WINDOW_OPS[packet.padding] = conv._replace(parameters=conv.parameters | {"padding": "valid"})
-    WITH_INTEGERS[packet.padding] = packet.default
+    _WITH_INTEGERS[packet.padding] = packet.default
     transposed = _CONV | {"output_padding": 0, "groups": 1, "dilation": 1}
     add(f"conv_transpose{d}", Op("conv_transpose", rank, transposed))
     in_python = _MAX | {"stride": None, "return_indices": False}
@@ -75,15 +87,9 @@ def _register(rank: int) -> None:
         add(f"max_pool{d}{suffix}", Op("max_pool", rank, _MAX, indices))
     divisor = {"divisor_override": None} if rank > 1 else {}
     add(f"avg_pool{d}", Op("avg_pool", rank, _AVG | divisor))
-    stems = {"Conv": "conv", "ConvTranspose": "conv_transpose"}
-    for stem, kind in (stems | {"MaxPool": "max_pool", "AvgPool": "avg_pool"}).items():
-        _WINDOW_MODULES[getattr(nn, stem + d)] = kind, rank
-    modes = {"Reflection": "reflect", "Replication": "replicate"}
-    for stem, mode in modes.items():
-        target = getattr(aten, f"{stem.lower()}_pad{d}").default
+    for stem, mode in (("reflection", "reflect"), ("replication", "replicate")):
+        target = getattr(aten, f"{stem}_pad{d}").default
         PAD_OPS[target] = PadOp({"input": None, "pad": None}, mode)
-    for stem, mode in (modes | {"Constant": "constant", "Circular": "circular"}).items():
-        PAD_MODULES[getattr(nn, f"{stem}Pad{d}")] = mode
 
 
 for _rank in (1, 2, 3):
@@ -95,9 +101,9 @@ class Call:
     """A convolution or pool, with its arguments by name whatever the dialect."""
 
     node: fx.Node
-    kind: str
+    kind: Kind
     rank: int
-    arguments: dict[str, Any]
+    arguments: Settings
     module: nn.Module | None = None
 
     @property
@@ -108,6 +114,10 @@ class Call:
     def op(self) -> str:
         return f"{self.kind}{self.rank}d"
 
+    @property
+    def is_observed(self) -> bool:
+        return self.module is not None and is_observed(self.module)
+
     def per_axis(self, name: str) -> tuple[Any, ...] | None:
         value = self.arguments.get(name, 1)
         if name == "stride" and "kernel_size" in self.arguments and value in (None, (), []):
@@ -117,6 +127,8 @@ class Call:
 
 
 class PadCall(NamedTuple):
+    """A pad, whatever the dialect. Any of its last three fields may be computed by a node."""
+
     node: fx.Node
     input: fx.Node
     amounts: Any
@@ -124,12 +136,21 @@ class PadCall(NamedTuple):
     fill: Any
 
 
-def is_aten(target: Any) -> bool:
+def is_aten(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
-def fetch(root: nn.Module, path: Any) -> Any:
-    return functools.reduce(getattr, path.split("."), root)
+def recorded(node: fx.Node) -> Any:
+    """The fake value that torch.export or Dynamo gave a node."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def fetch(root: nn.Module, path: Target) -> Any:
+    value: Any = root
+    for name in str(path).split("."):
+        children = vars(value).get("_modules", ())  # quicker than `Module.__getattr__`
+        value = children[name] if name in children else getattr(value, name)
+    return value
 
 
 def op_name(node: fx.Node) -> str:
@@ -146,16 +167,21 @@ def site_name(node: fx.Node) -> str:
         return str(node.target)
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     path = re.sub(r"^L\['\w+'\]\.?", "", paths[-1]) if paths else ""
-    return node.meta.get("samepad_name") or path or node.name
+    return node.meta.get(NAME) or path or node.name
 
 
-def window_module(module: nn.Module) -> tuple[str, int] | None:
-    """The kind and rank of a module that runs as one of torch's convolutions or pools."""
-    return next((op for base, op in _WINDOW_MODULES.items() if runs_as(module, base)), None)
+def module_calls(graph: fx.Graph) -> dict[str, list[fx.Node]]:
+    """The nodes that call each module, by its path."""
+    calls = defaultdict(list)
+    for node in graph.find_nodes(op="call_module"):
+        calls[str(node.target)].append(node)
+    return dict(calls)
 
 
-def pad_module_mode(module: nn.Module) -> str | None:
-    return next((mode for base, mode in PAD_MODULES.items() if runs_as(module, base)), None)
+def is_pinned(path: str, called: Container[object]) -> bool:
+    """Whether a leaf that holds the module at `path` could call it too."""
+    parts = path.split(".")
+    return any(".".join(parts[:end]) in called for end in range(1, len(parts)))
 
 
 def read_call(root: nn.Module, node: fx.Node) -> Call | None:
@@ -175,10 +201,10 @@ def read_call(root: nn.Module, node: fx.Node) -> Call | None:
     return call if call and isinstance(call.input, fx.Node) else None
 
 
-def module_arguments(module: nn.Module) -> dict[str, Any]:
-    names = {*_GENERAL, *_MAX, *_AVG, "padding_mode", "return_indices", "divisor_override"}
+def module_arguments(module: nn.Module) -> Settings:
+    """What one of torch's convolutions or pools passes to its function, tensors aside."""
     state = vars(module)
-    arguments = {name: state[name] for name in names - {"weight", "bias"} if name in state}
+    arguments = {name: state[name] for name in MODULE_SETTINGS if name in state}
     weight = module._parameters.get("weight")
     if weight is not None and not nn.parameter.is_lazy(weight):
         arguments["kernel_size"] = tuple(weight.shape[2:])
@@ -187,7 +213,7 @@ def module_arguments(module: nn.Module) -> dict[str, Any]:
     return arguments
 
 
-def _general_rank(arguments: dict[str, Any]) -> int | None:
+def _general_rank(arguments: Settings) -> int | None:
     weight = getattr(arguments["weight"], "meta", {}).get("val")
     if weight is not None:
         return int(weight.dim()) - 2
@@ -196,16 +222,17 @@ def _general_rank(arguments: dict[str, Any]) -> int | None:
     return longest if longest > 1 else None  # a list of one may stand for any rank
 
 
-def read_pad(root: nn.Module, node: Any) -> PadCall | None:
+def read_pad(root: nn.Module, node: object) -> PadCall | None:
     """A pad that may be moved. `nn.Identity` counts as one with no amounts."""
     if not isinstance(node, fx.Node):
         return None
     if node.op == "call_module":
         module = fetch(root, node.target)
-        mode = pad_module_mode(module)
+        is_identity = runs_as(module, nn.Identity)
+        mode = "constant" if is_identity else pad_module_mode(module)
         if mode is None or is_observed(module):
             return None
-        amounts = () if isinstance(module, nn.Identity) else module.padding
+        amounts = () if is_identity else module.padding
         fill = getattr(module, "value", 0)
         pad = PadCall(node, _bind(node, {"input": None})["input"], amounts, mode, fill)
     elif node.op == "call_function" and node.target in PAD_OPS:
@@ -215,8 +242,8 @@ def read_pad(root: nn.Module, node: Any) -> PadCall | None:
         pad = PadCall(node, given["input"], given["pad"], mode or given["mode"], fill)
     else:
         return None
-    exact = isinstance(pad.fill, int) and float(pad.fill) == pad.fill
-    pad = pad._replace(fill=float(pad.fill)) if exact else pad
+    if isinstance(pad.fill, int) and float(pad.fill) == pad.fill:
+        pad = pad._replace(fill=float(pad.fill))
     return pad if isinstance(pad.input, fx.Node) else None
 
 
@@ -227,7 +254,7 @@ def set_input(node: fx.Node, tensor: fx.Node) -> None:
         node.update_kwarg("input" if "input" in node.kwargs else "self", tensor)
 
 
-def write_call(node: fx.Node, changes: dict[str, Any]) -> None:
+def write_call(node: fx.Node, changes: Settings) -> None:
     """Set arguments of a functional conv or pool. Quantizers look for them by position."""
     parameters = WINDOW_OPS[node.target].parameters
     call = _bind(node, parameters) | changes
@@ -235,10 +262,10 @@ def write_call(node: fx.Node, changes: dict[str, Any]) -> None:
         rank = len(changes["padding"])
         for name in call.keys() & {"stride", "padding", "dilation", "output_padding"}:
             call[name] = [call[name]] * rank if isinstance(call[name], int) else list(call[name])
-    node.target = WITH_INTEGERS.get(node.target, node.target)
+    node.target = _WITH_INTEGERS.get(node.target, node.target)
     node.args, node.kwargs = tuple(call[name] for name in parameters), {}
 
 
-def _bind(node: fx.Node, parameters: dict[str, Any]) -> dict[str, Any]:
+def _bind(node: fx.Node, parameters: Settings) -> Settings:
     keywords = {"input" if key == "self" else key: value for key, value in node.kwargs.items()}
     return parameters | dict(zip(parameters, node.args, strict=False)) | keywords

@@ -1,4 +1,4 @@
-"""Which tensors may share memory, and where a graph may write to them."""
+"""Which tensors may share memory, where a graph may write to them, and where it changes mode."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import bisect
 import operator
 from collections import defaultdict
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from ..copies import is_observed
-from .dialects import PAD_OPS, WINDOW_OPS, fetch, op_name
+from ..nn.hooks import is_observed
+from .dialects import PAD_OPS, WINDOW_OPS, fetch, is_aten, op_name, recorded
+from .leaves import family
 
 _WRITING_OPERATORS = {
     getattr(operator, name)
@@ -24,6 +25,7 @@ _FRESH = frozenset(
 _FRESH_LAYERS = frozenset(
     "conv pool pooling padding batchnorm normalization instancenorm activation".split()
 )
+_METADATA = ("shape", "ndim", "dtype", "device")
 _LIBRARIES = ("torch", "_operator", "builtins", "math")
 
 
@@ -34,6 +36,8 @@ def is_library_call(node: fx.Node) -> bool:
 
 
 class Effects:
+    """Tensors that may share memory form a group, and a write to one is a write to all."""
+
     def __init__(self, root: nn.Module, graph: fx.Graph) -> None:
         self._root = root
         self._position = {node: index for index, node in enumerate(graph.nodes)}
@@ -51,6 +55,15 @@ class Effects:
                 self._writes[self._group(operand)].append(index)
             for operand in node.all_input_nodes if self._is_opaque(node) else ():
                 self._unknown[self._group(operand)].append(index)
+        self._mode_changes: dict[fx.Node, int] = {}
+        for node, index in self._position.items():
+            if self._sets_mode(node):
+                self._mode_changes[node] = index
+
+    def changes_mode(self, first: fx.Node, last: fx.Node) -> bool:
+        """Whether grad mode, autocast or the like may be switched between two nodes."""
+        start, end = self._position[first], self._position[last]
+        return any(start < index < end for index in self._mode_changes.values())
 
     def disturbs(self, tensor: fx.Node, pad: fx.Node, op: fx.Node) -> bool:
         """Whether `op` may not read `tensor` in place of the copy that `pad` made or took.
@@ -72,15 +85,13 @@ class Effects:
         if written := self._written(node):
             return written
         if node.op == "call_module" and not self._is_opaque(node):
-            home = type(fetch(self._root, node.target)).forward.__module__.rpartition(".")[2]
-            return [] if home in _FRESH_LAYERS else node.all_input_nodes
+            return (
+                []
+                if family(fetch(self._root, node.target)) in _FRESH_LAYERS
+                else node.all_input_nodes
+            )
         fresh = node.target in WINDOW_OPS or node.target in PAD_OPS or op_name(node) in _FRESH
-        reads_shape = node.target is getattr and node.args[1] in (
-            "shape",
-            "ndim",
-            "dtype",
-            "device",
-        )
+        reads_shape = node.target is getattr and node.args[1] in _METADATA
         if node.op == "output" or reads_shape or (fresh and not self._is_opaque(node)):
             return []
         return node.all_input_nodes
@@ -103,12 +114,18 @@ class Effects:
             fx.map_arg((node.args or tuple(node.kwargs.values()))[:1], written.append)
         return written
 
+    def _sets_mode(self, node: fx.Node) -> bool:
+        """Dynamo writes `with torch.no_grad():` as two calls that take and give no tensor."""
+        if node.op != "call_function" or is_aten(node.target):
+            return False
+        takes_values = any(operand not in self._mode_changes for operand in node.all_input_nodes)
+        return not takes_values and not isinstance(recorded(node), Tensor)
+
     def _is_opaque(self, node: fx.Node) -> bool:
         """Whether the node runs code that could do anything to its operands."""
         if node.op == "call_module":
             module = fetch(self._root, node.target)
-            ours = type(module).forward.__module__.startswith(("torch.nn.", "fx_samepad.nn."))
-            return not ours or is_observed(module) or isinstance(module, nn.Sequential)
+            return family(module) in (None, "container") or is_observed(module)
         if node.op != "call_function":
             return False
         schema = getattr(node.target, "_schema", None)

@@ -4,45 +4,55 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.fx.node import Argument, Target
 
-from ..core.expr import Var
+from ..core.expr import Size, Var
 from ..core.geometry import PadTable, Window
 from ..core.guard import Guard
 from ..core.plan import Crop
-from ..core.spell import spell_pads
+from ..core.spell import both_sides, spell_pads
 from ..nn.layout import measure
-from ..nn.ops import guarded
-from .dialects import FIXED, PAD_OPS, aten, is_aten, read_pad
-from .guarded import recorded
-from .sizes import is_size_arithmetic
+from ..nn.route import require_zero
+from .arithmetic import is_size_arithmetic
+from .dialects import FIXED, PAD_OPS, WINDOW_OPS, aten, is_aten, read_call, read_pad, recorded
+from .leaves import Settings
+from .site import Site
 
-STANDS_FOR = "samepad_stands_for"
+# A proxy, which goes wherever a tensor or a size does.
+Value = Any
+
+STANDS_FOR = "samepad_stands_for"  # in `meta`: the names of the nodes that this one replaced
 _INHERITED = ("nn_module_stack", "stack_trace", "custom")
 
 
 class Emitter:
     """Adds nodes around `anchor`. Proxies do the arithmetic; a dialect does the rest."""
 
-    def __init__(self, anchor: fx.Node, source: fx.Node, pad_target: Any = None) -> None:
+    def __init__(self, anchor: fx.Node, source: fx.Node, pad_target: object = None) -> None:
         self._anchor, self._source, self._pad_target = anchor, source, pad_target
         self._tracer = fx.proxy.GraphAppendingTracer(anchor.graph)
-        self._sizes: dict[Var, Any] = {}
+        self._sizes: dict[Var, Size] = {}
 
-    def proxy(self, node: fx.Node) -> Any:
+    def proxy(self, node: Argument) -> Value:
+        assert isinstance(node, fx.Node)
         return fx.Proxy(node, self._tracer)
 
     @contextlib.contextmanager
-    def before(self, position: fx.Node) -> Iterator[None]:
+    def before(self, position: fx.Node) -> Iterator[list[fx.Node]]:
+        """New nodes go in front of `position`. The list holds them once the block has ended."""
         last = position.prev
+        added: list[fx.Node] = []
         with position.graph.inserting_before(position):
-            yield
+            yield added
         inherited = {key: self._anchor.meta[key] for key in _INHERITED if key in self._anchor.meta}
-        while (last := last.next) is not position:
+        while last.next is not position:
+            last = last.next
             last.meta.update(inherited)
+            added.append(last)
 
     def padded(self, table: PadTable, guard: Guard | None = None) -> fx.Node:
         x = self.proxy(self._source)
@@ -73,64 +83,89 @@ class Emitter:
             y = self._clone(y)
         redirect(op, y.node, users)
 
-    def _size(self, var: Var) -> Any:
+    def _size(self, var: Var) -> Value:
         if var not in self._sizes:
             self._sizes[var] = self._measure(var.owner or self._source, var)
         return self._sizes[var]
 
-    def _measure(self, tensor: fx.Node, var: Var) -> Any:
+    def _measure(self, tensor: fx.Node, var: Var) -> Value:
         return measure(self.proxy(tensor), var)
 
-    def _guard(self, x: Any, mismatch: Any, complaint: str) -> Any:
-        return guarded(x, mismatch, complaint)
+    def _guard(self, x: Value, mismatch: Size, complaint: str) -> Value:
+        return require_zero(x, mismatch, complaint)
 
-    def _pad(self, x: Any, amounts: list[Any], table: PadTable) -> Any:
+    def _pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
         return self.call(F.pad, x, amounts, *_mode_and_fill(table))
 
-    def _slice(self, y: Any, dim: int, crop: Crop, length: Any) -> Any:
+    def _slice(self, y: Value, dim: int, crop: Crop, length: Size) -> Value:
         if crop.back is not None:
             length = y.size(dim) - (crop.front + crop.back)
         return y.narrow(dim, crop.front, length)
 
-    def _clone(self, y: Any) -> Any:
+    def _clone(self, y: Value) -> Value:
         return y.clone()
 
-    def call(self, target: Any, *args: Any) -> Any:
+    def call(self, target: Target, *args: object) -> Value:
         return self._tracer.create_proxy("call_function", target, args, {})
 
 
 class AtenEmitter(Emitter):
-    def _measure(self, tensor: fx.Node, var: Var) -> Any:
-        return self.call(aten.sym_size.int, self.proxy(tensor), self._axis(var.dim, var.owner))
+    def _measure(self, tensor: fx.Node, var: Var) -> Value:
+        return self.call(aten.sym_size.int, self.proxy(tensor), self._axis(int(var.dim), var.owner))
 
-    def _axis(self, dim: Any, owner: fx.Node | None = None) -> Any:
+    def _axis(self, dim: int, owner: fx.Node | None = None) -> int:
         """ONNX export mistranslates a negative axis of `sym_size`."""
         value = recorded(owner or self._anchor)
         value = value[0] if isinstance(value, tuple | list) else value
         return dim if value is None else dim % value.dim()
 
-    def _guard(self, x: Any, mismatch: Any, complaint: str) -> Any:
+    def _guard(self, x: Value, mismatch: Size, complaint: str) -> Value:
         self.call(aten._assert_scalar.default, mismatch == 0, complaint)
         return self.call(aten.select.int, self.call(aten.unsqueeze.default, x, 0), 0, mismatch)
 
-    def _pad(self, x: Any, amounts: list[Any], table: PadTable) -> Any:
+    def _pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
         # A decomposed program has to stay decomposed.
         if self._pad_target in PAD_OPS and PAD_OPS[self._pad_target].mode == table.mode:
             fill = [table.fill] if table.mode == "constant" else []
-            return self.call(self._pad_target, x, amounts, *fill)
+            return self.call(cast(Target, self._pad_target), x, amounts, *fill)
         return self.call(aten.pad.default, x, amounts, *_mode_and_fill(table))
 
-    def _slice(self, y: Any, dim: int, crop: Crop, length: Any) -> Any:
+    def _slice(self, y: Value, dim: int, crop: Crop, length: Size) -> Value:
         stop = crop.front + length if crop.back is None else -crop.back or 2**63 - 1
         return self.call(aten.slice.Tensor, y, self._axis(dim), crop.front, stop)
 
-    def _clone(self, y: Any) -> Any:
+    def _clone(self, y: Value) -> Value:
         return self.call(aten.clone.default, y)
 
 
-def emitter_at(anchor: fx.Node, source: fx.Node, pad: fx.Node | None = None) -> Emitter:
-    kind = AtenEmitter if is_aten(anchor.target) else Emitter
-    return kind(anchor, source, pad.target if pad else None)
+def emitter_at(site: Site) -> Emitter:
+    kind = AtenEmitter if is_aten(site.node.target) else Emitter
+    return kind(site.node, site.source, site.pads[0].node.target if site.pads else None)
+
+
+def make_functional(root: nn.Module, node: fx.Node, settings: Settings) -> None:
+    """Replace a call of a module with a call of its function, which has other settings.
+
+    y = self.conv(x)   ->   y = conv2d(x, self.conv.weight, self.conv.bias, stride, padding)
+    """
+    call, graph = read_call(root, node), node.graph
+    assert call is not None and call.module is not None
+    arguments = call.arguments | settings
+    with graph.inserting_before(node):
+        for name in ("weight", "bias") if call.kind.startswith("conv") else ():
+            absent = call.module._parameters.get(name, name) is None
+            arguments[name] = None if absent else graph.get_attr(f"{node.target}.{name}")
+        mode = arguments.get("padding_mode", "zeros")
+        if mode != "zeros":
+            amounts = both_sides(arguments["padding"])
+            arguments["input"] = graph.call_function(F.pad, (call.input, amounts, mode))
+            arguments["padding"] = 0
+        target = getattr(F, call.op)
+        values = tuple(arguments[name] for name in WINDOW_OPS[target].parameters)
+        functional = graph.call_function(target, values)
+    functional.meta.update(node.meta)
+    node.replace_all_uses_with(functional)
+    graph.erase_node(node)
 
 
 def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:
@@ -142,7 +177,7 @@ def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None)
     new.meta[STANDS_FOR] = (*new.meta.get(STANDS_FOR, ()), old.name, *old.meta.pop(STANDS_FOR, ()))
 
 
-def _mode_and_fill(table: PadTable) -> tuple[Any, ...]:
+def _mode_and_fill(table: PadTable) -> tuple[object, ...]:
     if table.mode != "constant":
         return (table.mode,)
     return ("constant", float(table.fill)) if table.fill else ()
@@ -151,6 +186,7 @@ def _mode_and_fill(table: PadTable) -> tuple[Any, ...]:
 def erase_orphans(root: nn.Module, nodes: Iterable[fx.Node], also: Iterable[fx.Node] = ()) -> None:
     """Erase those of `nodes` that lost their users, and the size arithmetic behind them.
 
+    The nodes in `also` are known to have no effect.
     `eliminate_dead_code` would also remove a bare `y.relu_()`.
     """
     pending, doomed, erased = list(nodes), set(also), set()

@@ -1,139 +1,158 @@
-"""Replacing this package's layers in a graph with torch's own modules and ops."""
+"""Replacing this package's layers in a graph with torch's own modules and ops.
+
+A convolution stays a module, since quantizers and Opacus look for those:
+
+                                                p = pad(x, [w % 2, 2 - w % 2, ...])
+    y = fx_samepad.nn.Conv2d(3, 2, "same")(x)   ->   y = torch.nn.Conv2d(3, 2)(p)
+
+Any other layer that has to pad is replaced by the nodes of its `forward`.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 from torch import fx, nn
 
-from ..copies import is_observed, twin
-from ..core.geometry import Window
+from ..core.plan import Plan
 from ..nn import adjoint, ops
-from ..nn.helpers import Convolve, Pad
-from ..nn.layout import Layout
-from ..nn.plain import become_torch, layer_base, native_plan
+from ..nn.arguments import extended
+from ..nn.hooks import is_observed
+from ..nn.route import Route
 from ..report import REFUSED, Row
-from .dialects import fetch, read_call
-from .emit import Emitter
-from .find import is_pinned
+from .dialects import NAME, WAS, fetch, is_pinned, module_calls, read_call
+from .emit import Emitter, Value
+from .leaves import become_torch, is_layer, layer_base, layout_of, native_plan, own_copy
 
-
-def is_layer(module: nn.Module) -> bool:
-    return type(module) in (Convolve, Pad) or layer_base(module) is not None
+_HOOKED = "a hook on it would see a padded input, so it stays an fx_samepad.nn layer"
 
 
 def lower_layers(gm: fx.GraphModule) -> list[Row]:
     """Returns a refusal for each layer that has to stay."""
-    calls: dict[Any, list[fx.Node]] = defaultdict(list)
-    for node in gm.graph.find_nodes(op="call_module"):
-        calls[node.target].append(node)
+    calls = module_calls(gm.graph)
     refusals = []
     for path, nodes in calls.items():
         layer = fetch(gm, path)
         if not is_layer(layer):
             continue
-        base = layer_base(layer)
-        if _pads_outside(layer, nodes) and is_observed(layer):
-            reason = "a hook on it would see a padded input, so it stays an fx_samepad.nn layer"
-            refusals.append(Row(path, type(layer).__name__, "layer", REFUSED, reason=reason))
-        elif _pads_outside(layer, nodes) and (
-            is_pinned(path, calls) or not isinstance(layer, nn.modules.conv._ConvNd)
-        ):
-            _inline(gm, layer, nodes, keep=is_pinned(path, calls))
-        elif base is not None:
-            gm.set_submodule(path, plain := twin(layer))
-            (_lower_transposed if hasattr(layer, "_plans") else _lower)(layer, plain, base, nodes)
+        base, pinned = layer_base(layer), is_pinned(path, calls)
+        is_conv = isinstance(layer, nn.modules.conv._ConvNd)
+        needs_nodes = _needs_nodes(layer, nodes)
+        if needs_nodes and is_observed(layer):
+            refusals.append(Row(path, type(layer).__name__, "layer", REFUSED, reason=_HOOKED))
+        elif base is None or (needs_nodes and (pinned or not is_conv)):
+            _inline(gm, layer, nodes)
+            if not pinned and not layer.state_dict():
+                gm.delete_submodule(path)
+        else:
+            gm.set_submodule(path, own_copy(layer))
+            lower = _lower_transposed if _is_transposed(layer) else _lower
+            lower(fetch(gm, path), base, nodes)
     return refusals
 
 
-def _pads_outside(layer: Any, nodes: list[fx.Node]) -> bool:
-    if hasattr(layer, "_plans"):
-        return _is_resized(layer, nodes) or any(layer._plans[2] + layer._plans[3])
-    layout = layer._layout
-    if not isinstance(layout, Layout):
-        return False
-    needs_pad = not native_plan(layer, layout.task).outer.is_empty
-    return needs_pad or layout.guard is not None or layer_base(layer) is None
+def _is_transposed(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.modules.conv._ConvTransposeNd)
 
 
-def _lower(layer: Any, plain: Any, base: type[nn.Module], nodes: list[fx.Node]) -> None:
-    layout = layer._layout
-    if not isinstance(layout, Layout):
-        become_torch(plain, base, layer.padding)
-    elif not _pads_outside(layer, nodes):
-        become_torch(plain, base, native_plan(layer, layout.task).inner)
+def _route(layer: nn.Module) -> Route:
+    return vars(layer)["_route"]
+
+
+def _needs_nodes(layer: nn.Module, nodes: list[fx.Node]) -> bool:
+    """Whether torch's class cannot do all that the layer does."""
+    if _is_transposed(layer):
+        return _is_resized(layer, nodes) or bool(_route(layer).crop)
+    return layer_base(layer) is None or (
+        layout_of(layer) is not None and _whole_plan(layer) is None
+    )
+
+
+def _whole_plan(layer: nn.Module) -> Plan | None:
+    """The plan under which torch's class holds all of a layer's padding, if there is one."""
+    layout = layout_of(layer)
+    assert layout is not None
+    planned = native_plan(layer, layout.task)
+    return planned if planned.outer.is_empty and layout.guard is None else None
+
+
+def _lower(layer: nn.Module, base: type[nn.Module], nodes: list[fx.Node]) -> None:
+    route = _route(layer)
+    if layout_of(layer) is None:
+        become_torch(layer, base, {"padding": layer.padding})
+    elif planned := _whole_plan(layer):
+        become_torch(layer, base, {"padding": planned.inner})
     else:
-        become_torch(plain, base, layout.portable.inner)
-        plain.padding_mode = "zeros"
+        become_torch(layer, base, {"padding": route.padding, "padding_mode": "zeros"})
         for node in nodes:
             emitter = Emitter(node, node)
             with emitter.before(node):
-                x: Any = ops.padded(*layout.enter(emitter.proxy(node.all_input_nodes[0])))
-            node.args, node.kwargs = (x.node,), {}
-            node.meta.setdefault("samepad_was", "layer")
+                padded: Value = ops.padded(emitter.proxy(node.all_input_nodes[0]), route)
+            node.args, node.kwargs = (padded.node,), {}
+            node.meta.setdefault(WAS, "layer")
 
 
-def _is_resized(layer: Any, nodes: list[fx.Node]) -> bool:
-    return not layer._native and any(_output_size(node) is not None for node in nodes)
+def _is_resized(layer: nn.Module, nodes: list[fx.Node]) -> bool:
+    """Whether a call asks for an output size under a padding that torch's class does not take."""
+    return bool(_route(layer).pads) and any(_output_size(node) is not None for node in nodes)
 
 
 def _output_size(node: fx.Node) -> Any:
     return node.args[1] if len(node.args) > 1 else node.kwargs.get("output_size")
 
 
-def _lower_transposed(layer: Any, plain: Any, base: type[nn.Module], nodes: list[fx.Node]) -> None:
-    padding, output_padding, fronts, backs = layer._plans
-    windows, stride = list(map(Window, *layer._windows)), layer._windows[1]
-    resized = _is_resized(layer, nodes)
-    if resized:
-        padding, output_padding = [0] * len(stride), [step - 1 for step in stride]
-    become_torch(plain, base, tuple(padding))
-    plain.output_padding = tuple(output_padding)
+def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.Node]) -> None:
+    route, resized = _route(layer), _is_resized(layer, nodes)
+    rank = len(route.stride)
+    padding = extended(layer.padding, rank)
+    settings = {"padding": route.padding, "output_padding": route.output_padding}
+    if resized:  # the longest output, which each call then cuts to its size
+        slack = tuple(step - 1 for step in route.stride)
+        settings = {"padding": (0,) * rank, "output_padding": slack}
+    become_torch(layer, base, settings)
+
+    geometry = tuple(route.kernel), tuple(route.stride), tuple(route.dilation)
     for node in nodes:
         emitter, users = Emitter(node, node), list(node.users)
         x = node.args[0] if node.args else node.kwargs["input"]
         with emitter.before(node.next):
-            y: Any = emitter.proxy(node)
-            if resized:
+            y: Value = emitter.proxy(node)
+            if resized and padding:
                 sizes = fx.map_arg(_output_size(node), emitter.proxy)
                 if sizes is None:
-                    sizes = adjoint.default_sizes(emitter.proxy(x), windows, layer._pads)  # type: ignore[arg-type]
-                sizes = adjoint.spatial_part(sizes, len(stride))
-                amounts = adjoint.forward_amounts(windows, layer._pads, sizes)
-                y = adjoint.fitted(y, stride, sizes, amounts)
+                    sizes = adjoint.default_sizes(emitter.proxy(x), geometry, padding)
+                sizes = adjoint.spatial_part(sizes, rank)
+                amounts = adjoint.forward_amounts(geometry, padding, sizes)
+                y = adjoint.fitted(y, route.stride, sizes, amounts)
                 node.args, node.kwargs = (x,), {}
             else:
-                y = adjoint.trimmed(y, fronts, backs)
+                y = adjoint.trimmed(y, route)
         for user in users:
             user.replace_input_with(node, y.node)
 
 
-class _Parameters:
+class _WithWeightNodes:
     """A layer whose weight and bias are nodes, to run its `forward` on."""
 
     def __init__(self, layer: nn.Module, emitter: Emitter, node: fx.Node) -> None:
         self._layer, self._emitter, self._node = layer, emitter, node
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("weight", "bias") and self._layer._parameters.get(name, name) is not None:
             return self._emitter.proxy(self._node.graph.get_attr(f"{self._node.target}.{name}"))
         return getattr(self._layer, name)
 
 
-def _inline(gm: fx.GraphModule, layer: nn.Module, nodes: list[fx.Node], keep: bool) -> None:
-    path = str(nodes[0].target)
+def _inline(gm: fx.GraphModule, layer: nn.Module, nodes: list[fx.Node]) -> None:
     for node in nodes:
-        emitter, last = Emitter(node, node), node.prev
-        with emitter.before(node):
+        emitter = Emitter(node, node)
+        with emitter.before(node) as added:
             args, kwargs = fx.map_arg((node.args, node.kwargs), emitter.proxy)
-            result = type(layer).forward(_Parameters(layer, emitter, node), *args, **kwargs)
+            result = type(layer).forward(_WithWeightNodes(layer, emitter, node), *args, **kwargs)
             if isinstance(result, tuple):
                 result = emitter.call(tuple, list(result))
-        while (last := last.next) is not node:
-            if read_call(gm, last):
-                last.meta.update(samepad_name=path, samepad_was="layer")
+        for new in added:
+            if read_call(gm, new):
+                new.meta.update({NAME: node.target, WAS: "layer"})
         node.replace_all_uses_with(result.node)
         gm.graph.erase_node(node)
-    if not keep and not layer.state_dict():
-        gm.delete_submodule(path)

@@ -1,115 +1,152 @@
-"""The pass on one graph: plan every site, then change the graph."""
+"""The one place that applies planned steps to a graph.
+
+An op takes in what its own padding can hold, and the rest is respelled in front of it:
+
+    p = pad(x, [2, 3, 2, 3])                p = pad(x, [0, 1, 0, 1])
+    y = conv2d(p, w, padding=0)      ->     y = conv2d(p, w, padding=2)
+
+With `uneven="crop"` it pads too far instead, and drops the windows that it gained:
+
+    p = pad(x, [1, 2, 1, 2])                z = conv2d(x, w, padding=2)
+    y = conv2d(p, w, padding=0)      ->     y = z[..., 1:, 1:].clone()
+
+A transposed convolution takes in the crop behind it:
+
+    z = conv_transpose2d(x, w, padding=0)
+    y = z[..., 1:-1, 1:-1]           ->     y = conv_transpose2d(x, w, padding=1)
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from torch import fx
+from torch import fx, nn
 
-from ..report import EVERY_SIZE, UNDER_GUARDS, Row
-from .dialects import fetch, set_input, site_name
-from .emit import emitter_at, erase_orphans, redirect
-from .find import find, is_pinned
-from .settings import apply_settings
-from .steps import Example, PadStep, Step, is_settled, plan_loose, plan_site
-from .transposed import Fold
+from ..report import Row
+from .dialects import fetch, is_pinned, module_calls, set_input, write_call
+from .emit import emitter_at, erase_orphans, make_functional, redirect
+from .find import find
+from .leaves import Settings, configure, own_copy
+from .site import Findings
+from .steps import Context, Step, plan_step
 
-# It may emit a site in its own way, and then returns True.
+# A consumer's own way to write a site. It returns False to leave that one to the usual way.
 Claim = Callable[[Step], bool]
 
-_MOST_ROUNDS = 4
+_MOST_ROUNDS = 5
 
 
 def rewrite(
     gm: fx.GraphModule,
-    uneven: str,
+    context: Context,
     *,
-    guarded: bool = False,
-    example: Example | None = None,
     claim: Claim | None = None,
     refresh: Callable[[], None] | None = None,
 ) -> list[Row]:
-    """Change `gm`'s graph in place. `refresh` records the sizes of new nodes in a guarded graph."""
-    rows, again = _rewrite_once(gm, uneven, guarded, example, claim)
-    # Another round needs the sizes of the new nodes, which an example does not have.
-    for _ in range(0 if example or claim or (guarded and not refresh) else _MOST_ROUNDS):
-        if again and refresh:
+    """Find, plan and apply, in place. `refresh` records the sizes of new nodes."""
+    # An edit may free a pad of the user that held it back. Another round needs the sizes of the
+    # new nodes, which an example does not have.
+    repeatable = not (context.examples or claim or (context.recorded and not refresh))
+    called = set(module_calls(gm.graph))
+    rows: list[Row] = []
+    for round_number in range(_MOST_ROUNDS if repeatable else 1):
+        if round_number and refresh:
             refresh()
-        again = again and _rewrite_once(gm, uneven, guarded, None, None)[1]
+        found = find(gm, gm.graph, recorded=context.recorded)
+        steps = [plan_step(site, found.shapes, context) for site in found.sites]
+        if round_number == 0:
+            rows = _rows(gm.graph, found, steps)
+        needed = [step for step in steps if not step.settled or (claim and step.site.call)]
+        may_free_more = _may_free_more(found)
+        apply(gm, gm.graph, needed, claim)
+        if not (needed and may_free_more):
+            break
+    _drop_unused_modules(gm, called)
     return rows
 
 
-def _rewrite_once(
-    gm: fx.GraphModule, uneven: str, guarded: bool, example: Example | None, claim: Claim | None
-) -> tuple[list[Row], bool]:
-    """Also says whether an edit may have freed a pad or a crop of the user that held it back."""
-    found = find(gm, gm.graph, guarded=guarded)
-    steps = {s.call.node: plan_site(s, found, uneven, guarded, example) for s in found.sites}
-    pads = {loose.pad.node: plan_loose(loose, example) for loose in found.loose}
-    holds_for = UNDER_GUARDS if guarded else EVERY_SIZE
-    rows = found.refusals | {node: step.row for node, step in steps.items()}
-    rows |= {f.call.node: f.row(site_name(f.call.node), holds_for) for f in found.folds}
-    rows |= {node: pad.row for node, pad in pads.items() if pad.loose.reason or pad.respells}
-    report = [rows[node] for node in gm.graph.nodes if node in rows]
-
-    edits: dict[fx.Node, Step | PadStep | Fold] = {fold.crops[-1]: fold for fold in found.folds}
-    edits.update((node, pad) for node, pad in pads.items() if pad.respells)
-    edits.update((n, step) for n, step in steps.items() if claim or not is_settled(step, found))
-    shares_pads = any(len(pad.node.users) > 1 for site in found.sites for pad in site.pads)
-    _edit(gm, edits, claim)
-    return report, bool(edits and (found.loose or found.folds or found.refusals or shares_pads))
-
-
-def _edit(
-    gm: fx.GraphModule, edits: dict[fx.Node, Step | PadStep | Fold], claim: Claim | None
-) -> None:
-    called = {node.target for node in gm.graph.find_nodes(op="call_module")}
-    settings, orphans = {}, []
+def apply(root: nn.Module, graph: fx.Graph, steps: Sequence[Step], claim: Claim | None) -> None:
+    """Carry the steps out. A step that is claimed changes no module of `root`."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    settings: dict[fx.Node, Settings] = {}
+    orphans: list[fx.Node] = []
     crops: list[fx.Node] = []
     # Last first: an earlier change then redirects the nodes that a later one has added.
-    for node in reversed([node for node in gm.graph.nodes if node in edits]):
-        edit = edits[node]
-        if isinstance(edit, Fold):
-            redirect(node, edit.call.node)
-            settings[edit.call.node] = edit.settings
-            crops += edit.crops
-        elif isinstance(edit, PadStep):
-            emitter = emitter_at(node, edit.loose.pad.input, node)
-            redirect(node, emitter.padded(edit.table, edit.guard))
-            orphans.append(node)
-        else:
-            orphans += node.all_input_nodes
-            if not (claim and claim(edit)):
-                _emit(edit)
-                settings[node] = edit.site.settings(edit.plan)
-    apply_settings(gm, settings)
-    erase_orphans(gm, orphans + crops, also=crops)
-    _drop_unused_modules(gm, called)
+    for step in sorted(steps, key=lambda step: -position[step.site.node]):
+        site = step.site
+        orphans += site.node.all_input_nodes if site.call else [site.node]
+        crops += site.crops
+        if claim and claim(step):
+            continue
+        _emit(step)
+        if site.call:
+            settings[site.node] = site.settings(step.plan)
+    _apply_settings(root, graph, settings)
+    erase_orphans(root, orphans + crops, also=crops)
 
 
 def _emit(step: Step) -> None:
-    site, node = step.site, step.site.call.node
-    emitter = emitter_at(node, site.source, site.pads[0].node if site.pads else None)
+    site = step.site
+    if site.crops:
+        redirect(site.crops[-1], site.node)
+        return
+    emitter = emitter_at(site)
     padded = emitter.padded(step.plan.outer, step.guard)
-    set_input(node, padded)
+    if site.call is None:
+        redirect(site.node, padded)
+        return
+    set_input(site.node, padded)
     if step.plan.crops:
         emitter.crop_output(step.plan.crops, site.task.windows)
 
 
-def _drop_unused_modules(gm: fx.GraphModule, called: set[Any]) -> None:
+def _apply_settings(root: nn.Module, graph: fx.Graph, settings: dict[fx.Node, Settings]) -> None:
+    """One module has one padding. A call that needs another becomes a functional one."""
+    for node in settings:
+        if node.op == "call_function":
+            write_call(node, settings[node])
+    calls = module_calls(graph)
+    for path, nodes in calls.items():
+        changed = [node for node in nodes if node in settings]
+        if changed == nodes and not is_pinned(path, calls):
+            root.set_submodule(path, own_copy(fetch(root, path)))
+            configure(fetch(root, path), settings[nodes[0]])
+        for node in changed:
+            state = vars(fetch(root, path))
+            if any(state.get(name) != value for name, value in settings[node].items()):
+                make_functional(root, node, settings[node])
+
+
+def _rows(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> list[Row]:
+    rows = dict(found.refusals)
+    for step in steps:
+        # A pad that is well spelled and feeds no op is none of this pass's business.
+        if step.site.call or step.site.reason or not step.settled:
+            rows[step.site.node] = step.row
+    return [rows[node] for node in graph.nodes if node in rows]
+
+
+def _may_free_more(found: Findings) -> bool:
+    for site in found.sites:
+        shares_a_pad = any(len(pad.node.users) > 1 for pad in site.pads)
+        if site.call is None or site.crops or shares_a_pad:
+            return True
+    return bool(found.refusals)
+
+
+def _drop_unused_modules(gm: fx.GraphModule, called_before: set[str]) -> None:
     """Remove the pad modules whose calls were erased. They hold no state."""
-    left = {node.target for node in gm.graph.nodes if node.op == "call_module"}
-    for path in called - left:
-        module = fetch(gm, path)
-        if not is_pinned(path, left) and not module.state_dict():
+    called = module_calls(gm.graph)
+    for path in called_before - called.keys():
+        if not is_pinned(path, called) and not fetch(gm, path).state_dict():
             gm.delete_submodule(path)
 
 
 def graphs_in(gm: fx.GraphModule) -> list[fx.GraphModule]:
     """A graph and those that it hands to `cond`, `no_grad`, autocast and the like."""
-    values = [fetch(gm, node.target) for node in gm.graph.find_nodes(op="get_attr")]
-    nested = [
-        part for value in values if isinstance(value, fx.GraphModule) for part in graphs_in(value)
-    ]
-    return list(dict.fromkeys([gm, *nested]))
+    graphs = [gm]
+    for node in gm.graph.find_nodes(op="get_attr"):
+        value = fetch(gm, node.target)
+        if isinstance(value, fx.GraphModule):
+            graphs += graphs_in(value)
+    return list(dict.fromkeys(graphs))

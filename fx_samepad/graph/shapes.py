@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.nn.utils import parametrize
 
-from ..copies import is_observed, sandbox
-from .dialects import fetch, is_aten, op_name, read_call, read_pad
+from ..nn.hooks import is_observed
+from .dialects import LEAST_RANK, fetch, is_aten, op_name, read_call, read_pad
 from .effects import is_library_call
+from .leaves import family
 
 _SAME_SHAPE = frozenset(
     "contiguous clone detach to float half double bfloat16 type_as neg abs relu relu6 leaky_relu "
@@ -71,10 +74,8 @@ class Shapes:
         name, first = op_name(node).rstrip("_"), next(iter(node.args), None)
         if node.op == "call_module":
             module = fetch(self.root, node.target)
-            home, _, group = type(module).forward.__module__.rpartition(".")
-            keeps = home == "torch.nn.modules" and group in _SAME_SHAPE_LAYERS
+            keeps = family(module) in _SAME_SHAPE_LAYERS and not is_observed(module)
             keeps = keeps and not isinstance(module, nn.GLU | nn.MultiheadAttention)
-            keeps = keeps and not is_observed(module)
         elif not is_library_call(node):
             keeps = False
         elif name in ("view_as", "reshape_as") and len(node.args) == 2:
@@ -91,9 +92,11 @@ class Shapes:
         sizes = spelled_shape(tensor)
         if sizes is None or -1 in sizes:
             value = self.fixed_value(tensor)
-            sizes = tuple(value.shape) if isinstance(value, torch.Tensor) else sizes
-        size = sizes[dim] if sizes and -len(sizes) <= dim < len(sizes) else None
-        return size if isinstance(size, int) and size >= 0 else None
+            if isinstance(value, torch.Tensor):
+                sizes = tuple(value.shape)
+        if not sizes or not -len(sizes) <= dim < len(sizes):
+            return None
+        return sizes[dim] if isinstance(sizes[dim], int) and sizes[dim] >= 0 else None
 
     def fixed_value(self, node: fx.Node) -> Any:
         """A meta tensor like the value of a node that no input feeds; otherwise None."""
@@ -108,13 +111,15 @@ class Shapes:
     def _evaluate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
             path, _, name = str(node.target).rpartition(".")
-            owner = fetch(self.root, path) if path else self.root
-            with torch.device("cpu"):
-                # Reading a parametrized tensor runs code, and spectral_norm's updates buffers.
-                computed = parametrize.is_parametrized(owner, name)
-                value = getattr(sandbox(owner) if computed else owner, name)
+            owner: Any = fetch(self.root, path) if path else self.root
+            if parametrize.is_parametrized(owner, name):
+                # Reading such a tensor runs code, and spectral_norm's updates its buffers.
+                return copy.deepcopy(owner.parametrizations[name]).to("meta")()
+            value = getattr(owner, name)
             return torch.empty(value.shape, dtype=value.dtype)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._known_value)
+        if "device" in kwargs:  # a real device would draw real random numbers
+            kwargs = {**kwargs, "device": "meta"}
         if node.op == "call_method":
             return getattr(args[0], str(node.target))(*args[1:], **kwargs)
         return node.target(*args, **kwargs)  # type: ignore[operator]
@@ -132,8 +137,12 @@ class Shapes:
         if node.op == "get_attr" or (is_call and self._input_free.issuperset(node.all_input_nodes)):
             self._input_free.add(node)
         call, pad = read_call(self.root, node), read_pad(self.root, node)
-        kin = call.input if call else pad.input if pad else self.same_shape_as(node)
-        if is_call and name in ("transpose", "permute") and node.all_input_nodes:
+        if call and call.is_observed:  # a hook may give it, or make of its result, anything
+            call = None
+        kin = self.same_shape_as(node)
+        if window_or_pad := call or pad:
+            kin = window_or_pad.input
+        elif is_call and name in ("transpose", "permute") and node.all_input_nodes:
             kin = node.all_input_nodes[0]
         self._family[node] = self._family[kin] if kin else node
         if call:
@@ -150,10 +159,10 @@ class Shapes:
         value = node.meta.get("val")
         if is_aten(node.target) and isinstance(value, torch.Tensor):
             self.narrow_ranks(node, value.dim(), value.dim())  # ATen graphs have fixed ranks
-        if "samepad_least_rank" in node.meta:
-            self.narrow_ranks(node, node.meta["samepad_least_rank"])
+        if LEAST_RANK in node.meta:
+            self.narrow_ranks(node, node.meta[LEAST_RANK])
 
-    def _needs_axes(self, tensor: fx.Node, dims: Any) -> None:
+    def _needs_axes(self, tensor: fx.Node, dims: Iterable[object]) -> None:
         for dim in dims:
             if isinstance(dim, int):
                 self.narrow_ranks(tensor, dim + 1 if dim >= 0 else -dim)
@@ -175,7 +184,7 @@ def _listed(node: fx.Node) -> tuple[Any, ...] | None:
     return values or None
 
 
-def shape_read(node: Any) -> tuple[fx.Node, slice] | None:
+def shape_read(node: object) -> tuple[fx.Node, slice] | None:
     """The tensor and the slice, if `node` is `x.shape`, `x.size()` or a slice of one."""
     if not isinstance(node, fx.Node):
         return None

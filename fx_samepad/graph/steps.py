@@ -1,85 +1,103 @@
-"""What is to happen at each finding. Nothing here changes the graph."""
+"""What is to happen at each site. Nothing here changes the graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import fx
 
 from ..core.cost import Workload, choose
 from ..core.expr import Var
-from ..core.geometry import PadTable, own_sizes
-from ..core.guard import Guard, specialize
-from ..core.plan import Plan, bare_pad, plan
+from ..core.geometry import own_sizes
+from ..core.guard import Guard, Residue, specialize
+from ..core.plan import Plan, Task, plan
 from ..core.spell import spell_pads
 from ..report import EVERY_SIZE, UNDER_GUARDS, Row, describe_residues, guard_for, pad_row, site_row
+from .arithmetic import Sizes
 from .dialects import Call, site_name
-from .find import Findings, LoosePad, Site
-from .guarded import RecordedSizes
-from .sizes import Sizes
+from .recorded import RecordedSizes
+from .shapes import Shapes
+from .site import Site
 
-# The shape that the declared example gives a node.
+# The shape that one run on the declared inputs gave a node.
 Example = Callable[[fx.Node], tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Step:
-    site: Site
-    plan: Plan
-    guard: Guard | None
-    row: Row
+class Context:
+    """What the planner is told about a graph."""
+
+    uneven: str = "pad"
+    recorded: bool = False  # the sizes recorded on its nodes hold for every input
+    examples: Sequence[Example] = ()  # one for each time that `specialize_for` ran it
+    name: Callable[[fx.Node], str] = site_name
 
 
 @dataclass(frozen=True)
-class PadStep:
-    loose: LoosePad
-    table: PadTable
+class Step:
+    """`task` is the site's, as specialized. A `settled` site already reads as it is planned."""
+
+    site: Site
+    task: Task
+    plan: Plan
     guard: Guard | None
     row: Row
-
-    @property
-    def respells(self) -> bool:
-        return self.loose.awkward or self.guard is not None
+    settled: bool = False
 
 
-def plan_site(
-    site: Site, found: Findings, uneven: str, guarded: bool, example: Example | None
-) -> Step:
-    name, task, call = site_name(site.call.node), site.task, site.call
-    sizes = RecordedSizes(found.shapes) if guarded else Sizes(found.shapes)
-    own = {var: sizes.of(site.source, int(var.dim)) for var in own_sizes(call.rank)}
-    known = {var: size for var, size in own.items() if guarded and isinstance(size, int)}
+def plan_step(site: Site, shapes: Shapes, context: Context) -> Step:
+    if site.call is None:
+        return _plan_pad(site, context)
+    if site.crops:
+        chosen = plan(site.task)
+        holds_for = UNDER_GUARDS if context.recorded else EVERY_SIZE
+        row = site_row(context.name(site.node), site.was, site.task, chosen, holds_for)
+        return Step(site, site.task, chosen, None, row)
+    return _plan_op(site, site.call, shapes, context)
+
+
+def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
+    name = context.name(site.node)
+    sizes = RecordedSizes(shapes) if context.recorded else Sizes(shapes)
+    known = _fixed_sizes(site, sizes) if context.recorded else {}
     lengths = tuple(known.values()) if len(known) == call.rank else None
-    guard, holds_for = None, UNDER_GUARDS if guarded and site.pads else EVERY_SIZE
-    if example is not None:
-        task, residues = specialize(task, _measurer(example, site.source))
-        lengths = example(site.source)[-call.rank :]
-        if residues:
-            guard, holds_for = guard_for(name, residues), describe_residues(residues)
-            # Only a residue of the whole stride pins the number of windows.
-            strides = {var: w.stride for var, w in zip(own, task.windows, strict=True)}
-            known |= {v: r for v, p, r in residues if v in strides and p % strides[v] == 0}
-    croppable = site.kernel_known and not call.arguments.get("return_indices")
-    workload = _workload(call, sizes, lengths)
+    if context.examples:
+        lengths = context.examples[0](site.source)[-call.rank :]
+
+    task, residues = _specialized(site, context.examples)
+    guard = guard_for(name, residues) if residues else None
+    holds_for = UNDER_GUARDS if context.recorded and site.pads else EVERY_SIZE
+    if residues:
+        holds_for = describe_residues(residues)
+        known |= _window_counts_pinned_by(residues, task)
+
+    croppable = site.kernel_known and not (site.needs_copy or call.arguments.get("return_indices"))
+    uneven = context.uneven if croppable else "pad"
     ceil_mode = bool(call.arguments.get("ceil_mode"))
-    chosen = choose(task, uneven if croppable else "pad", workload, known, ceil_mode=ceil_mode)
+    chosen = choose(task, uneven, _workload(call, sizes, lengths), known, ceil_mode=ceil_mode)
     row = site_row(name, site.was, task, chosen, holds_for)
     if not site.kernel_known:
         row = replace(row, kernel=None, stride=None, dilation=None)
-    return Step(site, chosen, guard, row)
+    settled = guard is None and _reads_as(site, call, chosen, shapes)
+    return Step(site, task, chosen, guard, row, settled)
 
 
-def plan_loose(loose: LoosePad, example: Example | None) -> PadStep:
-    name, table, guard = site_name(loose.pad.node), loose.table, None
-    details = {"reason": loose.reason or "no convolution or pool follows it directly"}
-    if example is not None and not table.is_constant and (loose.reason or loose.awkward):
-        task, residues = specialize(bare_pad(table), _measurer(example, loose.pad.input))
-        table, guard = plan(task).outer, guard_for(name, residues)
-        details["holds_for"] = describe_residues(residues)
-    was = "computed pad" if loose.awkward or not loose.table.is_constant else "pad"
-    return PadStep(loose, table, guard, pad_row(name, was, table, **details))
+def _plan_pad(site: Site, context: Context) -> Step:
+    name = context.name(site.node)
+    task, residues = _specialized(site, context.examples if site.reason or site.awkward else ())
+    reason = site.reason or "no convolution or pool follows it directly"
+    row = pad_row(name, site.was, task.table, reason)
+    if not residues:
+        return Step(site, task, Plan((), task.table), None, row, settled=not site.awkward)
+    row = replace(row, holds_for=describe_residues(residues))
+    return Step(site, task, Plan((), task.table), guard_for(name, residues), row)
+
+
+def _specialized(site: Site, examples: Sequence[Example]) -> tuple[Task, tuple[Residue, ...]]:
+    """A site that meets two residues keeps its table."""
+    results = {specialize(site.task, _measurer(example, site.source)) for example in examples}
+    return results.pop() if len(results) == 1 else (site.task, ())
 
 
 def _measurer(example: Example, source: fx.Node) -> Callable[[Var], int]:
@@ -90,24 +108,46 @@ def _measurer(example: Example, source: fx.Node) -> Callable[[Var], int]:
     return size
 
 
+def _fixed_sizes(site: Site, sizes: Sizes) -> dict[Var, int]:
+    known = {}
+    for var in own_sizes(len(site.task.windows)):
+        size = sizes.of(site.source, int(var.dim))
+        if isinstance(size, int):
+            known[var] = size
+    return known
+
+
+def _window_counts_pinned_by(residues: Sequence[Residue], task: Task) -> dict[Var, int]:
+    """Only a residue of the whole stride says where the last window ends."""
+    pinned = {}
+    for own, window in zip(own_sizes(len(task.windows)), task.windows, strict=True):
+        for size, period, remainder in residues:
+            if size == own and period % window.stride == 0:
+                pinned[own] = remainder
+    return pinned
+
+
 def _workload(call: Call, sizes: Sizes, lengths: tuple[int, ...] | None) -> Workload:
-    weight, groups = call.arguments.get("weight"), call.arguments.get("groups")
-    outputs: Any = getattr(call.module, "out_channels", None)
-    per_group: Any = outputs and vars(call.module)["in_channels"] // groups
-    if weight is not None:
-        outputs, per_group = (sizes.of(weight, dim - call.rank) for dim in (-2, -1))
+    if call.kind != "conv":
+        return Workload(sizes=lengths)
+    groups = call.arguments["groups"]
+    if call.module is not None:
+        outputs = vars(call.module)["out_channels"]
+        per_group = vars(call.module)["in_channels"] // groups
+    else:
+        outputs = sizes.of(call.arguments["weight"], -2 - call.rank)
+        per_group = sizes.of(call.arguments["weight"], -1 - call.rank)
     if all(isinstance(count, int) for count in (outputs, per_group, groups)):
         return Workload(per_group * groups, outputs, per_group, lengths)
     return Workload(sizes=lengths)
 
 
-def is_settled(step: Step, found: Findings) -> bool:
-    """Whether the site already reads as it would be written."""
-    site, chosen = step.site, step.plan
-    if step.guard or chosen.crops or chosen.outer.is_empty or len(site.pads) != 1:
+def _reads_as(site: Site, call: Call, chosen: Plan, shapes: Shapes) -> bool:
+    """Whether the site is already written as the plan would be."""
+    if chosen.crops or chosen.outer.is_empty or len(site.pads) != 1:
         return False
-    if site.call.per_axis("padding") != chosen.inner or site.call.arguments.get("ceil_mode"):
+    if call.per_axis("padding") != chosen.inner or call.arguments.get("ceil_mode"):
         return False
-    sizes = Sizes(found.shapes, site.source)
-    spelled = spell_pads(chosen.outer.axes, lambda var: var)
-    return [sizes.value(side) for side in site.pads[0].amounts] == spelled
+    sizes = Sizes(shapes, site.source)
+    written = [sizes.value(side) for side in site.pads[0].amounts]
+    return written == spell_pads(chosen.outer.axes, lambda var: var)

@@ -1,80 +1,103 @@
 """A transposed convolution as the adjoint of the forward one with the same padding.
 
-TorchScript compiles `planned` and `resized`.
+TorchScript compiles the functions that the layers' `forward` calls.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.geometry import Window, table_for
+from ..core.expr import Size
+from ..core.geometry import UPSAMPLING, PadTable, Window, table_for
+from ..core.plan import Task, plan
 from ..core.spell import spell_convention
-from ..core.transposed import UPSAMPLING, full_length, plan_transposed
-from . import ops
-from .arguments import Extended
+from .arguments import Extended, Geometry
 from .layout import constant_result, is_eager
+from .route import Numbers, Route, encode, encode_pads, sides_at
 
 
 @constant_result
-def plans_for(geometry: tuple[tuple[int, ...], ...], padding: Extended) -> tuple[Any, ...]:
-    """Padding, output padding, front crop and back crop, each by axis, for the default size."""
+def route_of(geometry: Geometry, padding: Extended) -> Route:
+    """The route to the default size. Its `pads` are the forward layer's, for any other size."""
     windows = tuple(map(Window, *geometry))
-    plans = []
-    for window, axis in zip(windows, table_for(padding, windows).axes, strict=True):
+    forward = table_for(padding, windows)
+    dropped = []
+    for window, axis in zip(windows, forward.axes, strict=True):
         left, right = axis.values[0]  # the default size is a multiple of the stride
         if padding in UPSAMPLING:
             right = window.extent - window.stride - left
-        plans.append(plan_transposed(window, (left, right)))
-    return tuple(zip(*plans, strict=True))
+        dropped.append((left, right))
+    task = Task("conv_transpose", windows, PadTable.of_pairs(dropped))
+    return encode(windows, plan(task))._replace(pads=encode_pads(forward.axes))
 
 
-def planned(
+def conv_transpose(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: list[int],
+    stride: Numbers,
+    padding: Numbers,
+    extra: Numbers,
     groups: int,
-    dilation: list[int],
-    plans: list[list[int]],
+    dilation: Numbers,
 ) -> Tensor:
-    y = ops.conv_transpose(x, weight, bias, stride, plans[0], plans[1], groups, dilation)
-    return trimmed(y, plans[2], plans[3])
+    if len(stride) == 1:
+        return F.conv_transpose1d(x, weight, bias, stride, padding, extra, groups, dilation)
+    if len(stride) == 2:
+        return F.conv_transpose2d(x, weight, bias, stride, padding, extra, groups, dilation)
+    return F.conv_transpose3d(x, weight, bias, stride, padding, extra, groups, dilation)
 
 
-def trimmed(y: Tensor, fronts: list[int], backs: list[int]) -> Tensor:
-    cropped = False
-    for axis in range(-len(fronts), 0):
-        front, back = fronts[axis], backs[axis]
+def planned(x: Tensor, route: Route, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+    """The output at its default size."""
+    padding, extra = route.padding, route.output_padding
+    y = conv_transpose(x, weight, bias, route.stride, padding, extra, groups, route.dilation)
+    return trimmed(y, route)
+
+
+def trimmed(y: Tensor, route: Route) -> Tensor:
+    """`y` less the route's crop. Inductor has miscompiled a negative pad, so this slices."""
+    for axis in range(-(len(route.crop) // 2), 0):
+        front, back = -route.crop[-2 * axis - 2], -route.crop[-2 * axis - 1]
         if front + back > 0:
-            y, cropped = y.narrow(axis, front, y.size(axis) - front - back), True
-    return y.clone() if cropped else y
+            y = y.narrow(axis, front, y.size(axis) - front - back)
+    return y.clone() if len(route.crop) > 0 else y
 
 
 def resized(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: list[int],
+    stride: Numbers,
     groups: int,
-    dilation: list[int],
+    dilation: Numbers,
     sizes: list[int],
     amounts: list[int],
 ) -> Tensor:
-    slack = [step - 1 for step in stride]
-    y = ops.conv_transpose(x, weight, bias, stride, [0 for _ in stride], slack, groups, dilation)
+    """The output at `sizes`, around which the forward layer would pad by `amounts`."""
+    uncut, slack = [0 for _ in stride], [step - 1 for step in stride]
+    y = conv_transpose(x, weight, bias, stride, uncut, slack, groups, dilation)  # type: ignore[arg-type]
     return fitted(y, stride, sizes, amounts)
 
 
-def fitted(y: Tensor, stride: list[int], sizes: list[int], amounts: list[int]) -> Tensor:
-    """Cut the longest output to `sizes`. `amounts` is what the forward layer pads around those."""
+def fitted(y: Tensor, stride: Numbers, sizes: list[int], amounts: list[int]) -> Tensor:
+    """Cut the longest output to `sizes`."""
     for axis in range(-len(stride), 0):
         left, right = amounts[-2 * axis - 2], amounts[-2 * axis - 1]
         spare = y.size(axis) - left - right - sizes[axis]
         _require(y, spare // stride[axis] == 0)
         y = y.narrow(axis, left, sizes[axis])
     return y.clone()
+
+
+def amounts_around(sizes: list[int], route: Route) -> list[int]:
+    """What the forward layer of `route_of` pads around an input of `sizes`."""
+    amounts: list[int] = []
+    for axis in route.pads:
+        amounts += sides_at(axis, [sizes[dim] for dim in axis.dims])
+    return amounts
 
 
 def _require(x: Tensor, possible: bool) -> None:
@@ -85,7 +108,7 @@ def _require(x: Tensor, possible: bool) -> None:
     torch._assert(possible, complaint)
 
 
-def spatial_part(output_size: Any, rank: int) -> list[Any]:
+def spatial_part(output_size: Sequence[Size], rank: int) -> list[Size]:
     if isinstance(output_size, (tuple, list)) and not rank <= len(output_size) <= rank + 2:
         raise ValueError(
             f"output_size must hold {rank} spatial size(s) or a whole shape, not {output_size!r}"
@@ -93,21 +116,25 @@ def spatial_part(output_size: Any, rank: int) -> list[Any]:
     return [output_size[axis] for axis in range(-rank, 0)]
 
 
-def forward_amounts(windows: Sequence[Window], padding: Extended, sizes: list[Any]) -> list[Any]:
-    """What the forward layer pads around an input of `sizes`."""
-    pairs: Sequence[Any] = padding
-    if isinstance(padding, str):
-        axes = zip(windows, sizes, strict=True)
-        pairs = [spell_convention(padding, w.extent, w.stride, size) for w, size in axes]
-    return [side for pair in reversed(pairs) for side in pair]
+def forward_amounts(geometry: Geometry, padding: Extended, sizes: list[Size]) -> list[Size]:
+    """What the forward layer pads around an input of `sizes`. The kernel may be symbolic too."""
+    amounts: list[Size] = []
+    for axis, window in enumerate(map(Window, *geometry)):
+        if isinstance(padding, str):
+            sides = spell_convention(padding, window.extent, window.stride, sizes[axis])
+        else:
+            sides = padding[axis]
+        amounts = [*sides, *amounts]
+    return amounts
 
 
-def default_sizes(x: Tensor, windows: Sequence[Window], padding: Extended) -> list[Any]:
+def default_sizes(x: Tensor, geometry: Geometry, padding: Extended) -> list[Size]:
+    windows = list(map(Window, *geometry))
     sizes = []
     for axis, window in enumerate(windows, -len(windows)):
         if padding in UPSAMPLING:
             sizes.append(x.size(axis) * window.stride)
         else:
             dropped = 0 if isinstance(padding, str) else sum(padding[axis])
-            sizes.append(full_length(x.size(axis), window.stride, window.extent) - dropped)
+            sizes.append(window.spread(x.size(axis)) - dropped)
     return sizes

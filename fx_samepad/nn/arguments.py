@@ -10,10 +10,13 @@ from ..core.geometry import CONVENTIONS, Pair
 
 Ints = int | Sequence[int]
 Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
+# A padding that torch's own ops do not take: a convention's name, or a pair for each axis.
 Extended = str | tuple[Pair, ...]
+# The kernel, the stride and the dilation, each by axis.
+Geometry = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
-def per_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
+def per_axis(value: object, rank: int, name: str) -> tuple[Any, ...]:
     """One value for each axis, from torch's int-or-sequence."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, rank):
@@ -21,23 +24,23 @@ def per_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
     return values * (rank // len(values))
 
 
-def positive(value: Any, rank: int, name: str) -> tuple[int, ...]:
+def positive(value: Ints, rank: int, name: str) -> tuple[int, ...]:
     values = tuple(operator.index(number) for number in per_axis(value, rank, name))
     if min(values) < 1:
         raise ValueError(f"{name} must be positive, not {value!r}")
     return values
 
 
-def geometry_of(kernel: Any, stride: Any, dilation: Any, rank: int) -> tuple[tuple[int, ...], ...]:
-    """Kernel, stride and dilation by axis. A pool with no stride steps by its kernel."""
+def geometry_of(kernel: Ints, stride: Ints | None, dilation: Ints, rank: int) -> Geometry:
+    """A pool with no stride steps by its kernel."""
     return (
         positive(kernel, rank, "kernel_size"),
-        positive(kernel if stride in (None, (), []) else stride, rank, "stride"),
+        positive(kernel if stride is None or stride in ((), []) else stride, rank, "stride"),
         positive(dilation, rank, "dilation"),
     )
 
 
-def extended(padding: Any, rank: int) -> Extended | None:
+def extended(padding: object, rank: int) -> Extended | None:
     """A convention's name or per-side pairs; None for the integers that torch takes itself."""
     if isinstance(padding, str):
         if padding.lower() not in CONVENTIONS:
@@ -56,7 +59,7 @@ def extended(padding: Any, rank: int) -> Extended | None:
     return tuple((operator.index(before), operator.index(after)) for before, after in padding)
 
 
-def _is_pair(pair: Any) -> bool:
+def _is_pair(pair: object) -> bool:
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         return False
     return all(hasattr(side, "__index__") and side >= 0 for side in pair)
@@ -69,6 +72,6 @@ def forbid(name: str, given: bool, padding: Extended) -> None:
         )
 
 
-def counts_pad(count_include_pad: bool | None, padding: Any) -> bool:
+def counts_pad(count_include_pad: bool | None, padding: Padding) -> bool:
     """torch counts the pad in an average, and TensorFlow's string padding does not."""
     return not isinstance(padding, str) if count_include_pad is None else count_include_pad

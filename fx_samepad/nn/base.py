@@ -1,77 +1,94 @@
-"""What every padded layer has: a layout that follows its attributes."""
+"""What every padded layer has: a route that follows its attributes."""
 
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ..core.plan import Plan
+from ..core.geometry import Window
+from ..core.plan import Kind, Plan
 from ..options import check_uneven
-from . import script
-from .arguments import Extended, extended, geometry_of, per_axis
-from .layout import Layout, Native
-from .ops import Route
-
-# The `padding` of a converted wrapper whose pads follow no convention.
-CUSTOM = "custom"
+from .arguments import Extended, Geometry, Padding, extended, geometry_of, per_axis
+from .layout import Custom, Layout
+from .route import Route, encode
 
 _GEOMETRY = frozenset(
     {"kernel_size", "stride", "dilation", "padding", "padding_mode", "output_padding"}
     | {"ceil_mode", "count_include_pad", "divisor_override", "uneven"}
 )
+# What format 1 stored beside the attributes that it derived them from.
+_OBSOLETE = ("_script", "_windows", "_plans", "_pads", "_native")
 
 
 class Replanned(nn.Module):
     """torch's layers read their attributes at each call, and users do edit them in place."""
 
+    _route: Route  # TorchScript takes the type from here
+
     def replan(self) -> None:
+        """Derive `_route` from the attributes, or raise if they do not go together."""
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: Any) -> None:
         before: Any = vars(self).get(name)
         super().__setattr__(name, value)
-        if name in _GEOMETRY and "_script" in vars(self):
+        if name in _GEOMETRY and "_route" in vars(self):
             try:
                 self.replan()
             except (TypeError, ValueError):
                 super().__setattr__(name, before)
                 raise
 
+    def __getstate__(self) -> dict[str, object]:
+        state = super().__getstate__()
+        state.pop("_route", None)  # so that its fields are no part of the stored format
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {name: value for name, value in state.items() if name not in _OBSOLETE}
+        if state.get("padding") == "custom":  # format 1 has the bare word
+            state["padding"] = Custom(state["_layout"])
         super().__setstate__(state)
         self.replan()
 
 
 class Padded(Replanned):
-    """A conv or pool. Its `_layout` is `Native` where the padding is an integer."""
+    """A conv or pool. It has no `_layout` where its padding is an integer, as in torch."""
 
+    _route: Route
+    _kind: ClassVar[Kind]
     _rank: ClassVar[int]
 
-    def _layout_of(self, geometry: tuple[tuple[int, ...], ...], padding: Extended) -> Layout:
+    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
         raise NotImplementedError
 
-    def _native_plan(self, padding: tuple[int, ...]) -> Plan:
+    def _integer_plan(self, padding: tuple[int, ...]) -> Plan:
         raise NotImplementedError
+
+    def _own_padding(self, padding: Padding) -> Extended | None:
+        """`padding` in its normal form, unless it is one that torch's class takes."""
+        return padding if isinstance(padding, Custom) else extended(padding, self._rank)
 
     def replan(self) -> None:
         state = vars(self)
-        check_uneven(state["uneven"])
+        uneven, padding = state["uneven"], state["padding"]
+        check_uneven(uneven)
         sizes = state["kernel_size"], state["stride"], state.get("dilation", 1)
         geometry = geometry_of(*sizes, self._rank)
-        if state["padding"] == CUSTOM and isinstance(state.get("_layout"), Layout):
-            self.use(state["_layout"].moved(geometry, state["uneven"]))
-        elif padding := extended(state["padding"], self._rank):
-            self.use(self._layout_of(geometry, padding))
+        if isinstance(padding, Custom):
+            self.use(padding.fitted(self._kind, geometry, uneven))
+        elif chosen := extended(padding, self._rank):
+            self.use(self._layout_of(geometry, chosen))
         else:
-            plan = self._native_plan(per_axis(state["padding"], self._rank, "padding"))
-            self.use(Native(plan))
-        state["_windows"] = geometry
+            plan = self._integer_plan(per_axis(padding, self._rank, "padding"))
+            state.update(_layout=None, _route=encode(list(map(Window, *geometry)), plan))
 
-    def use(self, layout: Layout | Native) -> None:
-        vars(self).update(_layout=layout, _script=script.to_script(layout.portable, layout.guard))
+    def use(self, layout: Layout) -> None:
+        vars(self).update(_layout=layout, _route=layout.portable)
 
-    def _enter(self: Any, x: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Route]:
-        if torch.jit.is_scripting():
-            return script.enter(x, self._script)
-        else:
-            return self._layout.enter(x, weight)
+    def _route_for(self, x: Tensor, weight: Tensor | None = None) -> Route:
+        if not torch.jit.is_scripting():
+            layout = self.__dict__["_layout"]
+            if layout is not None:
+                return layout.route(x, weight)
+        return self._route

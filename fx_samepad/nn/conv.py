@@ -2,17 +2,21 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core.geometry import PadTable
 from ..core.plan import Plan
+from ..core.spell import both_sides
 from . import ops
-from .arguments import Extended, Ints, Padding, extended
+from .arguments import Extended, Geometry, Ints, Padding
 from .base import Padded
 from .layout import Layout, layout_for
 
 
 class _Conv(Padded, nn.modules.conv._ConvNd):
+    _kind = "conv"
+
     def __init__(
         self,
         in_channels: int,
@@ -24,12 +28,12 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         *,
         uneven: str = "auto",
     ) -> None:
-        chosen = extended(padding, self._rank)
+        chosen = self._own_padding(padding)
         native: Any = super()
         native.__init__(
             *(in_channels, out_channels, kernel_size, stride, 0 if chosen else padding),
@@ -39,20 +43,18 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
         self.uneven = uneven
         self.replan()
 
-    def _layout_of(self, geometry: tuple[tuple[int, ...], ...], padding: Extended) -> Layout:
+    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
         return layout_for("conv", geometry, padding, self.uneven, self.padding_mode)
 
-    def _native_plan(self, padding: tuple[int, ...]) -> Plan:
-        self._reversed_padding_repeated_twice = [n for n in reversed(padding) for _ in range(2)]
+    def _integer_plan(self, padding: tuple[int, ...]) -> Plan:
+        self._reversed_padding_repeated_twice = both_sides(padding)
         if self.padding_mode == "zeros":
             return Plan(padding, PadTable(()))
         pairs = [(n, n) for n in padding]
         return Plan((0,) * self._rank, PadTable.of_pairs(pairs, self.padding_mode))
 
-    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        input, route = self._enter(input, weight)
-        _, stride, dilation = self._windows
-        return ops.conv(input, route, weight, bias, stride, dilation, self.groups)
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return ops.conv(input, self._route_for(input, weight), weight, bias, self.groups)
 
 
 class Conv1d(_Conv, nn.Conv1d):

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ..core.geometry import Window
 from ..options import check_uneven
 from . import adjoint, ops
-from .arguments import Ints, Padding, counts_pad, extended, forbid, geometry_of, per_axis, positive
+from .arguments import (
+    Geometry,
+    Ints,
+    Padding,
+    counts_pad,
+    extended,
+    forbid,
+    geometry_of,
+    per_axis,
+    positive,
+)
 from .layout import route_for
 
 __all__ = [
@@ -31,14 +40,17 @@ __all__ = [
 ]
 
 
-def _windows(weight: Any, stride: Ints, dilation: Ints, rank: int) -> Any:
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def _geometry(weight: Tensor, stride: Ints, dilation: Ints, rank: int) -> Geometry:
     kernel = tuple(weight.shape[axis] for axis in range(-rank, 0))  # Opacus's have no `size`
     if not isinstance(weight, fx.Proxy):
         kernel = tuple(operator.index(size) for size in kernel)
     return kernel, positive(stride, rank, "stride"), positive(dilation, rank, "dilation")
 
 
-def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _named(function: Function, name: str) -> Function:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`torch.nn.functional.{name}`, where `padding` may be a name or pairs."
     return function
@@ -57,19 +69,18 @@ def _conv(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
         *,
         uneven: str = "auto",
-    ) -> Any:
+    ) -> Tensor:
         check_uneven(uneven)
         chosen = extended(padding, rank)
         if chosen is None:
             return native(input, weight, bias, stride, padding, dilation, groups)
-        geometry = _windows(weight, stride, dilation, rank)
-        if isinstance(weight, fx.Proxy):
+        geometry = _geometry(weight, stride, dilation, rank)
+        if isinstance(weight, fx.Proxy):  # with no known kernel there is no table
             sizes = [input.size(axis) for axis in range(-rank, 0)]
-            amounts = adjoint.forward_amounts(list(map(Window, *geometry)), chosen, sizes)
-            route = ops.Route(amounts, "constant", 0.0, [0] * rank, False, [])
-        else:
-            route = route_for(input, weight, "conv", geometry, chosen, uneven)
-        return ops.conv(input, route, weight, bias, geometry[1], geometry[2], groups)
+            padded = F.pad(input, adjoint.forward_amounts(geometry, chosen, sizes))
+            return native(padded, weight, bias, stride, 0, dilation, groups)
+        route = route_for(input, weight, "conv", geometry, chosen, uneven)
+        return ops.conv(input, route, weight, bias, groups)
 
     return _named(conv, native.__name__)
 
@@ -87,24 +98,23 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
         dilation: Ints = 1,
         *,
-        output_size: Any = None,
-    ) -> Any:
+        output_size: Sequence[int] | None = None,
+    ) -> Tensor:
         chosen = extended(padding, rank)
         if chosen is None:
             if output_size is not None:
                 raise ValueError("output_size needs a string or pairs; else use output_padding")
             return native(input, weight, bias, stride, padding, output_padding, groups, dilation)
         forbid("output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen)
-        geometry = _windows(weight, stride, dilation, rank)
-        operands = input, weight, bias, list(geometry[1]), groups, list(geometry[2])
+        geometry = _geometry(weight, stride, dilation, rank)
         if output_size is None and not isinstance(weight, fx.Proxy):
-            plans = adjoint.plans_for(geometry, chosen)
-            return adjoint.planned(*operands, [list(values) for values in plans])
-        windows = list(map(Window, *geometry))
+            return adjoint.planned(input, adjoint.route_of(geometry, chosen), weight, bias, groups)
         if output_size is None:
-            output_size = adjoint.default_sizes(input, windows, chosen)
+            output_size = adjoint.default_sizes(input, geometry, chosen)
         sizes = adjoint.spatial_part(output_size, rank)
-        return adjoint.resized(*operands, sizes, adjoint.forward_amounts(windows, chosen, sizes))
+        amounts = adjoint.forward_amounts(geometry, chosen, sizes)
+        _, strides, dilations = geometry
+        return adjoint.resized(input, weight, bias, strides, groups, dilations, sizes, amounts)
 
     return _named(conv_transpose, native.__name__)
 
@@ -122,7 +132,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         return_indices: bool = False,
         *,
         uneven: str = "auto",
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         check_uneven(uneven)
         chosen = extended(padding, rank)
         if chosen is None:
@@ -131,7 +141,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         geometry = geometry_of(kernel_size, stride, dilation, rank)
         route = route_for(input, None, "max_pool", geometry, chosen, uneven)
         run = ops.max_pool_with_indices if return_indices else ops.max_pool
-        return run(input, route, *map(list, geometry))
+        return run(input, route)
 
     return _named(max_pool, f"max_pool{rank}d")
 
@@ -149,7 +159,7 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         divisor_override: int | None = None,
         *,
         uneven: str = "auto",
-    ) -> Any:
+    ) -> Tensor:
         check_uneven(uneven)
         if rank == 1 and divisor_override is not None:
             raise TypeError("avg_pool1d() takes no divisor_override")
@@ -160,9 +170,8 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         forbid("ceil_mode", ceil_mode, chosen)
         geometry = geometry_of(kernel_size, stride, 1, rank)
         plain = counted or divisor_override is not None
-        route = route_for(input, None, "avg_pool", geometry, chosen, uneven, "zeros", plain)
-        kernel, steps = list(geometry[0]), list(geometry[1])
-        return ops.avg_pool(input, route, kernel, steps, counted, divisor_override)
+        route = route_for(input, None, "avg_pool", geometry, chosen, uneven, plain)
+        return ops.avg_pool(input, route, counted, divisor_override)
 
     return _named(avg_pool, native.__name__)
 

@@ -1,8 +1,5 @@
-"""Stateless modules that hold a site for converted code. Stored models name these classes."""
+"""Stateless modules that hold one site. Stored models name these classes."""
 
-from typing import Any
-
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import ops
@@ -13,28 +10,21 @@ from .layout import Layout
 class _Helper(Padded):
     def __init__(self, layout: Layout) -> None:
         nn.Module.__init__(self)
-        self._layout = layout
-        self.replan()
+        self.use(layout)
 
     def replan(self) -> None:
-        layout = vars(self)["_layout"]
-        self.use(layout)
-        self._windows = tuple(zip(*layout.task.windows, strict=True))
-
-
-class Convolve(_Helper):
-    """A padded convolution whose weight is computed by the caller."""
-
-    def forward(self: Any, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-        x, route = self._enter(x, weight)
-        _, stride, dilation = self._windows
-        return ops.conv(x, route, weight, bias, stride, dilation, groups)
+        self.use(vars(self)["_layout"])
 
 
 class Pad(_Helper):
-    """A pad that no op takes in."""
+    """What a module becomes whose `forward` is one pad."""
 
     def forward(self, input: Tensor) -> Tensor:
-        input, route = self._enter(input)
-        # A pad of nothing still copies, and later code may write to the copy.
-        return ops.padded(input, route) if len(route.amounts) > 0 else F.pad(input, [0, 0])
+        return ops.pad_alone(input, self._route_for(input))
+
+
+class Convolve(_Helper):
+    """A padded convolution whose weight its caller computes. Only format 1 holds these."""
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+        return ops.conv(x, self._route_for(x, weight), weight, bias, groups)

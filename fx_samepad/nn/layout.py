@@ -1,42 +1,39 @@
-"""A site's task, turned into a route for each input that it meets."""
+"""A site's task, and the route that it takes for each input that it meets."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, fx
 
 from ..core.cost import Workload, choose, sizes_by_axis
-from ..core.expr import Var, rank_of, size_of
-from ..core.geometry import PadTable, Window, table_for
+from ..core.expr import Size, Var, rank_of, size_of
+from ..core.geometry import PadTable, Pair, Window, table_for
 from ..core.guard import Guard, Residue
 from ..core.periodic import Periodic
-from ..core.plan import Kind, Plan, Task, plan, task_for
-from ..core.spell import spell_pads
+from ..core.plan import Kind, Task, plan, task_for
 from ..errors import SamePadError
-from .arguments import Extended
-from .ops import Route, fill_for, guarded
+from .arguments import Extended, Geometry
+from .route import Route, encode
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
+# An axis of a stored table: the dims that it follows, their periods, and its pairs.
+StoredAxis = tuple[tuple[int | str, ...], tuple[int, ...], tuple[Pair, ...]]
 
 _MOST_ROUTES = 256
 
 
-def is_eager(x: Any) -> bool:
+def is_eager(x: object) -> bool:
     """Whether `x` is one real tensor, and not a stand-in for tensors of other sizes."""
     return type(x) is Tensor and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
-def measure(x: Any, var: Var) -> Any:
-    return _measure(x, var.dim)
-
-
-def _measure(x: Any, dim: Any) -> Any:
-    return x.dim() if dim == "rank" else x.size(dim)
+def measure(x: Tensor | fx.Proxy, var: Var) -> Size:
+    return x.dim() if var.dim == "rank" else x.size(int(var.dim))
 
 
 def constant_result(function: Function) -> Function:
@@ -50,38 +47,29 @@ def constant_result(function: Function) -> Function:
 
 
 class Layout:
-    """An eager call takes the cheapest route for its size; a traced one, the portable spelling."""
+    """An eager call takes the cheapest route for its size; any other takes the `portable` one."""
 
     def __init__(self, task: Task, uneven: str, guard: Guard | None = None) -> None:
         self.task, self.uneven, self.guard = task, uneven, guard
-        self.portable = _portable(task)
-        self.spelling = _spelling(self.portable)
-        self._routes: dict[Any, Route] = {}
+        self.portable = _portable(task, guard)
+        self._routes: dict[object, Route] = {}
 
-    def moved(self, geometry: tuple[tuple[int, ...], ...], uneven: str) -> Layout:
-        """The same pads in front of other windows."""
-        return Layout(replace(self.task, windows=tuple(map(Window, *geometry))), uneven, self.guard)
-
-    def enter(self, x: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Route]:
-        if not is_eager(x):
-            spelled = _spelled(x, self.spelling)
-            if self.guard is not None:
-                mismatch = self.guard.mismatch(functools.partial(measure, x))
-                x = guarded(x, mismatch, self.guard.complaint)
-            return x, spelled
-        key = x.shape, x.dtype, None if weight is None else weight.shape
+    def route(self, x: Tensor, weight: Tensor | None = None) -> Route:
+        if not is_eager(x) or isinstance(weight, fx.Proxy):
+            return self.portable
+        key = x.shape, None if weight is None else weight.shape
         route = self._routes.get(key)
         if route is None:
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
             route = self._routes[key] = self._cheapest(x, weight)
-        return x, route
+        return route
 
     def _cheapest(self, x: Tensor, weight: Tensor | None) -> Route:
         task, size = self.task, functools.partial(measure, x)
         rank = len(task.windows)
         if x.dim() < rank:
-            return Route([], "constant", 0.0, [0] * rank, False, [])  # the op words the complaint
+            return self.portable._replace(pads=(), required=())  # the op words the complaint
         if self.guard is not None and self.guard.mismatch(size):
             raise SamePadError(f"{self.guard.complaint}. Its input has shape {tuple(x.shape)}.")
         sizes = tuple(x.shape[-rank:])
@@ -89,121 +77,114 @@ class Layout:
         if weight is not None and x.dim() > rank:
             workload = Workload(x.size(-rank - 1), weight.shape[0], weight.shape[1], sizes)
         table = task.table.at({var: size(var) for var, _ in task.table.cycles})
-        here = replace(task, table=table)
-        return _route(choose(here, self.uneven, workload, sizes_by_axis(sizes)), x)
+        chosen = choose(replace(task, table=table), self.uneven, workload, sizes_by_axis(sizes))
+        return encode(task.windows, chosen)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         task, table, guard = self.task, self.task.table, self.guard
-        residues = [(r.size.dim, r.period, r.remainder) for r in guard.residues] if guard else []
-        return revive, (
-            *(task.kind, [tuple(window) for window in task.windows], task.fold, task.clips),
-            *(_plain(table), table.mode, table.fill, self.uneven),
-            *(residues, guard.complaint if guard else ""),
+        windows = [tuple(window) for window in task.windows]
+        axes = tuple(
+            (tuple(var.dim for var in axis.sources), axis.periods, axis.values)
+            for axis in table.axes
         )
-
-
-class Native:
-    """Integer padding, which goes to the op as torch's own layer would pass it."""
-
-    guard = None
-
-    def __init__(self, portable: Plan) -> None:
-        self.portable = portable
-        table = portable.outer
-        amounts = [] if table.is_empty else spell_pads(table.axes, lambda _: 0)
-        self._route = Route(amounts, table.mode, 0.0, list(portable.inner), portable.ceil_mode, [])
-
-    def enter(self, x: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Route]:
-        return x, self._route
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()  # the layer rebuilds it from its attributes
+        residues, complaint = [], ""
+        if guard is not None:
+            residues = [(size.dim, period, left) for size, period, left in guard.residues]
+            complaint = guard.complaint
+        op = task.kind, windows, task.fold, task.clips
+        return revive, (*op, axes, table.mode, table.fill, self.uneven, residues, complaint)
 
 
 def revive(
     kind: Kind,
     windows: list[tuple[int, int, int]],
-    fold: Any,
+    fold: Literal["part", "whole", "none"],
     clips: bool,
-    axes: tuple[Any, ...],
+    axes: tuple[StoredAxis, ...],
     mode: str,
     fill: float,
     uneven: str,
-    residues: list[tuple[Any, int, int]],
+    residues: list[tuple[int | str, int, int]],
     complaint: str,
 ) -> Layout:
     """Stored models name this function and pass it plain data. Keep its path and arguments."""
 
-    def own(dim: Any) -> Var:
-        return rank_of(None) if dim == "rank" else size_of(None, dim)
+    def own(dim: int | str) -> Var:
+        return rank_of(None) if dim == "rank" else size_of(None, int(dim))
 
-    pads = tuple(Periodic(tuple(map(own, dims)), *rest) for dims, *rest in axes)
+    pads = tuple(Periodic(tuple(map(own, dims)), periods, pairs) for dims, periods, pairs in axes)
     task = Task(kind, tuple(Window(*w) for w in windows), PadTable(pads, mode, fill), fold, clips)
-    kept = tuple(Residue(own(dim), *rest) for dim, *rest in residues)
+    kept = tuple(Residue(own(dim), period, left) for dim, period, left in residues)
     return Layout(task, uneven, Guard(kept, complaint) if kept else None)
 
 
+class Custom(str):
+    """The `padding` of a converted layer whose pads follow no convention.
+
+    It equals "custom" and carries the pads, so that a layer built with it pads the same way.
+    """
+
+    layout: Layout
+
+    def __new__(cls, layout: Layout) -> Custom:
+        padding = super().__new__(cls, "custom")
+        padding.layout = layout
+        return padding
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Custom, (self.layout,)
+
+    def fitted(self, kind: Kind, geometry: Geometry, uneven: str) -> Layout:
+        """The same pads in front of other windows."""
+        task, windows = self.layout.task, tuple(map(Window, *geometry))
+        if (kind, len(windows)) != (task.kind, len(task.windows)):
+            raise ValueError(f"this padding comes from a {task.kind}{len(task.windows)}d layer")
+        return Layout(replace(task, windows=windows), uneven, self.layout.guard)
+
+
 @functools.lru_cache(maxsize=1024)
-def _portable(task: Task) -> Plan:
-    return plan(task)
+def _portable(task: Task, guard: Guard | None) -> Route:
+    return encode(task.windows, plan(task), guard)
 
 
-def _plain(table: PadTable) -> tuple[Any, ...]:
-    return tuple((tuple(v.dim for v in a.sources), a.periods, a.values) for a in table.axes)
-
-
-def _spelling(portable: Plan) -> tuple[Any, ...]:
-    """A plan in tuples alone, which Dynamo takes as one constant."""
-    table = portable.outer
-    return () if table.is_empty else _plain(table), table.mode, table.fill, portable.inner
-
-
-def _spelled(x: Any, spelling: tuple[Any, ...]) -> Route:
-    axes, mode, fill, padding = spelling
-    amounts = spell_pads([Periodic(*axis) for axis in axes], lambda dim: _measure(x, dim))
-    fill = fill if isinstance(x, fx.Proxy) else fill_for(x, fill)
-    return Route(amounts, mode, fill, list(padding), False, [])
-
-
-def _route(chosen: Plan, x: Tensor) -> Route:
-    table = chosen.outer
-    amounts = [] if table.is_empty else spell_pads(table.axes, functools.partial(measure, x))
-    crop = [-(cells or 0) for c in reversed(chosen.crops) for cells in (c.front, c.back)]
-    fill = fill_for(x, table.fill)
-    return Route(amounts, table.mode, fill, list(chosen.inner), chosen.ceil_mode, crop)
-
-
-def route_for(x: Tensor, weight: Tensor | None, *description: Any) -> Route:
-    """The route of one call of a function. `description` is as for `layout_for`."""
+def route_for(
+    x: Tensor,
+    weight: Tensor | None,
+    kind: Kind,
+    geometry: Geometry,
+    padding: Extended,
+    uneven: str,
+    counted: bool = True,
+) -> Route:
+    """The route of one call of a function of `fx_samepad.nn.functional`."""
     if is_eager(x):
-        return layout_for(*description).enter(x, weight)[1]
-    return _spelled(x, _spelling_for(*description))
+        return layout_for(kind, geometry, padding, uneven, "zeros", counted).route(x, weight)
+    return _portable_for(kind, geometry, padding, counted)
 
 
 @constant_result
-def _spelling_for(*description: Any) -> tuple[Any, ...]:
-    return layout_for(*description).spelling
+def _portable_for(kind: Kind, geometry: Geometry, padding: Extended, counted: bool) -> Route:
+    return layout_for(kind, geometry, padding, "pad", "zeros", counted).portable
 
 
 @functools.lru_cache(maxsize=1024)
 def layout_for(
     kind: Kind,
-    geometry: tuple[tuple[int, ...], ...],
+    geometry: Geometry,
     padding: Extended,
     uneven: str,
     padding_mode: str = "zeros",
     counted: bool = True,
 ) -> Layout:
-    """The layout of a padding that a user wrote. `geometry` is kernel, stride and dilation."""
+    """The layout of a padding that a user wrote."""
     windows = tuple(map(Window, *geometry))
     axes = table_for(padding, windows).axes
-    if not counted and any(
-        max(a.values[0]) >= w.kernel for a, w in zip(axes, windows, strict=True)
-    ):
-        raise ValueError(
-            f"padding={padding!r} leaves a window with no cell to average; "
-            "keep each side below kernel_size, or pass count_include_pad=True"
-        )
+    for axis, window in zip(axes, windows, strict=True):
+        if not counted and max(axis.values[0]) >= window.kernel:
+            raise ValueError(
+                f"padding={padding!r} leaves a window with no cell to average; "
+                "keep each side below kernel_size, or pass count_include_pad=True"
+            )
     mode = "constant" if padding_mode == "zeros" else padding_mode
     table = PadTable(axes, mode, -torch.inf if kind == "max_pool" else 0.0)
     return Layout(task_for(kind, windows, table, counted=counted), uneven)

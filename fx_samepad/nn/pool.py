@@ -7,22 +7,24 @@ from torch import Tensor, nn
 from ..core.geometry import PadTable
 from ..core.plan import Plan
 from . import ops
-from .arguments import Extended, Ints, Padding, counts_pad, extended, forbid
+from .arguments import Extended, Geometry, Ints, Padding, counts_pad, forbid
 from .base import Padded
-from .layout import Layout, layout_for
+from .layout import Custom, Layout, layout_for
 
 
 class _Pool(Padded):
     def _start(self, padding: Padding, uneven: str) -> None:
-        self.padding: Any = extended(padding, self._rank) or self.padding
+        self.padding: Any = self._own_padding(padding) or self.padding
         self.uneven = uneven
         self.replan()
 
-    def _native_plan(self, padding: tuple[int, ...]) -> Plan:
+    def _integer_plan(self, padding: tuple[int, ...]) -> Plan:
         return Plan(padding, PadTable(()), bool(self.ceil_mode))
 
 
 class _MaxPool(_Pool):
+    _kind = "max_pool"
+
     def __init__(
         self,
         kernel_size: Ints,
@@ -37,21 +39,22 @@ class _MaxPool(_Pool):
         super().__init__(kernel_size, stride, padding, dilation, return_indices, ceil_mode)
         self._start(padding, uneven)
 
-    def _layout_of(self, geometry: tuple[tuple[int, ...], ...], padding: Extended) -> Layout:
+    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
         forbid("ceil_mode", bool(self.ceil_mode), padding)
         return layout_for("max_pool", geometry, padding, self.uneven)
 
     # TorchScript infers the return type from the constant `return_indices`.
-    def forward(self: Any, input: Tensor):  # type: ignore[no-untyped-def]
-        input, route = self._enter(input)
-        kernel, stride, dilation = self._windows
+    def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
+        route = self._route_for(input)
         if self.return_indices:
-            return ops.max_pool_with_indices(input, route, kernel, stride, dilation)
+            return ops.max_pool_with_indices(input, route)
         else:
-            return ops.max_pool(input, route, kernel, stride, dilation)
+            return ops.max_pool(input, route)
 
 
 class _AvgPool(_Pool):
+    _kind = "avg_pool"
+
     def __init__(
         self,
         kernel_size: Ints,
@@ -64,20 +67,20 @@ class _AvgPool(_Pool):
         uneven: str = "auto",
     ) -> None:
         counted = counts_pad(count_include_pad, padding)
+        if isinstance(padding, Custom):  # it was planned for one way of counting
+            counted = not padding.layout.task.clips
         super().__init__(kernel_size, stride, padding, ceil_mode, counted)
         self.divisor_override = divisor_override
         self._start(padding, uneven)
 
-    def _layout_of(self, geometry: tuple[tuple[int, ...], ...], padding: Extended) -> Layout:
+    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
         forbid("ceil_mode", bool(self.ceil_mode), padding)
         counted = bool(self.count_include_pad) or self.divisor_override is not None
         return layout_for("avg_pool", geometry, padding, self.uneven, "zeros", counted)
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        input, route = self._enter(input)
-        kernel, stride, _ = self._windows
-        counted, divisor = self.count_include_pad, self.divisor_override
-        return ops.avg_pool(input, route, kernel, stride, counted, divisor)
+        route = self._route_for(input)
+        return ops.avg_pool(input, route, self.count_include_pad, self.divisor_override)
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):

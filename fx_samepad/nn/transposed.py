@@ -5,14 +5,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, fx, nn
 
-from ..core.geometry import Window, table_for
+from ..core.geometry import PadTable, Window
 from ..core.plan import Plan
-from . import adjoint, script
+from . import adjoint
 from .arguments import Ints, Padding, extended, forbid, geometry_of, per_axis
 from .base import Replanned
+from .route import Route, encode
 
 
 class _ConvTranspose(Replanned):
+    _route: Route  # TorchScript takes the type from here
     _rank: ClassVar[int]
 
     def __init__(
@@ -27,8 +29,8 @@ class _ConvTranspose(Replanned):
         bias: bool = True,
         dilation: Ints = 1,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         chosen = extended(padding, self._rank)
         super().__init__(
@@ -39,45 +41,39 @@ class _ConvTranspose(Replanned):
         self.replan()
 
     def replan(self) -> None:
-        rank = self._rank
-        geometry = geometry_of(self.kernel_size, self.stride, self.dilation, rank)
+        state, rank = vars(self), self._rank
+        geometry = geometry_of(state["kernel_size"], state["stride"], state["dilation"], rank)
         extra = per_axis(self.output_padding, rank, "output_padding")
         chosen = extended(self.padding, rank)
         if chosen:
             forbid("output_padding", any(extra), chosen)
-            plans = adjoint.plans_for(geometry, chosen)
+            route = adjoint.route_of(geometry, chosen)
         else:
-            plans = per_axis(self.padding, rank, "padding"), extra, (0,) * rank, (0,) * rank
-        self._native = not chosen
-        self._pads = chosen or tuple((cells, cells) for cells in plans[0])
-        self._plans = [list(values) for values in plans]
-        self._windows = [list(values) for values in geometry]
-        table = table_for(self._pads, list(map(Window, *geometry)))
-        self._script = script.to_script(Plan((), table))[0]
+            padding = per_axis(self.padding, rank, "padding")
+            plan = Plan(padding, PadTable(()), output_padding=extra)
+            route = encode(list(map(Window, *geometry)), plan)
+        state["_route"] = route
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        kernel, stride, dilation = self._windows
-        weight, bias, plans = self.weight, self.bias, self._plans
+        route, weight, bias = self._route, self.weight, self.bias
         if not torch.jit.is_scripting():
             output_size = _unless_defaulted(output_size)
-        if output_size is not None and self._native:
+        if output_size is None:
+            return adjoint.planned(input, route, weight, bias, self.groups)
+        kernel, stride, dilation = route.kernel, route.stride, route.dilation
+        if len(route.pads) == 0:  # integer padding, where torch's rule for the size holds
             extra = self._output_padding(
-                input, output_size, stride, plans[0], kernel, len(kernel), dilation
+                input, output_size, stride, route.padding, kernel, len(kernel), dilation
             )
-            plans = [plans[0], extra, plans[2], plans[3]]
-        elif output_size is not None:
-            if torch.jit.is_scripting():
-                sizes = output_size[-len(kernel) :]
-                amounts = script.amounts_at(self._script, sizes)
-                amounts += [0 for _ in range(2 * len(kernel) - len(amounts))]
-            else:
-                sizes = adjoint.spatial_part(output_size, len(kernel))
-                windows = list(map(Window, kernel, stride, dilation))
-                amounts = adjoint.forward_amounts(windows, self._pads, sizes)
-            return adjoint.resized(
-                input, weight, bias, stride, self.groups, dilation, sizes, amounts
+            return adjoint.conv_transpose(
+                input, weight, bias, stride, route.padding, extra, self.groups, dilation
             )
-        return adjoint.planned(input, weight, bias, stride, self.groups, dilation, plans)
+        if torch.jit.is_scripting():
+            sizes = output_size[-len(kernel) :]
+        else:
+            sizes = adjoint.spatial_part(output_size, len(kernel))
+        amounts = adjoint.amounts_around(sizes, route)
+        return adjoint.resized(input, weight, bias, stride, self.groups, dilation, sizes, amounts)
 
 
 def _unless_defaulted(output_size: Any) -> Any:

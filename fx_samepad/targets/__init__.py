@@ -1,1 +1,1 @@
-"""What each consumer of a converted model needs."""
+"""Kept for installations whose entry point names `targets.compile`."""

@@ -1,1 +1,1 @@
-"""Modules that stock tracing cannot see through: prove what they do, then convert them."""
+"""Kept for stored models of format 1, which name `wrappers.rebuild.revive`."""

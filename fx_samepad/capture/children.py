@@ -1,0 +1,249 @@
+"""What captured code does with the module's tree: the children that it calls, the tensors it uses.
+
+A pad module is run, so that its pad is seen. A call of any other child is recorded. Of torch's own
+layers the proof knows what they return; any other child is unseen code, which may return anything
+and may change whatever it can reach.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ..core.spell import spell_pads
+from ..graph.dialects import MODULE_SETTINGS
+from ..graph.leaves import (
+    CALL_PATH,
+    family,
+    is_layer,
+    layout_of,
+    pad_module_mode,
+    plain_class,
+    runs_as,
+)
+from ..nn.helpers import Pad
+from ..nn.hooks import hooks_of, is_observed
+from ..nn.layout import measure
+from .assumptions import SELF, Source, attribute_of
+from .library import is_library
+from .loans import Loan
+from .references import within_reach
+from .tokens import Certainty, Meaning, Token
+
+if TYPE_CHECKING:
+    from .lender import Lender
+
+# On a class with a generated `forward`: the user's class, which it stands for.
+USER_CLASS = "_samepad_user_class"
+
+_STORES = ("_parameters", "_buffers", "_modules")
+# The layers that return one tensor and change nothing but their own tensors.
+_KNOWN_FAMILIES = frozenset(
+    "activation batchnorm channelshuffle conv dropout flatten instancenorm linear normalization "
+    "padding pixelshuffle pooling upsampling".split()
+)
+# What the graph pass reads of such a layer.
+_SETTINGS = (*MODULE_SETTINGS, "inplace")
+
+
+class Place(NamedTuple):
+    path: str
+    source: Source
+    holder: nn.Module
+
+
+class Tree:
+    """Where each module and tensor under a root is. Generated code names them by these paths."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.places = {id(root): Place("", SELF, root)}
+        self.within_reach = functools.cache(within_reach)
+        for module in root.modules():
+            path, source, _ = self.places[id(module)]
+            prefix = f"{path}." if path else ""
+            members = [
+                (name, value, source.member(store, name))
+                for store in _STORES
+                for name, value in getattr(module, store).items()
+            ]
+            for name, value in vars(module).items():
+                if issubclass(type(value), torch.Tensor):
+                    members.append((name, value, source.attribute(name)))
+            for name, value, its_source in members:
+                self.places.setdefault(id(value), Place(prefix + name, its_source, module))
+
+
+def expression_for(path: str) -> str:
+    """How source code gets from `self` to a submodule or attribute."""
+    return functools.reduce(attribute_of, filter(None, path.split(".")), "self")
+
+
+def user_class(module: nn.Module) -> type[nn.Module]:
+    return vars(plain_class(module)).get(USER_CLASS, plain_class(module))
+
+
+class Children:
+    def __init__(self, lender: Lender, tree: Tree) -> None:
+        self._lender, self._tree, self._recorder = lender, tree, lender.recorder
+        self._exposed: dict[str, set[int]] = {}  # what each unseen call could have changed
+        self._containers: list[object] = []
+        self._recorder.on_attribute_use = lambda used: self.note_read(used.holder, str(used.node))
+
+    @property
+    def ran_unseen_code(self) -> bool:
+        return bool(self._exposed)
+
+    def note_read(self, holder: object, name: str) -> None:
+        """The assumptions are checked on entry, and falling back later would run a child twice."""
+        for path, reached in self._exposed.items():
+            if id(holder) in reached:
+                self._recorder.refuse(
+                    f"it reads {name} after calling {path}, which could change it"
+                )
+
+    def note_container(self, container: object) -> None:
+        """The captured code has a copy, and may read that at any later time."""
+        self._containers.append(container)
+        self.note_read(container, f"a {type(container).__name__}")
+
+    def assume_class(self, value: object, source: Source | None) -> None:
+        name = self._lender.constants.name
+        if issubclass(type(value), nn.Module) and user_class(value) is not type(value):  # type: ignore[arg-type]
+            # Such a class is made anew for each copy of the module.
+            self._lender.assume(f"isinstance({{0}}, {name(user_class(value))})", source)  # type: ignore[arg-type]
+        else:
+            self._lender.assume(f"type({{0}}) is {name(type(value))}", source)
+
+    def tensor(self, tensor: torch.Tensor, source: Source | None) -> Token:
+        place = self._tree.places.get(id(tensor))
+        if place is None:
+            return self._recorder.token(Meaning(self._recorder, None, Certainty.TENSOR))
+        self._assume_shape(tensor, source)
+        if source != place.source:
+            self._lender.assume("{0} is {1}", source, place.source)
+        meaning = Meaning(self._recorder, place.path, Certainty.TENSOR, place.holder)
+        return self._recorder.token(meaning)
+
+    def _assume_shape(self, tensor: torch.Tensor, source: Source | None) -> None:
+        with self._recorder.paused():
+            self._lender.assume(f"shape_of({{0}}) == {tuple(tensor.shape)}", source)
+
+    def attribute(self, module: nn.Module, source: Source, name: str) -> Any:
+        """One of the attributes that `nn.Module` adds; NotImplemented for any other."""
+        place = self._tree.places.get(id(module))
+        if place and name == "training":
+            self._lender.lend(module, place.source)
+            return self._recorder.mode(f"{expression_for(place.path)}.training")
+        if place and parametrize.is_parametrized(module, name):
+            return self._parametrized(module, place, name)
+        if name in vars(module) or hasattr(type(module), name):
+            return NotImplemented
+        for store in _STORES:
+            members = vars(module).get(store)
+            if type(members) is dict and name in members:
+                self.note_read(module, name)
+                return self._lender.lend(members[name], source.member(store, name))
+        return NotImplemented
+
+    def _parametrized(self, module: nn.Module, place: Place, name: str) -> Token:
+        self._lender.lend(module, place.source)
+        chain = self._assume_parametrization(module, place.source, name)
+        path = f"{place.path}.{name}".lstrip(".")
+        # weight_norm gives the same tensor at each read. spectral_norm does not, nor may a user's.
+        if all(is_library(type(part)) for part in chain) and next(chain.buffers(), None) is None:
+            return self._recorder.token(Meaning(self._recorder, path, Certainty.TENSOR, module))
+        return self._recorder.computed_attribute(path)
+
+    def _assume_parametrization(self, module: nn.Module, source: Source, name: str) -> Any:
+        chain = vars(module)["_modules"]["parametrizations"][name]
+        chain_source = source.member("_modules", "parametrizations").member("_modules", name)
+        self._lender.assume(f"len({{0}}) == {len(chain)}", chain_source)
+        for original, tensor in chain._parameters.items():
+            self._assume_shape(tensor, chain_source.member("_parameters", original))
+        return chain
+
+    def call(
+        self, proxy: Any, loan: Loan, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        module, place = loan.real, self._tree.places.get(id(loan.real))
+        if loan.source is None:  # the captured code has just made it
+            return proxy.forward(*args, **kwargs)
+        if place is None or module is self._tree.root:
+            # Generated code could not name it, so its code is run here.
+            if hooks_of(module) or type(module).__call__ is not nn.Module.__call__:
+                self._recorder.refuse("it calls a hooked module that is not one of its children")
+            self._lender.assume("not is_observed({0})", loan.source)
+            return proxy.forward(*args, **kwargs)
+
+        self._lender.lend(module, place.source)
+        if not _is_known(module):
+            return self._call_unseen(module, place.path, args, kwargs)
+        self._assume_known(module, place.source)
+        layout = layout_of(module)
+        if runs_as(module, Pad) and layout is not None and layout.guard is None:
+            with self._recorder.sightings.inside_pad_module():
+                return self._run_pad_layer(module, place, *args, *kwargs.values())
+        if pad_module_mode(module):
+            with self._recorder.sightings.inside_pad_module():
+                return proxy.forward(*args, **kwargs)
+        # An Identity returns whatever it is given.
+        certainty = None if runs_as(module, nn.Identity) else Certainty.TENSOR
+        if vars(module).get("return_indices"):
+            certainty = Certainty.SOMETHING
+        return self._recorder.call("call_module", place.path, args, kwargs, certainty)
+
+    def _call_unseen(
+        self, module: nn.Module, path: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Token:
+        result = self._recorder.call("call_module", path, args, kwargs, Certainty.ANYTHING)
+        self._exposed[path] = self._tree.within_reach(module)
+        for container in self._containers:
+            if id(container) in self._exposed[path]:
+                kind = type(container).__name__
+                self._recorder.refuse(f"it uses a {kind} that its child {path} could change")
+        return result
+
+    def _assume_known(self, module: nn.Module, source: Source) -> None:
+        """That the child is still the layer of torch's that it is now, with no hook."""
+        lender = self._lender
+        if not lender.is_first_time((source, self.ran_unseen_code)):
+            return
+        lender.assume("not is_observed({0})", source)
+        state = source.attribute("__dict__")
+        for name in CALL_PATH[1:]:
+            if hasattr(type(module), name):
+                lender.assume(f"{name!r} not in {{0}}", state)
+                method = lender.constants.name(getattr(type(module), name))
+                lender.assume(f"{{0}} is {method}", source.then("type({})").attribute(name))
+        # The graph pass looks into none of our own layers.
+        settings = ["return_indices"] if is_layer(module) else list(_SETTINGS)
+        if vars(module).get("padding_mode", "zeros") != "zeros":
+            settings.append("_reversed_padding_repeated_twice")
+        for name in settings:
+            if name in vars(module):
+                lender.assume_equal(vars(module)[name], source.attribute(name))
+        weight = module._parameters.get("weight")
+        if weight is not None and isinstance(module, nn.modules.conv._ConvNd):
+            self._assume_shape(weight, source.member("_parameters", "weight"))
+
+    def _run_pad_layer(self, layer: nn.Module, place: Place, x: Any) -> object:
+        layout = layout_of(layer)
+        assert layout is not None
+        self._lender.assume_equal(layout.portable, place.source.attribute("_route"))
+        table = layout.task.table
+        self._recorder.sightings.pad_layers.add(place.path)
+        amounts = spell_pads(table.axes, functools.partial(measure, x))
+        return F.pad(x, amounts, table.mode, table.fill)
+
+
+def _is_known(module: nn.Module) -> bool:
+    if isinstance(module, nn.MultiheadAttention) or is_observed(module):
+        return False
+    return family(module) in _KNOWN_FAMILIES

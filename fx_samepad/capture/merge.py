@@ -1,0 +1,277 @@
+"""Merging the runs of one situation into graphs that hold at every size.
+
+Runs are compared without their pads, and each pad is filed under the argument that it reaches.
+A pad that only some runs make is thus a table with zeros for the others:
+
+    n even:  conv(pad(x, [0, 1]))
+    n odd:   conv(x)                ->   conv(pad(x, [0, 1 - n % 2]))
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import torch.nn.functional as F
+from torch import fx, nn
+from torch.fx.node import Target
+
+from ..core.expr import Expr, Size, Var, flag, is_symbolic
+from ..core.geometry import AxisPad, PadTable
+from ..core.periodic import cells, fit
+from ..core.sizes import Region, Undecidable, Unprovable, span
+from ..core.spell import spell_pads
+from ..graph.arithmetic import FUNCTIONS
+from ..graph.dialects import LEAST_RANK, WINDOW_OPS, PadCall, read_call, read_pad
+from ..graph.effects import Effects
+from .cases import Run
+from .record import TOO_MANY_CASES
+
+_MOST_GRAPHS = 32
+_MOST_CELLS = 8192
+_VARIES = "it runs different operations at different sizes"
+
+
+class Branch(NamedTuple):
+    """`if condition:`, on the mode of a module."""
+
+    condition: str
+    then: Choice
+    otherwise: Choice
+
+
+Choice: TypeAlias = Branch | int  # an integer is the index of a graph
+
+
+class _Slot(NamedTuple):
+    """Which tensor operand of which step."""
+
+    step: int
+    position: int
+
+
+@dataclass(frozen=True)
+class _Ref:
+    """A step's index, or an attribute's path."""
+
+    to: int | str
+
+
+class _Call(NamedTuple):
+    op: str
+    target: Target
+    operands: Any  # args and kwargs, with a `_Ref` for each tensor
+
+
+class _Outline:
+    """One run as its calls without pads, and the pads by the operand that they reach."""
+
+    def __init__(self, module: nn.Module, run: Run) -> None:
+        self.region, recorder = run.region, run.recorder
+        self.calls: list[_Call] = []
+        self.pads: dict[_Slot, list[PadCall]] = {}
+        self.own_padding: dict[int, tuple[Size, ...]] = {}
+        self.least_ranks = [recorder.shapes.ranks(node).start for node in recorder.steps]
+        self._module, self._steps = module, recorder.steps
+        self._effects = Effects(module, recorder.graph)
+        for node, step in recorder.steps.items():
+            self._add(node, step)
+
+    def _add(self, node: fx.Node, step: int) -> None:
+        args, kwargs, call = node.args, node.kwargs, read_call(self._module, node)
+        if call and call.module is None and call.kind != "conv_transpose":
+            # A function's own padding may vary with the size, as a pad does.
+            arguments = {name: call.arguments[name] for name in WINDOW_OPS[node.target].parameters}
+            own = call.per_axis("padding")
+            if own and not isinstance(arguments["padding"], str):
+                self.own_padding[step], arguments["padding"] = own, None
+            args, kwargs = tuple(arguments.values()), {}
+        slots = _slots(step)
+        operands = fx.map_arg((args, kwargs), lambda n: self._operand(n, node, next(slots)))
+        self.calls.append(_Call(node.op, node.target, operands))
+
+    def _operand(self, node: fx.Node, user: fx.Node, slot: _Slot) -> Any:
+        chain = self.pads[slot] = []
+        while node.op == "call_function" and (pad := read_pad(self._module, node)):
+            if any(self._effects.disturbs(tensor, node, user) for tensor in (pad.input, node)):
+                raise Unprovable("it may change a pad's input or result in place")
+            if not isinstance(pad.amounts, tuple | list) or node.all_input_nodes != [pad.input]:
+                raise Unprovable("its pads are computed from tensors")
+            if is_symbolic(pad.fill):
+                raise Unprovable("its pad's fill is computed")
+            chain.insert(0, pad)
+            node = pad.input
+        return _Ref(self._steps.get(node, str(node.target)))
+
+
+def _slots(step: int) -> Iterator[_Slot]:
+    return (_Slot(step, position) for position in itertools.count())
+
+
+def merge(module: nn.Module, runs: Sequence[Run]) -> tuple[tuple[fx.Graph, ...], Choice]:
+    groups: list[list[_Outline]] = []
+    for run in runs:
+        outline = _Outline(module, run)
+        group = next((group for group in groups if group[0].calls == outline.calls), None)
+        if group is not None:
+            group.append(outline)
+        elif len(groups) < _MOST_GRAPHS:
+            groups.append([outline])
+        else:
+            raise Unprovable(_VARIES)
+    cases = [(outline.region, index) for index, group in enumerate(groups) for outline in group]
+    choice = _choice(cases, _conditions(region for region, _ in cases))
+    return tuple(_Builder(group).graph for group in groups), choice
+
+
+def _conditions(regions: Iterator[Region]) -> list[str]:
+    """The modes that the runs asked for, as source."""
+    owners = {var.owner for region in regions for var in region if var.dim == "flag"}
+    return sorted(owner for owner in owners if isinstance(owner, str))
+
+
+def _choice(cases: list[tuple[Region, int]], conditions: Sequence[str]) -> Choice:
+    """How the modes pick a graph. Sizes may not."""
+    graphs = {index for _, index in cases}
+    if len(graphs) == 1:
+        return graphs.pop()
+    if not conditions:
+        raise Unprovable(_VARIES)
+    condition, *others = conditions
+    sides = []
+    for way in (1, 0):
+        side = [case for case in cases if _admits(case[0], flag(condition), way)]
+        if side:
+            sides.append(_choice(side, others))
+    return sides[0] if sides[0] == sides[-1] else Branch(condition, *sides)
+
+
+def _admits(region: Region, mode: Var, way: int) -> bool:
+    return mode not in region or span(region, mode).start == way
+
+
+class _Builder:
+    """The graph of runs that differ only in their pads."""
+
+    def __init__(self, group: list[_Outline]) -> None:
+        self.graph = fx.Graph()
+        self._group = group
+        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        self._nodes: list[fx.Node] = []
+        self._made: dict[object, fx.Node] = {}
+        for step, call in enumerate(group[0].calls):
+            self._add(step, call)
+
+    def _add(self, step: int, call: _Call) -> None:
+        slots = _slots(step)
+        args, kwargs = fx.node.map_aggregate(call.operands, lambda v: self._operand(v, slots))
+        if step in self._group[0].own_padding:
+            position = list(WINDOW_OPS[call.target].parameters).index("padding")
+            args = (*args[:position], self._own_padding(step), *args[position + 1 :])
+        node = self.graph.create_node(call.op, call.target, args, dict(kwargs))
+        node.meta[LEAST_RANK] = min(outline.least_ranks[step] for outline in self._group)
+        self._nodes.append(node)
+
+    def _operand(self, value: object, slots: Iterator[_Slot]) -> Any:
+        if not isinstance(value, _Ref):
+            return self._arithmetic(value)
+        node = self._nodes[value.to] if isinstance(value.to, int) else self.graph.get_attr(value.to)
+        slot = next(slots)
+        for layer in _aligned([outline.pads[slot] for outline in self._group]):
+            node = self._pad(node, layer)
+        return node
+
+    def _pad(self, source: fx.Node, layer: list[PadCall | None]) -> fx.Node:
+        """One pad that stands for `layer`, which holds that of each run."""
+        made = [pad for pad in layer if pad]
+        width = max(len(pad.amounts) for pad in made)
+        rows = []
+        for pad in layer:
+            amounts = list(pad.amounts) if pad else []
+            rows.append(amounts + [0] * (width - len(amounts)))
+        starts = range(width - 2, -1, -2)  # `F.pad` has the last axis first
+        axes = tuple(self._table([row[start : start + 2] for row in rows]) for start in starts)
+        table = PadTable(axes, made[0].mode, made[0].fill)
+        if (source, table) not in self._made:
+            fill = [table.fill] if table.mode == "constant" else []
+            args: Any = source, self._spelled(table.axes), table.mode, *fill
+            self._made[source, table] = self.graph.call_function(F.pad, args)
+        return self._made[source, table]
+
+    def _own_padding(self, step: int) -> list[Size]:
+        padding = []
+        for by_run in zip(*(outline.own_padding[step] for outline in self._group), strict=True):
+            left, _right = self._spelled([self._table([(cells, cells) for cells in by_run])])
+            padding.append(left)
+        return padding
+
+    def _table(self, pairs: Sequence[Sequence[Size]]) -> AxisPad:
+        try:
+            parts = []
+            for pair, outline in zip(pairs, self._group, strict=True):
+                parts += cells(pair, outline.region)
+                if len(parts) > _MOST_CELLS:
+                    raise Unprovable(TOO_MANY_CASES)
+            return cast(AxisPad, fit(parts))
+        except Undecidable as why:
+            modes = _conditions(outline.region for outline in self._group)
+            hint = f"; it may depend on {' or '.join(modes)}" if modes else ""
+            raise Unprovable(f"its pad has no table: {why}{hint}") from None
+
+    def _spelled(self, axes: Sequence[AxisPad]) -> list[Size]:
+        amounts = spell_pads(axes, lambda var: fx.Proxy(self._arithmetic(var), self._tracer))
+        return [side.node if isinstance(side, fx.Proxy) else side for side in amounts]
+
+    def _arithmetic(self, value: Any) -> Any:
+        if is_symbolic(value) and value not in self._made:
+            self._made[value] = self._compute(value)
+        return self._made[value] if is_symbolic(value) else value
+
+    def _compute(self, value: Expr | Var) -> fx.Node:
+        if isinstance(value, Expr):
+            operands = tuple(map(self._arithmetic, value.args))
+            return self.graph.call_function(FUNCTIONS[value.op], operands)
+        owner = self._nodes[value.owner]
+        if value.dim == "value":
+            return owner
+        if isinstance(value.dim, str):
+            return self.graph.call_method("dim", (owner,))
+        needed_rank = max(value.dim + 1, -value.dim)
+        if needed_rank > max(owner.meta[LEAST_RANK], 2):
+            raise Unprovable("it reads an axis that inputs of another rank do not have")
+        return self.graph.call_method("size", (owner, value.dim))
+
+
+def _aligned(chains: list[list[PadCall]]) -> list[list[PadCall | None]]:
+    """For each pad of the longest chain, its counterpart in every run, if it has one."""
+    longest = max(chains, key=len)
+    # Any pads that fill alike will do, but those on as many axes make the smaller tables.
+    for likeness in (_fill_and_width, _fill):
+        rows = [_counterparts(chain, longest, likeness) for chain in chains]
+        if all(
+            sum(pad is not None for pad in row) == len(chain)
+            for row, chain in zip(rows, chains, strict=True)
+        ):
+            return [list(layer) for layer in zip(*rows, strict=True)]
+    raise Unprovable("its pad's mode or fill is not the same at every size")
+
+
+def _counterparts(
+    chain: list[PadCall], models: list[PadCall], likeness: Callable[[PadCall], object]
+) -> list[PadCall | None]:
+    remaining = list(chain)
+    row: list[PadCall | None] = []
+    for model in models:
+        matches = bool(remaining) and likeness(remaining[0]) == likeness(model)
+        row.append(remaining.pop(0) if matches else None)
+    return row
+
+
+def _fill(pad: PadCall) -> object:
+    return pad.mode, pad.fill
+
+
+def _fill_and_width(pad: PadCall) -> object:
+    return pad.mode, pad.fill, len(pad.amounts)

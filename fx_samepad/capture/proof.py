@@ -1,0 +1,138 @@
+"""The proof of one module: its graphs for each kind of call, and the assumptions behind them."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import operator
+import types
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from torch import fx, nn
+
+from ..core.sizes import Unprovable
+from .arguments import Kind, Situation, situations, with_default_numbers
+from .assumptions import Assumptions, Check, Constants, Source
+from .cases import Rejected, Run, Subject, cover
+from .children import Tree, user_class
+from .merge import Choice, merge
+from .record import Budget
+from .sightings import Sightings
+
+# About three seconds of work. A unit is what it takes to read one value or to add two sizes.
+_BUDGET = 50_000
+
+
+@dataclass(frozen=True)
+class Proved:
+    """One situation. `choice` picks the graph for the modes that the modules are in."""
+
+    situation: Situation
+    graphs: tuple[fx.Graph, ...]
+    choice: Choice
+    untraceable: bool  # torch.fx would fail on the user's own code
+
+
+@dataclass(frozen=True)
+class Proof:
+    """With a `refusal` nothing is proved. Either way it serves any module that it `holds` for."""
+
+    forward: types.FunctionType
+    holds: Check
+    sightings: Sightings
+    refusal: str = ""
+    proved: tuple[Proved, ...] = ()
+    still_holds: Check | None = None  # what unseen children must not have changed during a call
+    covers_all: bool = False  # no situation is left to the user's code
+
+    @property
+    def graphs(self) -> list[fx.Graph]:
+        return [graph for proved in self.proved for graph in proved.graphs]
+
+
+def forward_of(module: nn.Module) -> object:
+    """The function that the user wrote. One on the instance counts if it is bound to it."""
+    own = vars(module).get("forward")
+    if isinstance(own, types.MethodType) and own.__self__ is module:
+        return own.__func__
+    return own or inspect.getattr_static(user_class(module), "forward")
+
+
+def prove(module: nn.Module, forward: types.FunctionType, padders: Collection[nn.Module]) -> Proof:
+    """`padders` are descendants whose proofs failed, and which return a pad."""
+    constants = Constants()
+    source = None
+    if "forward" not in vars(module):
+        source = Source(None, constants.name(user_class(module))).attribute("forward")
+    every, covers_all = situations(forward)
+    assumptions, sightings = Assumptions(constants), Sightings(module, padders)
+    subject = Subject(Tree(module), forward, source, (), assumptions, sightings, Budget(_BUDGET))
+
+    proved: list[Proved] = []
+    reasons = []
+    for situation in every:
+        attempt = replace(subject, situation=situation, assumptions=Assumptions(constants))
+        try:
+            proved.append(_prove_situation(attempt))
+        except Unprovable as why:
+            reasons.append(str(why))
+            covers_all = covers_all and isinstance(why, Rejected)
+            if proved:
+                continue  # such calls go to the user's code, whatever it reads
+            assumptions.update(attempt.assumptions)
+            if not isinstance(why, Rejected):
+                break  # the usual call cannot be converted
+        else:
+            assumptions.update(attempt.assumptions)
+    if hasattr(forward, "__wrapped__") and _takes_anything(forward):
+        proved, reasons = [], ["its forward has a decorator that takes any arguments"]
+    if not proved:
+        return Proof(forward, assumptions.check(), sightings, refusal=reasons[-1])
+    still_holds = assumptions.late_check()
+    return Proof(
+        forward, assumptions.check(), sightings, "", tuple(proved), still_holds, covers_all
+    )
+
+
+def _prove_situation(subject: Subject) -> Proved:
+    pinned = with_default_numbers(subject.situation)
+    if any(new is not old for new, old in zip(pinned, subject.situation, strict=True)):
+        with contextlib.suppress(Unprovable):
+            return _proved(subject)
+    return _proved(replace(subject, situation=pinned))
+
+
+def _proved(subject: Subject) -> Proved:
+    try:
+        runs = cover(subject)
+        graphs, choice = merge(subject.tree.root, runs)
+    except RecursionError:
+        raise Unprovable("its arithmetic on sizes is nested too deeply") from None
+    situation = tuple(
+        argument._replace(kind=Kind.INDEXED) if _is_only_indexed(argument.name, runs) else argument
+        for argument in subject.situation
+    )
+    return Proved(situation, graphs, choice, any(run.recorder.untraceable for run in runs))
+
+
+def _is_only_indexed(name: str, runs: list[Run]) -> bool:
+    """Whether the code treats an argument as it would a tuple, a list or a dict of tensors."""
+    users = []
+    for recorder, _ in runs:
+        for node in recorder.graph.find_nodes(op="placeholder"):
+            if node.target == name and node in recorder.inspected:
+                return False
+            if node.target == name:
+                users += [(node, user) for user in node.users]
+    return bool(users) and all(
+        user.target is operator.getitem
+        and user.args[0] is node
+        and type(user.args[1]) in (int, str)
+        for node, user in users
+    )
+
+
+def _takes_anything(forward: types.FunctionType) -> bool:
+    """A generated `forward` has one signature, so it could not pass on all that this one takes."""
+    return bool(forward.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))

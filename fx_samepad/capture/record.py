@@ -1,0 +1,449 @@
+"""One run of a `forward` on stand-ins, recorded as a graph. No tensor op is executed.
+
+A refusal does not end the run. It is noted, and the run goes on with a guess, because the report
+has to know whether any pad reaches a convolution at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import fx, nn
+from torch.fx.node import Target
+from torch.overrides import TorchFunctionMode
+
+from ..core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, value_of, variables_in
+from ..core.sizes import Case, Undecidable, Unprovable, span
+from ..graph.arithmetic import FUNCTIONS, PORTABLE, Sizes
+from ..graph.dialects import read_call, read_pad
+from ..graph.shapes import Shapes
+from . import bytecode
+from .library import path_of
+from .sightings import Sightings
+from .symbols import Opaque, Shape, Symbol
+from .tokens import Certainty, Guess, Meaning, Token
+
+# Real sizes for the variables of a case.
+Witness = Callable[[Var], Size]
+
+TOO_MANY_CASES = "its proof needs too many cases"
+
+_MEASURES = frozenset("shape size dim ndim ndimension __len__".split())
+# What a run goes on with when its code reads a tensor's values. None stands for a yes or a no.
+_READS_DATA: dict[str, object] = {
+    **dict.fromkeys("__bool__ __contains__ is_nonzero equal allclose".split()),
+    **{"__int__": 1, "__index__": 1, "item": 1, "__float__": 1.0, "__complex__": 1j},
+    **dict.fromkeys("__array__ tolist numpy".split(), (1,)),
+}
+_OP_UNITS = 5
+_MOST_GUESSES = 8
+_DEEPEST_ARITHMETIC = 100
+_TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag")
+_CONSTANTS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device)
+_CONSTANTS += (torch.memory_format, torch.layout)  # type: ignore[assignment]
+
+
+class Stop(BaseException):
+    """The run cannot go on. It is no `Exception`, so that the user's code does not catch it."""
+
+
+class Budget:
+    """Work is counted and not timed, so that a model converts alike on every machine."""
+
+    def __init__(self, units: int) -> None:
+        self.units, self.spent = units, 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.spent > self.units
+
+
+class Mark(NamedTuple):
+    """A call of a convolution or pool: the steps so far, and where the user's code stood."""
+
+    steps: int
+    positions: list[bytecode.Position]
+
+
+class _OwnedByPad(Exception):
+    """A pad may be missing from other cases, so no size may be named after one."""
+
+
+class Recorder(TorchFunctionMode):
+    """With a `witness`, sizes are real numbers, and the run checks one that had symbols."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        case: Case,
+        sightings: Sightings,
+        budget: Budget,
+        witness: Witness | None = None,
+    ) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.shapes = Shapes(module, self.graph)
+        self.steps: dict[fx.Node, int] = {}  # all nodes but pads and plain attributes
+        self.case, self.witness, self.sightings = case, witness, sightings
+        self.refusal = ""
+        self.choices: list[tuple[Size, bool]] = []  # comparisons that the case did not decide
+        self.marks: list[Mark] = []
+        self.mentions: dict[Var, set[int]] = defaultdict(set)  # by the number of marks so far
+        self.inspected: set[fx.Node] = set()  # the values whose size or type was asked for
+        self.untraceable = False  # torch.fx would fail on what the code did with sizes
+        self.has_wildcards = False  # there is a stand-in whose value may be None
+        self.on_attribute_use: Callable[[Meaning], None] = lambda meaning: None
+        self._module, self._budget = module, budget
+        self._sizes = Sizes(self.shapes, name=self._step_of)
+        self._guesses = 0
+        self._unpinned: tuple[tuple[int, int] | None, str] | None = None
+        self._paused = False
+
+    # Refusals.
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+        self.spend()
+
+    def spend(self, units: int = 1) -> None:
+        self._budget.spent += units
+        if self._budget.is_spent:
+            self.give_up(TOO_MANY_CASES)
+        if self.refusal and self.sightings.feeds_window:
+            raise Stop  # there is nothing more to learn
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.refusal = self.refusal or reason
+        self.sightings.missed_code = True
+        raise Stop
+
+    def guess(self, reason: str) -> bool:
+        """Refuse, and answer a question one way. A later run takes the other."""
+        self.refuse(reason)
+        self._guesses += 1
+        # A loop on a tensor's value has to end.
+        return self._guesses <= _MOST_GUESSES and self.case.truth(flag(self._guesses))
+
+    def guess_value(self, reason: str, *operands: object) -> Guess:
+        """Refuse, and give a value that anything can be done with."""
+        self.refuse(reason)
+        tokens = tuple(value for value in operands if isinstance(value, Token))
+        node = self._add("call_method", "guess", tokens)
+        return self.token(Meaning(self, node, Certainty.ANYTHING), Guess)
+
+    def _check_context(self) -> None:
+        """The ops are not run, so the errors that a handler is there for never come."""
+        self.spend()
+        self.settle_unpinned()
+        if bytecode.inside_handler():
+            self.refuse("it uses `try` or `with`")
+
+    # The graph.
+
+    def argument(self, name: str) -> Token:
+        return self.token(Meaning(self, self._add("placeholder", name), Certainty.TENSOR))
+
+    def number(self, name: str, example: float) -> Symbol | float:
+        """An argument of the same type as `example`, with any value."""
+        value = value_of(self.steps[self._add("placeholder", name)])
+        return example if self.witness else Symbol(self, value, type(example))
+
+    def call(
+        self,
+        op: str,
+        target: Target,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+        certainty: Certainty | None = None,
+    ) -> Token:
+        self._check_context()
+        self.spend(_OP_UNITS)
+        node = self._add(op, target, args, kwargs)
+        with self.paused():
+            window = read_call(self._module, node)
+        if window and self.witness is None:
+            self._mark(node)
+        if certainty is None:
+            gives_tensor = window and not window.arguments.get("return_indices")
+            certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None
+        return self.token(Meaning(self, node, certainty or _least_certain(args)))
+
+    def computed_attribute(self, path: str) -> Token:
+        """A parametrized tensor, each read of which runs code and so is a step."""
+        node = self._add("get_attr", path)
+        self.steps[node] = len(self.steps)
+        return self.token(Meaning(self, node, Certainty.TENSOR))
+
+    def finish(self, result: object) -> None:
+        self._add("output", "output", (result,))
+
+    def token(self, meaning: Meaning, kind: type[Any] = Token) -> Any:
+        with self.paused():
+            token = torch.empty(0, device="meta").as_subclass(kind)
+        vars(token)["samepad"] = meaning
+        self.has_wildcards |= meaning.certainty is Certainty.ANYTHING
+        return token
+
+    def _mark(self, window: fx.Node) -> None:
+        if not self.rank_is_possible(window):
+            raise Stop
+        self.marks.append(Mark(len(self.steps), bytecode.positions()))
+
+    def _add(
+        self,
+        op: str,
+        target: Target,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> fx.Node:
+        with self.paused():
+            plain_args, plain_kwargs = self._plain(tuple(args)), self._plain(dict(kwargs or {}))
+            node = self.graph.create_node(op, target, plain_args, plain_kwargs)
+            is_pad = op == "call_function" and read_pad(self._module, node)
+            if not is_pad and op != "get_attr":
+                self.steps[node] = len(self.steps)
+            self.shapes.update()
+            self.sightings.see(node)
+        return node
+
+    def _plain(self, value: Any) -> Any:
+        """An operand as the graph holds it: with nodes for tensors, and `Expr`s for sizes."""
+        kind = type(value)
+        if isinstance(value, Token):
+            return self._node_of(value.samepad)
+        if kind in (tuple, list, torch.Size):
+            items = [self._plain(item) for item in value]
+            return items if kind is list else tuple(items)
+        if kind is dict and all(type(key) in (str, int) for key in value):
+            return {key: self._plain(item) for key, item in value.items()}
+        if kind is slice:
+            return slice(*map(self._plain, (value.start, value.stop, value.step)))
+        if kind is Shape:
+            whole = self._add("call_function", getattr, (value.tensor, "shape"))
+            part = slice(value.start, value.stop)
+            return self._add("call_function", operator.getitem, (whole, part))
+        if kind is Symbol:
+            self._mention(value.expr)
+            return value.expr
+        if kind is Opaque:
+            return value.node
+        if kind in _CONSTANTS or kind is fx.Node:
+            return value
+        if issubclass(kind, numbers.Real):
+            return int(value) if issubclass(kind, numbers.Integral) else float(value)
+        self.refuse(f"it passes on or returns a {kind.__name__}")
+        return None
+
+    def _node_of(self, meaning: Meaning) -> fx.Node:
+        if isinstance(meaning.node, fx.Node):
+            return meaning.node
+        if meaning.node is None:
+            reason = "it uses a tensor that is not an attribute of the module"
+            return self._node_of(self.guess_value(reason).samepad)
+        self.on_attribute_use(meaning)
+        return self._add("get_attr", meaning.node)
+
+    # Questions about sizes.
+
+    def mode(self, condition: str) -> bool:
+        """Decide a condition, given as source, that sizes do not determine."""
+        return self.case.truth(flag(condition))
+
+    def truth(self, expr: Size) -> bool:
+        self._ask(expr)
+        self.untraceable = True
+        try:
+            return self.case.truth(expr)
+        except Undecidable:
+            # Such as `h == w`. Follow both ways; they have to agree or fail.
+            self.choices.append((expr, self.case.truth(flag(expr))))
+            return self.choices[-1][1]
+        except Unprovable as why:
+            return self.guess(str(why))
+
+    def pin(self, expr: Size) -> Size:
+        self._ask(expr)
+        try:
+            value = self.case.constant(expr)
+        except Unprovable as why:
+            # torch's argument parser tries a size as an integer, then reports the call all the
+            # same. So this refuses only if no such report comes from the same instruction.
+            self._unpinned = (
+                bytecode.current_instruction(),
+                f"it needs the value of a size, and {why}",
+            )
+            return 1
+        self.untraceable = True
+        return value
+
+    def _ask(self, expr: Size) -> None:
+        self._check_context()
+        self._mention(expr)
+
+    def settle_unpinned(self) -> None:
+        if self._unpinned is not None:
+            instruction, reason = self._unpinned
+            if instruction is None or instruction != bytecode.current_instruction():
+                self._unpinned = None
+                self.refuse(reason)
+
+    def _mention(self, expr: Size) -> None:
+        for var in variables_in(expr):
+            self.mentions[var].add(len(self.marks))
+
+    def note_arithmetic(self, op: str, depth: int = 0) -> None:
+        self.spend(1 + depth // 8)  # each question about the result goes through all of it
+        if depth > _DEEPEST_ARITHMETIC:
+            self.give_up("its arithmetic on sizes is nested too deeply")
+        self.untraceable |= op not in PORTABLE
+
+    def size(self, tensor: fx.Node, dim: int) -> Symbol | int:
+        self._learn_rank(tensor)
+        ranks = self.shapes.ranks(tensor)
+        if not ranks or not -ranks[-1] <= dim < ranks[-1]:
+            raise IndexError("tuple index out of range")
+        self.shapes.narrow_ranks(tensor, dim + 1 if dim >= 0 else -dim)
+        try:
+            with self.paused():
+                return self._number(self._sizes.of(tensor, dim))
+        except _OwnedByPad:
+            if dim >= 0:
+                return self.size(tensor, dim - self.pin_rank(tensor))
+            self.refuse("it reads the size of a pad that it cannot follow")
+            return 1
+
+    def rank(self, tensor: fx.Node) -> Symbol | int:
+        with self.paused():
+            value = self.shapes.fixed_value(tensor)
+            if isinstance(value, torch.Tensor):
+                return value.dim()
+        return self.shapes.rank(tensor) or self._number(self._rank_var(tensor))
+
+    def pin_rank(self, tensor: fx.Node) -> int:
+        rank = operator.index(self.rank(tensor))
+        self.assume_rank(tensor, rank)
+        return rank
+
+    def assume_rank(self, tensor: fx.Node, rank: int) -> None:
+        if rank not in self.shapes.ranks(tensor):
+            raise ValueError("wrong number of values to unpack")
+        self.shapes.narrow_ranks(tensor, rank, rank)
+
+    def rank_is_possible(self, tensor: fx.Node) -> bool:
+        """A case may suppose a rank that a later convolution rejects."""
+        if self.shapes.family(tensor) not in self.steps:
+            return True
+        supposed = span(self.case.region, self._rank_var(tensor))
+        allowed = self.shapes.ranks(tensor)
+        return any(supposed.member(index) in allowed for index in range(supposed.length or 1))
+
+    def _learn_rank(self, tensor: fx.Node) -> None:
+        """Where the case has one rank, axes are named from the back, as in its other ranks."""
+        if self.shapes.family(tensor) in self.steps:
+            supposed = span(self.case.region, self._rank_var(tensor))
+            if supposed.length == 1 and supposed.start in self.shapes.ranks(tensor):
+                self.shapes.narrow_ranks(tensor, supposed.start, supposed.start)
+
+    def _rank_var(self, tensor: fx.Node) -> Var:
+        return rank_of(self._step_of(self.shapes.family(tensor)))
+
+    def _number(self, expr: Size) -> Symbol | int:
+        if not is_symbolic(expr):
+            return expr
+        return Symbol(self, expr) if self.witness is None else evaluate(expr, self.witness)
+
+    def _step_of(self, node: fx.Node) -> int:
+        if node not in self.steps:
+            raise _OwnedByPad
+        return self.steps[node]
+
+    # What torch reports.
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused:
+            return func(*args, **kwargs)
+        self.settle_unpinned()
+        self._unpinned = None
+        name = getattr(func, "__name__", "")
+        is_property = name == "__get__"
+        name = func.__self__.__name__ if is_property else name
+        if name in _MEASURES:
+            return self._measure(name, *args, **kwargs)
+        if func is torch._assert and args and isinstance(args[0], Symbol | bool):
+            return self._assert(*args, **kwargs)
+        if name in _READS_DATA:
+            answer = self.guess("it reads a tensor's values into Python")
+            return _READS_DATA[name] or answer
+        if is_property:
+            return self._property(args[0], name)
+        if path_of(func):
+            return self.call("call_function", func, args, kwargs)
+        if args and hasattr(torch.Tensor, name):
+            return self.call("call_method", name, args, kwargs)
+        return self.guess_value(f"it calls {name}, which is not one of torch's ops", *args)
+
+    def _assert(self, condition: Symbol | bool, message: str) -> None:
+        """An assertion on sizes like any other, except that it does not stop tracing."""
+        before = self.untraceable
+        if not condition:
+            raise AssertionError(message)
+        self.untraceable = before
+
+    def _measure(self, name: str, token: Token, dim: Symbol | int | None = None) -> object:
+        self._check_context()
+        tensor = self._node_of(token.samepad)
+        self.inspected.add(tensor)
+        if name == "__len__":
+            return operator.index(self.length(token))
+        if name not in ("shape", "size"):
+            return self.rank(tensor)
+        return Shape(self, tensor) if dim is None else self.size(tensor, operator.index(dim))
+
+    def length(self, token: Token) -> Symbol | int:
+        if token.samepad.certainty is not Certainty.TENSOR:
+            self.refuse("it takes the length of what may not be a tensor")
+        tensor = self._node_of(token.samepad)
+        self.inspected.add(tensor)
+        return self.size(tensor, 0)
+
+    def _property(self, token: Token, name: str) -> Token | Opaque:
+        if name in _TENSOR_PROPERTIES:
+            return self.call("call_function", getattr, (token, name))
+        self.has_wildcards = True  # `x.grad` may be None
+        return Opaque(self, self._add("call_function", getattr, (token, name)), name)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let this package's own calls of torch through."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+
+def _least_certain(operands: Sequence[object]) -> Certainty:
+    """An item or a method's result of an unknown object is as unknown."""
+    first = operands[0] if operands else None
+    if isinstance(first, Token) and first.samepad.certainty is Certainty.ANYTHING:
+        return Certainty.ANYTHING
+    return Certainty.SOMETHING
+
+
+def evaluate(value: object, witness: Witness, memo: dict[int, Size] | None = None) -> Size:
+    """What plain Python makes of an expression."""
+    if not isinstance(value, Expr):
+        return witness(value) if isinstance(value, Var) else value
+    memo = {} if memo is None else memo
+    if id(value) not in memo:
+        if value.op not in FUNCTIONS:
+            raise Unprovable("it changes a tensor's shape in place")
+        memo[id(value)] = FUNCTIONS[value.op](*(evaluate(a, witness, memo) for a in value.args))
+    return memo[id(value)]

@@ -1,0 +1,149 @@
+"""The builtins that captured code gets in place of Python's, which stand-ins cannot intercept.
+
+`int()`, `float()` and `len()` must return real numbers, and `isinstance` and `type` ask no object
+for its opinion. Python's own builtins are never patched.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .bytecode import IdentityTest
+from .loans import Loan, real_of
+from .record import Recorder
+from .symbols import Opaque, Shape, Symbol
+from .tokens import Certainty, Token
+
+_UNKNOWN_TYPE = "it asks for the type of a value that may not be a tensor"
+
+
+class _StandsFor(type):
+    """A class that is called in place of the builtin `real`, and checks instances as it does."""
+
+    real: type
+
+    def __call__(cls, *args: object, **kwargs: object) -> object:
+        if len(args) == 1 and isinstance(args[0], Symbol):
+            return args[0].apply(cls.real.__name__, args[0])
+        return cls.real(*args, **kwargs)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.real
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+
+def _extreme(real: Callable[..., object]) -> Callable[..., object]:
+    """Comparing would work too, but each comparison would multiply the cases."""
+
+    def pair(first: object, second: object) -> object:
+        for value in (first, second):
+            if isinstance(value, Symbol):
+                lazy = value.apply(real.__name__, first, second)
+                if lazy is not NotImplemented:
+                    return lazy
+        return real(first, second)
+
+    def extreme(*args: Any, **kwargs: object) -> object:
+        values = list(args[0]) if len(args) == 1 else args
+        return real(values, **kwargs) if kwargs or not values else functools.reduce(pair, values)
+
+    return extreme
+
+
+def _length(value: Any) -> Symbol | int:
+    if isinstance(value, Token):
+        return value.samepad.recorder.length(value)
+    return value.length() if isinstance(value, Shape) else len(value)
+
+
+# By the id of the builtin. A run on real sizes keeps Python's own, and so checks these.
+FOR_SYMBOLS: dict[int, object] = {
+    id(int): _StandsFor("int", (), {"real": int}),
+    id(float): _StandsFor("float", (), {"real": float}),
+    id(max): _extreme(max),
+    id(min): _extreme(min),
+    id(len): _length,
+}
+
+
+def real_type(value: object) -> type:
+    """The type of what `value` stands for."""
+    if isinstance(value, Token):
+        recorder, node, certainty, _ = value.samepad
+        if certainty is not Certainty.TENSOR:
+            recorder.refuse(_UNKNOWN_TYPE)
+        if isinstance(node, str):  # it may be a Parameter or not
+            recorder.refuse(f"it asks for the type of {node}")
+        elif node is not None:
+            recorder.inspected.add(node)
+        return torch.Tensor
+    if type(value) is Opaque:
+        value.refuse()
+    if type(value) is Symbol:
+        return value.kind
+    return torch.Size if type(value) is Shape else type(real_of(value))
+
+
+def is_instance(value: object, kinds: object) -> bool:
+    classes = tuple(_classes_in(kinds))
+    if not isinstance(value, Token):
+        return issubclass(real_type(value), classes)
+    meaning = value.samepad
+    if any(kind is not torch.Tensor and issubclass(kind, torch.Tensor) for kind in classes):
+        meaning.recorder.refuse("it asks whether a tensor is of a subclass")
+    kind = torch.Tensor if isinstance(meaning.node, str) else real_type(value)
+    return issubclass(kind, classes)
+
+
+def is_subclass(kind: object, kinds: object) -> bool:
+    return issubclass(next(_classes_in(kind)), tuple(_classes_in(kinds)))
+
+
+def is_tensor(value: object) -> bool:
+    return is_instance(value, torch.Tensor)
+
+
+def _classes_in(kinds: Any) -> Iterator[type]:
+    if type(kinds) is tuple or typing.get_origin(kinds) in (types.UnionType, typing.Union):
+        for kind in typing.get_args(kinds) or kinds:
+            yield from _classes_in(kind)
+    elif type(kinds) is _StandsFor:
+        yield kinds.real
+    else:
+        yield typing.get_origin(kinds) or real_of(kinds)  # `typing.List` stands for `list`
+
+
+def check_identity(recorder: Recorder, test: IdentityTest, variables: Mapping[str, object]) -> None:
+    """Refuse if a stand-in may have given an `is` another answer than the real value would."""
+    with_none = test.constant is None
+    for operand in test.operands:
+        value = variables.get(operand.variable)
+        if operand.is_bare:
+            doubtful = _may_be_none(value) if with_none else _is_stand_in(value)
+        elif Loan.holds_only_lent(value) and not hasattr(torch.Tensor, operand.attributes[-1]):
+            doubtful = False  # an attribute of the module, whose value is among the assumptions
+        else:
+            # The value cannot be seen. A size is no global, but it may be True or another size.
+            compares_values = isinstance(test.constant, int) or len(test.operands) > 1
+            doubtful = recorder.has_wildcards or compares_values
+        if doubtful:
+            name = ".".join((operand.variable, *operand.attributes)).strip(".") or "a value"
+            recorder.refuse(f"it tests {name} with `is` or `match`, which the proof cannot follow")
+
+
+def _may_be_none(value: object) -> bool:
+    if isinstance(value, Token):
+        return value.samepad.certainty is Certainty.ANYTHING
+    return type(value) is Opaque
+
+
+def _is_stand_in(value: object) -> bool:
+    return issubclass(type(value), Token | Symbol | Shape | Opaque)

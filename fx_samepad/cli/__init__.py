@@ -1,0 +1,5 @@
+"""The `fx-samepad` command."""
+
+from .main import main
+
+__all__ = ["main"]

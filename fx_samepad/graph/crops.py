@@ -1,0 +1,164 @@
+"""Crops after a transposed convolution that its own padding can express."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from ..core.expr import Expr, Size
+from ..core.geometry import PadTable, Pair
+from ..core.plan import Task, plan
+from ..core.sizes import Case, Unprovable, explore
+from .arithmetic import Sizes, is_size_arithmetic
+from .dialects import Call, op_name, read_pad, recorded
+from .effects import Effects
+from .recorded import RecordedSizes
+from .shapes import shape_read, size_read
+from .site import Site
+
+_ENDLESS = 2**62  # ATen writes an open end as a huge number
+
+
+class _Cut(NamedTuple):
+    """Keep `start:stop` of an axis, read as Python does. None means to the end."""
+
+    dim: int
+    start: Size
+    stop: Size
+
+
+def find_cropped(call: Call, sizes: Sizes, effects: Effects) -> Site | None:
+    """The longest run of crops after `call` that it can take in with nothing left over."""
+    windows = sizes.windows(call)
+    padding, extra = call.per_axis("padding"), call.per_axis("output_padding")
+    if not (windows and padding and extra) or call.arguments.get("output_size") is not None:
+        return None
+    if not all(isinstance(number, int) for number in (*padding, *extra)):
+        return None
+    crops: list[fx.Node] = []
+    cuts: list[_Cut] = []
+    site = None
+    while found := _next_crop(crops[-1] if crops else call.node, call, sizes):
+        crop, its_cuts = found
+        crops.append(crop)
+        cuts += its_cuts
+        dropped = _dropped_by_axis(call, cuts, sizes)
+        if dropped is None or not any(map(any, dropped)):
+            continue
+        pairs = [
+            (own + front, own - given_back + back)
+            for own, given_back, (front, back) in zip(padding, extra, dropped, strict=True)
+        ]
+        task = Task("conv_transpose", windows, PadTable.of_pairs(pairs))
+        if not plan(task).crops and _is_private(call.node, crops):
+            site = Site(call, call.input, task, "output crop", crops=tuple(crops))
+    if site is None or effects.changes_mode(call.node, site.crops[-1]):
+        return None
+    return None if _relies_on_copy(site.crops[-1], effects) else site
+
+
+def _relies_on_copy(crop: fx.Node, effects: Effects) -> bool:
+    """These ops copy a crop but alias a whole output, which a later write would show."""
+    copied = any(op_name(user) in ("contiguous", "reshape", "flatten") for user in crop.users)
+    return copied and len(crop.users) > 1 and effects.disturbs(crop, crop, crop)
+
+
+def _dropped_by_axis(call: Call, cuts: list[_Cut], sizes: Sizes) -> list[Pair] | None:
+    pairs = []
+    for dim in range(-call.rank, 0):
+        pair = _dropped(call.node, dim, cuts, sizes)
+        if pair is None:
+            return None
+        pairs.append(pair)
+    return pairs
+
+
+def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list[_Cut]] | None:
+    """The one user of `tensor` and its cuts, if all that it does is to cut spatial axes."""
+    users = [user for user in tensor.users if not (size_read(user) or shape_read(user))]
+    if len(users) != 1 or users[0].args[:1] != (tensor,):
+        return None
+    cuts = _cuts(users[0], sizes)
+    if cuts is None:
+        return None
+    rank = sizes.shapes.rank(call.node)
+    if isinstance(sizes, RecordedSizes):
+        rank = recorded(call.node).dim()
+    elif any(cut.dim == call.rank + 1 for cut in cuts):
+        rank = call.rank + 2  # only a batch has that axis
+    cuts = [cut._replace(dim=cut.dim - rank) if rank and cut.dim >= 0 else cut for cut in cuts]
+    cuts = [cut for cut in cuts if (cut.start or 0, cut.stop) != (0, None)]
+    return (users[0], cuts) if all(-call.rank <= cut.dim < 0 for cut in cuts) else None
+
+
+def _cuts(node: fx.Node, sizes: Sizes) -> list[_Cut] | None:
+    name, rest = op_name(node), [sizes.value(value) for value in node.args[1:]]
+    pad = read_pad(sizes.shapes.root, node)
+    if pad:
+        amounts: Any = pad.amounts if isinstance(pad.amounts, tuple | list) else [None]
+        if pad.mode != "constant" or not all(type(n) is int and n <= 0 for n in amounts):
+            return None
+        pairs = enumerate(zip(amounts[::2], amounts[1::2], strict=False))
+        return [_Cut(-1 - index, -left, right or None) for index, (left, right) in pairs]
+    if node.target is operator.getitem:
+        return _index_cuts(node.args[1], sizes)
+    if node.kwargs or not rest or not isinstance(rest[0], int):
+        return None
+    if name == "narrow" and len(rest) == 3:
+        return [_Cut(rest[0], rest[1], Expr("add", (rest[1], rest[2])))]
+    if name == "slice":
+        dim, start, stop, step = rest + [0, None, None, 1][len(rest) :]
+        endless = isinstance(stop, int) and stop >= _ENDLESS
+        return [_Cut(dim, start, None if endless else stop)] if step == 1 else None
+    return None
+
+
+def _index_cuts(index: object, sizes: Sizes) -> list[_Cut] | None:
+    parts = index if isinstance(index, tuple) else (index,)
+    cuts, offset = [], 0
+    for position, part in enumerate(parts):
+        if part is Ellipsis:
+            offset = -len(parts)
+        elif isinstance(part, slice) and part.step in (None, 1):
+            cuts.append(_Cut(position + offset, sizes.value(part.start), sizes.value(part.stop)))
+        else:
+            return None
+    return cuts
+
+
+def _dropped(output: fx.Node, dim: int, cuts: list[_Cut], sizes: Sizes) -> Pair | None:
+    """The cells cut from each end, if they are the same at every size that leaves any."""
+    full, found = sizes.of(output, dim), set()
+    try:
+        for case in explore():
+            front, length = 0, full
+            for cut in (cut for cut in cuts if cut.dim == dim):
+                start = _position(case, cut.start or 0, length)
+                stop = length if cut.stop is None else _position(case, cut.stop, length)
+                front, length = front + start, stop - start
+            if case.truth(Expr("gt", (length, 0))):
+                back = full - front - length
+                found.add((int(case.constant(front)), int(case.constant(back))))
+    except Unprovable:
+        return None
+    return found.pop() if len(found) == 1 else None
+
+
+def _position(case: Case, index: Size, length: Size) -> Size:
+    if case.truth(Expr("lt", (index, 0))):
+        return Expr("max", (length + index, 0))
+    return Expr("min", (index, length))
+
+
+def _is_private(output: fx.Node, crops: list[fx.Node]) -> bool:
+    """Whether the uncropped sizes serve nothing but the crops."""
+    pending, seen = [output, *crops[:-1]], set(crops)
+    while pending:
+        for user in pending.pop().users.keys() - seen:
+            if not is_size_arithmetic(user):
+                return False
+            seen.add(user)
+            pending.append(user)
+    return True

@@ -1,0 +1,1 @@
+"""What each consumer needs: export, compile, ONNX, Opacus and PT2E."""

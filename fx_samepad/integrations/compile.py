@@ -1,0 +1,66 @@
+"""The pass as a torch.compile backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..graph.fakes import refresh
+from ..graph.rewrite import graphs_in, rewrite
+from ..graph.steps import Context
+from ..options import Options
+
+
+@dataclass(unsafe_hash=True)  # not frozen: registering a backend sets an attribute on it
+class Backend:
+    """Dynamo compares backends to decide whether to recompile, so equal settings are equal."""
+
+    inner: str | Callable[..., Any]
+    settings: Options
+
+    @property
+    def __name__(self) -> str:
+        return "samepad"
+
+    def __call__(self, gm: fx.GraphModule, example_inputs: list[Any], **inner_options: Any) -> Any:
+        parts = graphs_in(gm)
+        context = Context(self.settings.uneven, recorded=True)
+        rows = [row for part in parts for row in rewrite(part, context)]
+        self.settings.announce(rows)
+        if rows:
+            refresh(gm)
+            for part in parts:
+                part.recompile()
+        return _resolve(self.inner, **inner_options)(gm, example_inputs)
+
+
+def _resolve(inner: Any, mode: str | None = None, options: Any = None) -> Callable[..., Any]:
+    """`torch.compile` wraps a backend in these to hand it `mode` and `options`."""
+    if inner == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, None)
+    return torch._TorchCompileWrapper(inner, mode, options, None)
+
+
+def backend(inner: str | Callable[..., Any] = "inductor", **options: Any) -> Callable[..., Any]:
+    """A `torch.compile` backend that rewrites the padding, then hands the graph to `inner`."""
+    settings = Options.of({"uneven": "auto"} | options)
+    if settings.specialize_for is not None:
+        raise ValueError("specialize_for does not apply: torch.compile specializes sizes itself")
+    if settings.inplace:
+        raise ValueError(
+            "inplace does not apply: torch.compile hands the backend a graph of its own"
+        )
+    if isinstance(inner, str):
+        if inner not in torch.compiler.list_backends(exclude_tags=()):
+            names = ", ".join(torch.compiler.list_backends())
+            raise ValueError(f"unknown inner backend {inner!r}; choose from {names}")
+    elif not callable(inner):
+        raise TypeError(f"inner must be a backend's name or a callable, not {type(inner).__name__}")
+    return Backend(inner, settings)
+
+
+samepad = Backend("inductor", Options(uneven="auto"))

@@ -1,0 +1,150 @@
+"""The pass on an ExportedProgram."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ModuleCallEntry
+from torch.export.graph_signature import ArgumentSpec, InputKind
+
+from ..errors import SamePadError
+from ..graph.dialects import FIXED, recorded
+from ..graph.emit import STANDS_FOR, Emitter, erase_orphans, redirect
+from ..graph.fakes import refresh
+from ..graph.rewrite import Claim, graphs_in, rewrite
+from ..graph.steps import Context, Example
+from ..modules.copies import sandbox, twin
+from ..modules.rehearsal import run_example
+from ..options import Options
+from ..report import Row
+from ..trees import leaves_of
+from .pt2e import record_origins
+
+
+class Transformed(NamedTuple):
+    program: ExportedProgram
+    rows: list[Row]
+
+
+def transform_program(
+    program: ExportedProgram,
+    options: Options,
+    claim: Claim | None = None,
+    finish: Callable[[fx.GraphModule], None] = lambda gm: None,
+) -> Transformed:
+    """A consumer may `claim` sites, and `finish` each graph once its sites are written."""
+    args = options.specialize_for
+    examples = [] if args is None else [_example(program, args)]
+    context = Context(options.uneven, recorded=True, examples=examples)
+    gm = twin(program.graph_module)
+    _fix_borders(program, gm)
+    rows = []
+    for part in graphs_in(gm):
+        rows += rewrite(part, context, claim=claim, refresh=lambda: refresh(gm))
+        _spell_ceil_in_integers(part)
+        finish(part)
+        record_origins(part)
+    refresh(gm)
+    for part in graphs_in(gm):
+        part.recompile()
+    return Transformed(_with_graph(program, gm), rows)
+
+
+def _fix_borders(program: ExportedProgram, gm: fx.GraphModule) -> None:
+    """Preserved module calls name the tensors that cross their borders, so those have to stay."""
+    preserved = [entry for entry in program.module_call_graph if entry.fqn]
+    borders = {argument.name for argument in _arguments_of(preserved)}
+    for node in gm.graph.nodes:
+        if node.name in borders:
+            node.meta[FIXED] = True
+
+
+def _arguments_of(calls: list[ModuleCallEntry]) -> list[ArgumentSpec]:
+    arguments = []
+    for entry in calls:
+        if entry.signature:
+            arguments += [*entry.signature.inputs, *entry.signature.outputs]
+    return arguments
+
+
+def _with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
+    signature = copy.deepcopy(program.graph_signature)
+    calls = copy.deepcopy(program.module_call_graph)
+    # Signatures refer to nodes by name, and a rewritten node has a new one.
+    renamed = {old: node.name for node in gm.graph.nodes for old in node.meta.pop(STANDS_FOR, ())}
+    for argument in (*(spec.arg for spec in signature.output_specs), *_arguments_of(calls)):
+        argument.name = renamed.get(argument.name, argument.name)
+    result = ExportedProgram(
+        gm,
+        gm.graph,
+        signature,
+        dict(program.state_dict),
+        dict(program.range_constraints),
+        calls,
+        program.example_inputs,
+        dict(program.constants),
+        verifiers=program.verifiers,
+    )
+    # The constructor derives these from the shape environment, which a loaded program lacks.
+    result._guards_code = list(program._guards_code)
+    return result
+
+
+def _spell_ceil_in_integers(gm: fx.GraphModule) -> None:
+    """A program with `math.ceil` cannot be saved, and later sizes may still be computed with it."""
+    for node in gm.graph.find_nodes(op="call_function", target=math.ceil):
+        ratio = node.args[0]
+        if getattr(ratio, "target", None) is not operator.truediv:
+            continue
+        size, step = ratio.args
+        whole = isinstance(step, int | float) and step == int(step) > 0
+        if getattr(size, "target", None) is torch.sym_float:
+            size = size.args[0]
+        if whole and isinstance(size, fx.Node) and isinstance(recorded(size), torch.SymInt | int):
+            emitter = Emitter(node, node)
+            with emitter.before(node):
+                spelled = (emitter.proxy(size) + (int(step) - 1)) // int(step)
+            redirect(node, spelled.node)
+            erase_orphans(gm, [node])
+
+
+def _example(program: ExportedProgram, args: tuple[object, ...]) -> Example:
+    """Solve for the program's symbols, so that nested graphs get their sizes too."""
+    import sympy
+
+    run_example(sandbox(program.module()), args)
+    specs = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    inputs = [recorded(node) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+    equations = [
+        symbolic.node.expr - actual
+        for fake, real in zip(inputs, leaves_of(args), strict=False)
+        for symbolic, actual in zip(_sizes(fake), _sizes(real), strict=False)
+        if isinstance(symbolic, torch.SymInt) and symbolic.node.expr.free_symbols
+    ]
+    (values,) = sympy.solve(equations, dict=True) or [{}]
+
+    def shape(node: fx.Node) -> tuple[int, ...]:
+        sizes = [
+            n.node.expr.subs(values) if isinstance(n, torch.SymInt) else n
+            for n in recorded(node).shape
+        ]
+        try:
+            return tuple(int(size) for size in sizes)
+        except TypeError:
+            raise SamePadError(
+                f"the size of {node.name} depends on data, not on the example"
+            ) from None
+
+    return shape
+
+
+def _sizes(value: object) -> Sequence[object]:
+    return value.shape if isinstance(value, torch.Tensor) else [value]

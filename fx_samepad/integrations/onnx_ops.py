@@ -1,0 +1,153 @@
+"""A padded convolution or pool as one op, which becomes one ONNX node.
+
+Importing this file needs onnxscript, and registers the op.
+"""
+
+import operator
+from typing import Any
+
+import onnxscript
+import torch
+from torch import Tensor, fx
+
+from ..core.cost import sizes_by_axis
+from ..core.geometry import PadTable, table_for
+from ..core.plan import Task, same_windows
+from ..graph.dialects import aten, recorded
+from ..graph.emit import erase_orphans, redirect
+from ..graph.steps import Step
+from ..nn import functional
+
+_AUTO_PADS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
+_NODES = {"conv": "Conv", "max_pool": "MaxPool", "avg_pool": "AveragePool"}
+
+
+def _window(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    kernel: list[int],
+    stride: list[int],
+    dilation: list[int],
+    groups: int,
+    convention: str,
+    pads: list[int],
+    counted: bool,
+) -> Tensor:
+    """`pads` is in ONNX's order: every front, then every back."""
+    rank = len(kernel)
+    padding = convention or list(zip(pads[:rank], pads[rank:], strict=True))
+    run = getattr(functional, f"{kind}{rank}d")
+    if kind == "conv":
+        return run(x, weight, bias, stride, padding, dilation, groups)
+    rest = {"dilation": dilation} if kind == "max_pool" else {"count_include_pad": counted}
+    return run(x, kernel, stride, padding, **rest)
+
+
+torch.library.custom_op("fx_samepad::window", _window, mutates_args=()).register_fake(_window)
+WINDOW = torch.ops.fx_samepad.window.default
+
+
+def translate(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    kind: str,
+    kernel: list[int],
+    stride: list[int],
+    dilation: list[int],
+    groups: int,
+    convention: str,
+    pads: list[int],
+    counted: bool,
+) -> Any:
+    op: Any = onnxscript.opset18
+    attributes: dict[str, Any] = {"kernel_shape": kernel, "strides": stride}
+    attributes |= {"auto_pad": _AUTO_PADS[convention]} if convention else {"pads": pads}
+    attributes |= (
+        {"count_include_pad": int(counted)} if kind == "avg_pool" else {"dilations": dilation}
+    )
+    attributes |= {"group": groups} if kind == "conv" else {}
+    unbatched = len(x.shape) == len(kernel) + 1
+    x = op.Unsqueeze(x, [0]) if unbatched else x
+    y = getattr(op, _NODES[kind])(x, *([weight, bias] if kind == "conv" else []), **attributes)
+    y = y[0] if kind == "max_pool" else y
+    return op.Squeeze(y, [0]) if unbatched else y
+
+
+def claim(step: Step) -> bool:
+    """Emit a site that would keep a pad as one op, if onnxruntime runs that op correctly."""
+    site, task, node = step.site, step.site.task, step.site.node
+    if site.call is None:
+        return False
+    arguments = site.call.arguments
+    groups = arguments.get("groups", 1)
+    if step.plan.outer.is_empty or task.fold != "part" or not site.kernel_known:
+        return False
+    if arguments.get("divisor_override") or not isinstance(groups, int):
+        return False
+    padding = _explicit(task, step) or _automatic(task, recorded(site.source).shape)
+    if padding is None:
+        return False
+    geometry = [list(values) for values in zip(*task.windows, strict=True)]
+    operands = site.source, arguments.get("weight"), arguments.get("bias")
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(
+            WINDOW, (*operands, task.kind, *geometry, groups, *padding, True)
+        )
+    new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
+    for result in list(node.users) if arguments.get("return_indices") else [node]:
+        redirect(result, new)
+        if result.target is operator.getitem:
+            node.graph.erase_node(result)
+    node.graph.erase_node(node)
+    return True
+
+
+def _explicit(task: Task, step: Step) -> tuple[str, list[int]] | None:
+    outer: PadTable = step.plan.outer
+    if not outer.is_constant:
+        return None
+    pairs = [
+        [side + inner for side in a.values[0]]
+        for a, inner in zip(outer.axes, step.plan.inner, strict=True)
+    ]
+    # onnxruntime's pools take no pad as large as their kernel.
+    fits = task.kind == "conv" or all(
+        max(p) < w.kernel for p, w in zip(pairs, task.windows, strict=True)
+    )
+    if min(map(min, pairs)) < 0 or not fits:
+        return None
+    return "", [pair[side] for side in (0, 1) for pair in pairs]
+
+
+def _automatic(task: Task, shape: Any) -> tuple[str, list[int]] | None:
+    """With dilation, or a kernel below the stride, onnxruntime fails or is silently wrong."""
+    if any(window.dilation > 1 or window.kernel < window.stride for window in task.windows):
+        return None
+    sizes = sizes_by_axis(shape[-len(task.windows) :])
+    fixed = {axis: size for axis, size in sizes.items() if isinstance(size, int)}
+    names = (n for n in _AUTO_PADS if same_windows(task, table_for(n, task.windows), fixed))
+    return next(((name, []) for name in names), None)
+
+
+def fuse_shares(gm: fx.GraphModule) -> None:
+    """`avg(x) / avg(ones)`, which leaves the pad out of an average, is an attribute in ONNX."""
+    for node in gm.graph.find_nodes(op="call_function", target=aten.div.Tensor):
+        total, share = node.args
+        if not all(getattr(part, "target", None) is WINDOW for part in (total, share)):
+            continue
+        ones, x = share.args[0], total.args[0]
+        if total.args[1:] != share.args[1:] or total.args[3] != "avg_pool":
+            continue
+        channel = (
+            ones.args[0]
+            if ones.target is aten.ones_like.default and len(total.users) == 1
+            else None
+        )
+        narrowed = (x, -1 - len(total.args[4]), 0, 1)
+        if getattr(channel, "target", None) is aten.narrow.default and channel.args == narrowed:  # type: ignore[union-attr]
+            total.update_arg(len(total.args) - 1, False)
+            redirect(node, total)
+            erase_orphans(gm, [node], also=[node, share, ones, channel])  # type: ignore[list-item]

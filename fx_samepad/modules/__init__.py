@@ -1,0 +1,1 @@
+"""Which modules to convert and what each becomes, with no trace of the whole model."""

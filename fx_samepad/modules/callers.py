@@ -1,0 +1,132 @@
+"""Whether a model's own code relies on the class or the `padding` of one of its modules.
+
+A converted module computes what it did for every caller. What it cannot keep is what it *is*: a
+wrapper that becomes a layer has another class, another `padding` and another name for its argument.
+This scan of the ancestors' code errs towards yes, and the module then keeps those.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from torch import nn
+
+from ..capture.arguments import parameters_of
+from ..capture.bytecode import Access, summarize
+from ..capture.children import user_class
+from ..capture.library import is_library
+from ..capture.proof import forward_of
+from ..graph.leaves import WINDOW_MODULES
+from .reach import Reach
+
+_PADDING = frozenset({"padding", "padding_mode", "ceil_mode", "count_include_pad", "_conv_forward"})
+_REPLACED_BY_A_LAYER = frozenset({"forward", "_conv_forward", "extra_repr", "__init__", "__repr__"})
+_IN_EVERY_CLASS = frozenset(vars(type("Empty", (), {}))) | {
+    *("__annotations__", "__annotate_func__", "__annotations_cache__", "__constants__"),
+    *("__firstlineno__", "__static_attributes__", "__slotnames__"),
+}
+
+
+class _Caller:
+    """What one ancestor's `forward` mentions."""
+
+    def __init__(self, module: nn.Module) -> None:
+        reach = Reach(module)
+        self.reads: set[Access] = set().union(*(summary.reads for summary in reach.summaries))
+        self.writes: set[Access] = set().union(*(summary.writes for summary in reach.summaries))
+        self.keywords: set[str] = set().union(*(summary.keywords for summary in reach.summaries))
+        self.asks_exact_types = not reach.names.isdisjoint({"type", "__class__"})
+        self.asks_type_names = self.asks_exact_types and "__name__" in reach.names
+        self.tested_classes: list[type] = []
+        if self.asks_exact_types or "isinstance" in reach.names:
+            classes = [value for value in reach.values.values() if issubclass(type(value), type)]
+            self.tested_classes = [kind for kind in classes if issubclass(kind, nn.Module)]
+
+
+class Callers:
+    def __init__(self, root: nn.Module) -> None:
+        self._holders: dict[nn.Module, list[tuple[nn.Module, str]]] = defaultdict(list)
+        self._caller = functools.cache(_Caller)
+        for parent in root.modules():
+            for name, child in parent._modules.items():
+                if child is not None:
+                    self._holders[child].append((parent, name))
+
+    def _ancestors(self, module: nn.Module) -> list[nn.Module]:
+        ancestors = [module]
+        for part in ancestors:
+            ancestors += [holder for holder, _ in self._holders[part] if holder not in ancestors]
+        return ancestors[1:]
+
+    def _callers(self, module: nn.Module) -> Iterator[_Caller]:
+        return map(self._caller, self._ancestors(module))
+
+    def _touches(self, module: nn.Module, uses: set[Access], attributes: Collection[str]) -> bool:
+        names = {None, *(name for _, name in self._holders[module])}
+        return any(use.attribute in attributes and use.holder in names for use in uses)
+
+    def use_padding(self, module: nn.Module) -> bool:
+        """Whether an ancestor may read or set the attributes that say how the module pads."""
+        callers = self._callers(module)
+        return any(self._touches(module, c.reads | c.writes, _PADDING) for c in callers)
+
+    def set_attributes(self, module: nn.Module) -> bool:
+        return any(self._touches(module, c.writes, vars(module)) for c in self._callers(module))
+
+    def test_exact_class(self, module: nn.Module) -> bool:
+        """Whether an ancestor may ask `type(child) is ...`, which even a subclass would fail."""
+        callers = self._callers(module)
+        return any(c.asks_exact_types and type(module) in c.tested_classes for c in callers)
+
+    def need_class(self, module: nn.Module) -> bool:
+        """Whether the module's class does more than a layer's would, for torch or an ancestor."""
+        if any(self._notices_a_layer(caller, module) for caller in self._callers(module)):
+            return True
+        members = _own_members(user_class(module))
+        if any(hasattr(nn.Module, name) or name.startswith("__") for name in members):
+            return True
+        for ancestor in self._ancestors(module) if members else ():
+            kind: type = user_class(ancestor)
+            named = members & _names_in_methods(kind)
+            if any(not hasattr(ancestor, name) for name in named):
+                return True
+        return False
+
+    @staticmethod
+    def _notices_a_layer(caller: _Caller, module: nn.Module) -> bool:
+        forward = forward_of(module)
+        names = {p.name for p in parameters_of(forward)} if callable(forward) else set()
+        if names & caller.keywords - {"input"}:
+            return True
+        if caller.asks_type_names and not is_library(user_class(module)):
+            return True
+        windows = tuple(WINDOW_MODULES)
+        for kind in caller.tested_classes:
+            loses = isinstance(module, kind) and (caller.asks_exact_types or not is_library(kind))
+            gains = issubclass(kind, windows) and (
+                caller.asks_exact_types or not isinstance(module, windows)
+            )
+            if loses or gains:
+                return True
+        return False
+
+
+def _own_members(kind: type) -> set[str]:
+    names = {name for base in kind.__mro__ if not is_library(base) for name in vars(base)}
+    return names - _IN_EVERY_CLASS - _REPLACED_BY_A_LAYER
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in_methods(kind: type) -> frozenset[str]:
+    """The names in those functions of a user's class that can run after construction."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else member
+            runs_later = name not in ("__init__", "reset_parameters", "extra_repr", "__repr__")
+            if runs_later and isinstance(function, types.FunctionType) and not is_library(base):
+                names |= summarize(getattr(function, "__wrapped__", function).__code__).names
+    return frozenset(names)

@@ -1,0 +1,273 @@
+"""Converting a tree of modules in place, children first.
+
+A module is left alone, becomes a layer (`layers`), or gets a generated `forward` (`generated`).
+Each choice looks at that module only, and none changes what a child computes.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import defaultdict
+from dataclasses import replace
+
+from torch import fx, nn
+
+from ..capture.arguments import Kind
+from ..capture.library import is_library
+from ..capture.proof import Proof, forward_of, prove
+from ..core.sizes import Unprovable
+from ..graph.dialects import fetch
+from ..graph.leaves import (
+    become_torch,
+    configure,
+    is_layer,
+    layer_base,
+    layout_of,
+    native_plan,
+    plain_class,
+    window_module,
+)
+from ..nn.arguments import extended
+from ..nn.base import Padded
+from ..nn.helpers import Pad
+from ..nn.layout import Layout
+from .callers import Callers
+from .changes import Changes, LayerOrigin
+from .copies import is_compiled
+from .generated import (
+    Conversion,
+    Recipe,
+    conversion_of,
+    generate_class,
+    install,
+    plan_conversion,
+    uninstall,
+)
+from .layers import adopt, become_layer, task_of_string
+from .reach import Reach, is_pad
+
+# A proof is tried on a module of its class if it is among the latest ones.
+_PROOFS_TRIED = 64
+
+
+class Converter:
+    """`for_tracing` leaves alone what torch.fx can trace, since the graph pass will fold that."""
+
+    def __init__(self, root: nn.Module, uneven: str, for_tracing: bool = False) -> None:
+        self.changes = Changes()
+        self.callers = Callers(root)
+        self._uneven, self._for_tracing = uneven, for_tracing
+        self._seen: set[nn.Module] = set()
+        self._padders: set[nn.Module] = set()  # passed over, though they return a pad
+        self._proofs: dict[tuple[type, object], list[Proof]] = defaultdict(list)
+        self._planned: dict[tuple[int, bool], tuple[Conversion, type[nn.Module] | None]] = {}
+
+    def convert(self, module: nn.Module, path: str = "") -> None:
+        if module in self._seen or is_compiled(module):
+            return
+        self._seen.add(module)
+        if isinstance(module, fx.GraphModule):
+            self.changes.graphs[path] = module
+            return
+        for name, child in list(module.named_children()):
+            self.convert(child, f"{path}.{name}" if path else name)
+        try:
+            if is_layer(module):
+                self._convert_layer(module)
+            elif not self._convert_string(module) and not self._keep_converted(module):
+                self._convert_code(module)
+        except Unprovable as why:
+            self.changes.refused[module] = str(why)
+
+    def convert_leaf(self, module: nn.Module, path: str) -> None:
+        """A module that a graph calls. The graph pass deals with torch's own convolutions."""
+        if not window_module(module):
+            self.convert(module, path)
+
+    def _convert_layer(self, layer: nn.Module) -> None:
+        """One of our own layers becomes torch's where that can hold its padding."""
+        base, layout = layer_base(layer), layout_of(layer)
+        if self.callers.need_class(layer) or self.callers.use_padding(layer):
+            base = None
+        if layout is None:
+            if base and extended(layer.padding, len(vars(layer)["_route"].stride)) is None:
+                become_torch(layer, base, {"padding": layer.padding})
+            return
+        padding = vars(layer).get("padding")
+        was = repr(str(padding)) if isinstance(padding, str) else "layer"
+        self.changes.layers[layer] = LayerOrigin(was, layout.task)
+        planned = native_plan(layer, layout.task)
+        if base and planned.outer.is_empty and layout.guard is None:
+            become_torch(layer, base, {"padding": planned.inner})
+        elif self._uneven != "pad" and isinstance(layer, Padded) and not isinstance(layer, Pad):
+            layer.use(Layout(layout.task, self._uneven, layout.guard))
+            if "uneven" in vars(layer):
+                vars(layer)["uneven"] = self._uneven
+
+    def _convert_string(self, conv: nn.Module) -> bool:
+        """One of torch's convolutions with a padding string. False if it is not, or has to stay."""
+        if not _has_string(conv) or not window_module(conv):
+            return False
+        assert isinstance(conv, nn.modules.conv._ConvNd)
+        origin = LayerOrigin(repr(conv.padding), task_of_string(conv))
+        if self.callers.use_padding(conv):
+            return False
+        planned = native_plan(conv, origin.task)
+        if not self.callers.need_class(conv) and not _is_lazy(conv):
+            adopt(conv, Layout(origin.task, self._uneven))
+        elif planned.outer.is_empty:
+            configure(conv, {"padding": planned.inner})
+        else:
+            return False
+        self.changes.layers[conv] = origin
+        return True
+
+    def _keep_converted(self, module: nn.Module) -> bool:
+        """A module that was edited since its conversion is proved anew, from the user's class."""
+        conversion = conversion_of(module)
+        if conversion is None:
+            return False
+        if "forward" in vars(module):
+            raise Unprovable("its forward was replaced on the instance")
+        if not conversion.proof.holds(module):
+            uninstall(module, conversion.recipe)
+            return False
+        if self._uneven not in ("pad", conversion.recipe.uneven):
+            recipe = replace(conversion.recipe, uneven=self._uneven)
+            install(module, generate_class(plan_conversion(module, conversion.proof, recipe)))
+        self._forget_inlined_pads(module, conversion.proof)
+        return True
+
+    def _convert_code(self, module: nn.Module) -> None:
+        is_stock = is_library(plain_class(module)) and "forward" not in vars(module)
+        if is_pad(module) or (is_stock and not (_has_string(module) or _is_sequential(module))):
+            return
+        reach = Reach(module)
+        holds_padders = not self._padders.isdisjoint(reach.children)
+        if not (reach.pads or reach.calls_windows or reach.crops_transposed or reach.sets_padding):
+            if holds_padders and reach.has_windows and not _obstacle(module):
+                self._blame_padders(module, self._proof(module))
+            return
+        if obstacle := _obstacle(module):
+            self._give_up(module, obstacle, matters=_may_have_sites(reach))
+            return
+        proof = self._proof(module)
+        self._blame_padders(module, proof)
+        seen = proof.sightings
+        try:
+            if proof.refusal:
+                raise Unprovable(proof.refusal)
+            if not self._become_layer(module, proof, reach):
+                self._generate(module, proof, reach)
+        except Unprovable as why:
+            matters = seen.feeds_window or (seen.missed_code and _may_have_sites(reach))
+            self._give_up(module, str(why), matters or _has_string(module))
+            if seen.returns_pad and not matters:
+                self._padders.add(module)
+
+    def _give_up(self, module: nn.Module, reason: str, matters: bool) -> None:
+        (self.changes.refused if matters else self.changes.passed_over)[module] = reason
+
+    def _blame_padders(self, module: nn.Module, proof: Proof) -> None:
+        """An unproved pad matters after all if its parent hands it to a convolution or pool."""
+        for path in proof.sightings.feeding_padders:
+            padder = fetch(module, path)
+            if padder in self.changes.passed_over:
+                self.changes.refused[padder] = self.changes.passed_over.pop(padder)
+
+    def _proof(self, module: nn.Module) -> Proof:
+        forward = forward_of(module)
+        assert isinstance(forward, types.FunctionType)
+        if not self._padders.isdisjoint(module.modules()):  # no assumption says which those are
+            return prove(module, forward, self._padders)
+        proofs = self._proofs[plain_class(module), forward]
+        for proof in reversed(proofs[-_PROOFS_TRIED:]):
+            if proof.holds(module):
+                return proof
+        proofs.append(prove(module, forward, ()))
+        return proofs[-1]
+
+    def _become_layer(self, module: nn.Module, proof: Proof, reach: Reach) -> bool:
+        (first, *_), callers = proof.proved, self.callers
+        takes_one_tensor = [argument.kind for argument in first.situation] == [Kind.TENSOR]
+        if len(proof.graphs) > 1 or not (takes_one_tensor and proof.covers_all):
+            return False
+        if is_library(plain_class(module)) or callers.need_class(module):
+            return False
+        if callers.use_padding(module) or callers.set_attributes(module):
+            return False
+        was = type(module).__name__
+        task = become_layer(module, proof.graphs[0], self._uneven, reach.pads)
+        if task is not None:
+            self.changes.layers[module] = LayerOrigin(was, task)
+            self._forget_inlined_pads(module, proof)
+        return task is not None
+
+    def _generate(self, module: nn.Module, proof: Proof, reach: Reach) -> None:
+        key = id(proof), reach.pads
+        if key not in self._planned or self._planned[key][0].proof is not proof:
+            own_forward = proof.forward if "forward" in vars(module) else None
+            recipe = Recipe(plain_class(module), self._uneven, reach.pads, own_forward)
+            conversion = plan_conversion(module, proof, recipe)
+            is_needed = self._is_needed(conversion, reach)
+            self._planned[key] = conversion, generate_class(conversion) if is_needed else None
+        conversion, generated = self._planned[key]
+        if generated is None:
+            feeds_an_op = [
+                row for row in conversion.rows if row.op != "pad" or proof.sightings.feeds_window
+            ]
+            self.changes.kept[module] = feeds_an_op
+            return
+        if self.callers.test_exact_class(module):
+            raise Unprovable("the model tests for its exact class, which a conversion would change")
+        install(module, generated)
+        if not proof.holds(module):
+            uninstall(module, conversion.recipe)
+            raise Unprovable(
+                "it looks at its own class or forward, which a conversion would change"
+            )
+        self._forget_inlined_pads(module, proof)
+
+    def _is_needed(self, conversion: Conversion, reach: Reach) -> bool:
+        seen = conversion.proof.sightings
+        is_about_padding = reach.has_windows or seen.returns_pad or seen.passes_pad_on
+        if conversion.hides_from_tracing and (is_about_padding or not reach.children):
+            return True
+        has_string = _has_string(reach.module)  # torch's class would be a leaf, string and all
+        return conversion.gains and (has_string or not self._for_tracing)
+
+    def _forget_inlined_pads(self, module: nn.Module, proof: Proof) -> None:
+        """The module's own rows speak for the pad layers that it no longer calls."""
+        for path in proof.sightings.pad_layers:
+            self.changes.layers.pop(fetch(module, path), None)
+
+
+def _has_string(module: nn.Module) -> bool:
+    is_conv = isinstance(module, nn.modules.conv._ConvNd) and not isinstance(module, Padded)
+    return is_conv and isinstance(module.padding, str)
+
+
+def _is_sequential(module: nn.Module) -> bool:
+    return isinstance(module, nn.Sequential)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module.parameters()))
+
+
+def _obstacle(module: nn.Module) -> str:
+    """Why no proof can be tried; empty if one can."""
+    if not isinstance(forward_of(module), types.FunctionType):
+        return "its forward was replaced by something that is not a method"
+    if "forward" in vars(module) and not isinstance(module.forward, types.MethodType):
+        return "its forward was replaced on the instance"
+    if _is_lazy(module):
+        return "it has lazy parameters; run it once first"
+    return ""
+
+
+def _may_have_sites(reach: Reach) -> bool:
+    """What the scan says, for a module whose code could not be followed."""
+    pads_an_op = reach.pads and reach.has_windows
+    suspect = pads_an_op or reach.spells_padding or reach.sets_padding
+    return _has_string(reach.module) or (suspect and reach.is_complete)

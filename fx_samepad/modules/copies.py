@@ -1,0 +1,272 @@
+"""Copies of a model that can be edited or run while the model itself stays untouched.
+
+`copy.deepcopy` does not serve. It fails under the old `weight_norm`, it clones the lists that the
+user's hooks report to, and it leaves a closure over `self` pointing at the original.
+
+A copy has its own modules, and its own containers in their attributes. Whatever refers to one of
+those, by any path, is copied too. Everything else is shared.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import types
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import fx, nn
+
+from ..capture.library import home_of, is_library
+from ..capture.references import globals_named, own_attributes, walk
+from ..errors import SamePadError, describe
+from ..graph.leaves import change_class, plain_class
+
+M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_CONTAINERS = (*_MAPPINGS, list, set, collections.deque)
+
+
+def twin(module: M) -> M:
+    """New module objects around the same tensors. It raises if something cannot be taken along."""
+    return _Copier(module, own_state=False, strict=True).copy(module)
+
+
+def sketch(module: M) -> M:
+    """A twin that is only to be looked at, so it shares what cannot be taken along."""
+    return _Copier(module, own_state=False, strict=False).copy(module)
+
+
+def sandbox(value: T) -> T:
+    """A copy of a model or of inputs with state of its own, so that running it changes nothing."""
+    return _Copier(value, own_state=True, strict=False).copy(value)
+
+
+def check_convertible(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        kind = type(module).__name__
+        raise TypeError(f"expected an nn.Module, a GraphModule or an ExportedProgram, not {kind}")
+    if is_compiled(module):
+        raise TypeError("this model is scripted or compiled already; convert the original first")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """A scripted or compiled module runs code that a copy cannot redirect, so it is shared."""
+    return isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    """Copy the nodes under their own names; `deepcopy` renames those that shadow a builtin."""
+    new = copy.deepcopy(graph)
+    for old_node, new_node in zip(graph.nodes, new.nodes, strict=True):
+        new_node.name = old_node.name
+    return new
+
+
+class _Copier:
+    def __init__(self, root: object, own_state: bool, strict: bool) -> None:
+        self._own_state, self._strict = own_state, strict
+        self._copies: dict[int, Any] = {}
+        self._names: dict[int, str] = {}  # of the modules
+        self._holder = ""  # the module that is being filled, for a refusal to name
+        if isinstance(root, nn.Module):
+            self._names = {id(part): path for path, part in root.named_modules()}
+
+        reached = list(walk([root]))
+        self._kept_alive = [value for value, _ in reached]
+        self._functions = [value for value in self._kept_alive if type(value) is types.FunctionType]
+        owned = self._owned(root)
+        for function in self._functions:
+            self._check_globals(function, owned)
+        self._to_copy = _referring_to(owned, reached)
+
+    def _owned(self, root: object) -> set[int]:
+        """The ids of the tree's modules, and of the state in their attributes."""
+        owned, pending = set(), [root]
+        while pending:
+            value: Any = pending.pop()
+            kind = type(value)
+            if id(value) in owned:
+                continue
+            if issubclass(kind, tuple):
+                pending += value
+            elif kind in _CONTAINERS:
+                owned.add(id(value))
+                pending += value.values() if kind in _MAPPINGS else value
+            elif id(value) in self._names or (self._own_state and _is_state(value)):
+                owned.add(id(value))
+                if not issubclass(kind, torch.Tensor) and not _is_shared(value):
+                    pending.append(own_attributes(value))
+        return owned
+
+    def _check_globals(self, function: types.FunctionType, owned: set[int]) -> None:
+        """A copy of a function would have the same globals."""
+        for name, value in globals_named(function).items():
+            if id(value) in self._names:
+                self._refuse(f"{function.__qualname__} reaches it through the global {name}")
+            elif not self._own_state:
+                owned.discard(id(value))
+
+    def _refuse(self, cause: str) -> None:
+        if self._strict:
+            where = f" at {self._holder}" if self._holder else ""
+            raise SamePadError(
+                f"the model cannot be copied{where}: {cause}. "
+                "Pass inplace=True to convert the model itself."
+            )
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self._to_copy:
+            return value
+        if id(value) not in self._copies:
+            new = self._copy_once(value)
+            self._copies.setdefault(id(value), new)  # a cycle may have come back here first
+        return self._copies[id(value)]
+
+    def _register(self, value: object, new: T) -> T:
+        """Before a copy is filled, since its contents may refer to it."""
+        self._copies[id(value)] = new
+        return new
+
+    def _copy_once(self, value: Any) -> object:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            return _clone(value)
+        if issubclass(kind, nn.Module):
+            return value if _is_shared(value) else self._copy_module(value)
+        if issubclass(kind, tuple | frozenset):
+            items = [self.copy(item) for item in value]
+            return kind._make(items) if hasattr(kind, "_make") else kind(items)
+        if kind is types.MethodType:
+            return types.MethodType(self.copy(value.__func__), self.copy(value.__self__))
+        if kind is types.BuiltinMethodType:  # such as `self.log.append`
+            return getattr(self.copy(value.__self__), value.__name__)
+        if kind is functools.partial:
+            function, args = self.copy(value.func), self.copy(value.args)
+            new = functools.partial(function, *args, **self.copy(value.keywords))
+            return self._fill_attributes(value, new)
+        if kind is weakref.ref:
+            return weakref.ref(self.copy(value()))
+        if kind is types.CellType:
+            cell = self._register(value, types.CellType())
+            cell.cell_contents = self.copy(value.cell_contents)
+            return cell
+        if kind is types.FunctionType:
+            return self._copy_function(value)
+        return self._copy_object(value)
+
+    def _copy_module(self, module: nn.Module) -> nn.Module:
+        kind = type(module)
+        # Each GraphModule needs a class of its own, which its `__new__` makes.
+        new = kind.__new__(kind) if isinstance(module, fx.GraphModule) else object.__new__(kind)
+        outer, self._holder = self._holder, self._names.get(id(module), self._holder)
+        self._fill_attributes(module, self._register(module, new))
+        self._holder = outer
+        if isinstance(module, fx.GraphModule) and isinstance(new, fx.GraphModule):
+            new.graph = copy_graph(module.graph)
+        elif plain_class(module) is not kind:
+            change_class(new, plain_class(module))
+        return new
+
+    def _fill_attributes(self, value: object, new: T) -> T:
+        attributes = own_attributes(value)
+        self._register(attributes, own_attributes(new))
+        for name, item in attributes.items():
+            if name != "_compiled_call_impl":  # `Module.compile()` binds it to the original
+                own_attributes(new)[name] = self.copy(item)
+        return new
+
+    def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
+        closure = tuple(map(self.copy, function.__closure__ or ()))
+        new = types.FunctionType(function.__code__, function.__globals__, closure=closure)
+        new = self._copies.setdefault(id(function), new)
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            setattr(new, name, getattr(function, name))
+        new.__defaults__ = self.copy(function.__defaults__)
+        new.__kwdefaults__ = self.copy(function.__kwdefaults__)
+        return self._fill_attributes(function, new)
+
+    def _copy_object(self, value: Any) -> object:
+        """A container or a plain object: a shallow copy, whose contents are then copied in turn."""
+        kind = type(value)
+        try:
+            if hasattr(kind, "__del__") or home_of(kind).startswith("torch.distributed"):
+                raise TypeError("it has a part outside Python")
+            new = copy.copy(value)
+            if new is value or not (kind in _CONTAINERS or _is_plain_object(value)):
+                raise TypeError("it has no attributes to replace")
+        except Exception as error:
+            self._refuse(f"a {kind.__name__} refers to it and cannot follow ({describe(error)})")
+            return value
+        self._fill_attributes(value, self._register(value, new))
+        for slot in _slots(value):
+            slot.__set__(new, self.copy(slot.__get__(value)))
+        if isinstance(value, dict | list | set | collections.deque):
+            self._fill_container(value, new)
+        return new
+
+    def _fill_container(self, container: Any, new: Any) -> None:
+        # The methods of Python's own class, since a user's subclass may be frozen.
+        base: Any = next(kind for kind in type(container).__mro__ if kind in _CONTAINERS)
+        base.clear(new)
+        if isinstance(container, dict):
+            for key, item in base.items(container):
+                base.__setitem__(new, self.copy(key), self.copy(item))
+        else:
+            add = set.update if base is set else base.extend
+            add(new, [self.copy(item) for item in container])
+
+
+def _referring_to(owned: set[int], reached: Iterable[tuple[object, list[object]]]) -> set[int]:
+    """`owned`, and the ids of all that can reach one of those."""
+    referrers: dict[int, list[int]] = defaultdict(list)
+    for value, held in reached:
+        for part in held:
+            referrers[id(part)].append(id(value))
+    found, pending = set(owned), list(owned)
+    while pending:
+        for referrer in referrers[pending.pop()]:
+            if referrer not in found:
+                found.add(referrer)
+                pending.append(referrer)
+    return found
+
+
+def _is_shared(value: object) -> bool:
+    return isinstance(value, nn.Module) and is_compiled(value)
+
+
+def _is_state(value: object) -> bool:
+    """Whether running a model could change the value. What is callable is taken for a hook."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor | nn.Module | types.SimpleNamespace):
+        return True
+    return not issubclass(kind, type) and not is_library(kind) and not callable(value)
+
+
+def _is_plain_object(value: object) -> bool:
+    """Whether all that the object holds is in its attributes or its items."""
+    bases = [base for base in type(value).__mro__ if not base.__flags__ & (1 << 9)]
+    return all(base in (object, types.SimpleNamespace, *_CONTAINERS) for base in bases)
+
+
+def _slots(value: object) -> list[types.MemberDescriptorType]:
+    slots = []
+    for base in type(value).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(value, name):
+                slots.append(member)
+    return slots
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    if nn.parameter.is_lazy(tensor):
+        return copy.deepcopy(tensor)
+    data = tensor.detach().clone()
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data

@@ -1,0 +1,254 @@
+"""A subclass whose `forward` is written from a proof. The module keeps its state and its children.
+
+The `forward` checks what the proof assumed, and on a miss calls the user's own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+import types
+import typing
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from ..capture.assumptions import define
+from ..capture.children import USER_CLASS
+from ..capture.merge import Branch
+from ..capture.proof import Proof, forward_of, prove
+from ..core.sizes import Unprovable
+from ..errors import SamePadError
+from ..graph.leaves import change_class, own_copy, plain_class, subclass
+from ..graph.steps import Context, Example
+from ..nn.hooks import are_all_observed
+from ..report import Row
+from . import entry
+from .folds import rewrite_proved
+from .source import Writer
+
+# The shape of each tensor in one call of one graph, by the name of its node.
+Shapes = dict[str, tuple[int, ...]]
+
+READS_TRAINING = "_samepad_reads_training"  # on a class: tracing it would freeze a mode
+_CONVERSION = "_samepad_conversion"
+
+_SCOPE = {
+    "torch": torch,
+    "math": math,
+    "operator": operator,
+    "Optional": typing.Optional,
+    "samepad_all_observed": are_all_observed,
+    "samepad_is_tensor": entry.is_tensor,
+    "samepad_holds_tensors": entry.holds_tensors,
+    "samepad_is_number": entry.is_number,
+    "samepad_is_empty": entry.is_empty,
+    "samepad_is_traced": entry.is_traced,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a module was converted. Stored models name this class: keep its path and its fields.
+
+    No generated code is stored. Loading proves the module again, from the user's class.
+    """
+
+    user_class: type[nn.Module]
+    uneven: str
+    own_pads: bool  # it has padding code of its own, beyond a `padding_mode`
+    own_forward: types.FunctionType | None = None  # one that was set on the instance
+    path: str = ""  # which the guards of `specialize_for` name
+    examples: dict[int, list[Shapes]] = field(default_factory=dict)  # by the number of the graph
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The rows are named by their paths from the module."""
+
+    recipe: Recipe
+    proof: Proof
+    spelled: list[fx.Graph]
+    folded: list[fx.Graph]
+    rows: list[Row]
+    gains: bool
+
+    @property
+    def hides_from_tracing(self) -> bool:
+        """Whether the user's code works its pads out from sizes, or else stops torch.fx."""
+        seen, graphs = self.proof.sightings, self.proof.graphs
+        pads = [
+            pad for graph in graphs for pad in graph.find_nodes(op="call_function", target=F.pad)
+        ]
+        # Then whatever stops torch.fx has nothing to do with them.
+        only_fixed_modules = (
+            pads and not seen.calls_pad and all(len(pad.all_input_nodes) == 1 for pad in pads)
+        )
+        untraceable = any(proved.untraceable for proved in self.proof.proved)
+        return self.recipe.own_pads and (
+            seen.computes_pads or (untraceable and not only_fixed_modules)
+        )
+
+    @property
+    def reads_training(self) -> bool:
+        return any(isinstance(proved.choice, Branch) for proved in self.proof.proved)
+
+
+def conversion_of(module: nn.Module) -> Conversion | None:
+    return vars(plain_class(module)).get(_CONVERSION)
+
+
+def plan_conversion(module: nn.Module, proof: Proof, recipe: Recipe) -> Conversion:
+    """Nothing is changed yet. A site that cannot be written raises `Unprovable`."""
+
+    def name(node: fx.Node) -> str:
+        child = str(node.target) if node.op == "call_module" else ""
+        path = ".".join(filter(None, (recipe.path, child)))
+        return path or (recipe.user_class.__name__ if recipe.examples else "")
+
+    rewritten = []
+    for number, graph in enumerate(proof.graphs):
+        examples = [_example(shapes) for shapes in recipe.examples.get(number, ())]
+        context = Context(examples=examples, name=name)
+        rewritten.append(rewrite_proved(module, graph, context, recipe.uneven, recipe.own_pads))
+    # The graphs of one module mostly share their sites.
+    sites = functools.reduce(operator.or_, (Counter(part.rows) for part in rewritten))
+    return Conversion(
+        recipe,
+        proof,
+        spelled=[part.spelled for part in rewritten],
+        folded=[part.folded for part in rewritten],
+        rows=list(sites.elements()),
+        gains=any(part.gains for part in rewritten),
+    )
+
+
+def _example(shapes: Shapes) -> Example:
+    return lambda node: shapes[node.name]
+
+
+def generate_class(conversion: Conversion) -> type[nn.Module]:
+    recipe, proof = conversion.recipe, conversion.proof
+    writer = Writer(proof.proved)
+    original = "samepad_own_forward" if recipe.own_forward else "samepad_user_class.forward"
+    source = writer.write(original, conversion.spelled, conversion.folded)
+    scope = {
+        **_SCOPE,
+        **writer.constants.by_name,
+        "samepad_user_class": recipe.user_class,
+        "samepad_own_forward": recipe.own_forward,
+        "samepad_holds": proof.holds,
+        "samepad_checked": _final_check(proof),
+    }
+    forward = define(source, scope)["forward"]
+    forward.__module__, forward.__doc__ = __name__, proof.forward.__doc__
+    members = {
+        "forward": forward,
+        "_samepad_scripts": proof.covers_all and writer.is_typed,
+        USER_CLASS: recipe.user_class,
+        READS_TRAINING: conversion.hides_from_tracing and conversion.reads_training,
+        _CONVERSION: conversion,
+    }
+    return _subclass(_Generated, recipe.user_class, members)
+
+
+def _final_check(proof: Proof) -> Callable[[nn.Module, object], object]:
+    still_holds = proof.still_holds
+
+    def checked(module: nn.Module, result: object) -> object:
+        if still_holds is None or still_holds(module):
+            return result
+        raise SamePadError(
+            f"a child of {type(module).__name__} changed an attribute or a global during the call, "
+            "and the converted forward had already read it. Use the original module here."
+        )
+
+    return checked
+
+
+def install(module: nn.Module, generated: type[nn.Module]) -> None:
+    vars(module).pop("forward", None)
+    change_class(module, generated)
+
+
+def uninstall(module: nn.Module, recipe: Recipe) -> None:
+    change_class(module, recipe.user_class)
+    if recipe.own_forward:
+        module.forward = types.MethodType(recipe.own_forward, module)
+
+
+class _Subclass(nn.Module):
+    def __init_subclass__(cls) -> None:
+        """A user's base class may register its subclasses, and this one is none of the user's."""
+
+
+def _subclass(mixin: type, base: type[nn.Module], members: dict[str, object]) -> type[nn.Module]:
+    return subclass(base.__name__, (mixin, base), members | {"__module__": __name__})
+
+
+class _Generated(_Subclass):
+    def __reduce_ex__(self: Any, _protocol: object) -> tuple[object, ...]:
+        return new_module, (_Ticket(plain_class(self)),), self.__getstate__()
+
+    def __prepare_scriptable__(self: Any) -> nn.Module:
+        """A script cannot fall back, so it gets the user's class wherever that might be needed."""
+        conversion: Conversion = getattr(self, _CONVERSION)
+        module = self
+        if not (self._samepad_scripts and conversion.proof.holds(self)):
+            module = own_copy(self)
+            uninstall(module, conversion.recipe)
+        own = getattr(conversion.recipe.user_class, "__prepare_scriptable__", None)
+        return own(module) if own else module
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    """A generated class on its way into a copy. `deepcopy` keeps it, and `pickle` its recipe."""
+
+    generated: type[nn.Module]
+
+    def __deepcopy__(self, _memo: object) -> _Ticket:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        recipe: Recipe = getattr(self.generated, _CONVERSION).recipe
+        return Recipe, tuple(vars(recipe).values())
+
+
+def new_module(ticket: _Ticket | Recipe) -> nn.Module:
+    """Stored models name this function. Keep its path and its argument."""
+    if isinstance(ticket, _Ticket):
+        return object.__new__(ticket.generated)
+    return object.__new__(_subclass(_Loading, ticket.user_class, {"_samepad_recipe": ticket}))
+
+
+class _Loading(_Subclass):
+    """The class of a stored module until its state has come, which the proof needs."""
+
+    def __setstate__(self: Any, state: object) -> None:
+        recipe: Recipe = self._samepad_recipe
+        self.__class__ = recipe.user_class
+        self.__setstate__(state)
+        uninstall(self, recipe)
+        # It is right as it stands if its class has changed, or if a cycle leaves it half loaded.
+        with contextlib.suppress(Unprovable, AttributeError):
+            _convert_again(self, recipe)
+
+
+def _convert_again(module: nn.Module, recipe: Recipe) -> None:
+    forward = forward_of(module)
+    proof = prove(module, forward, ()) if isinstance(forward, types.FunctionType) else None
+    if proof is None or proof.refusal:
+        return
+    try:
+        conversion = plan_conversion(module, proof, recipe)
+    except LookupError:  # the examples are those of other code
+        conversion = plan_conversion(module, proof, replace(recipe, examples={}))
+    install(module, generate_class(conversion))

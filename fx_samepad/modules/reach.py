@@ -1,0 +1,172 @@
+"""What a module's `forward` may reach, read from its code without running it.
+
+This picks the modules that are worth a proof. What it misses stays unconverted, and so right.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ..capture.bytecode import Summary, summarize
+from ..capture.children import user_class
+from ..capture.library import home_of, is_library
+from ..capture.proof import forward_of
+from ..capture.references import globals_named, own_attributes
+from ..graph.dialects import PAD_OPS, WINDOW_OPS
+from ..graph.leaves import PAD_MODULES, WINDOW_MODULES, pad_module_mode, runs_as
+from ..nn.helpers import Pad
+
+_PADS = frozenset(map(id, (*PAD_OPS, *PAD_MODULES)))
+_WINDOWS = frozenset(map(id, WINDOW_OPS))
+_TRANSPOSED = frozenset(
+    id(op) for op, entry in WINDOW_OPS.items() if entry.kind == "conv_transpose"
+)
+_LARGEST_CONTAINER = 256
+# Past this many functions the scan has walked into a framework, where it would find everything.
+_MOST_FUNCTIONS = 150
+
+
+def is_pad(module: object) -> bool:
+    if not issubclass(type(module), nn.Module):
+        return False
+    return runs_as(module, Pad) or pad_module_mode(module) is not None  # type: ignore[arg-type]
+
+
+class Reach:
+    """The user's functions that `forward` may call, and the values that they name.
+
+    Values are told apart by `type`: `isinstance` or `hasattr` would wake a lazy proxy.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.summaries: list[Summary] = []
+        self.names: set[str] = set()
+        self.values: dict[int, Any] = {}
+        self._holders: list[object] = [*user_class(module).__mro__, module]
+        self._pending: list[object] = [forward_of(module)]
+        if isinstance(module, nn.modules.conv._ConvNd):
+            self.names.add("_conv_forward")  # torch's own `forward` calls it
+        while self._pending and self.is_complete:
+            while self._pending and self.is_complete:
+                self._visit(self._pending.pop(0))
+            # A name may be an attribute of anything met so far.
+            for holder in self._holders:
+                attributes = own_attributes(holder)
+                self._queue(attributes[name] for name in sorted(self.names & attributes.keys()))
+        self.children = list(self._named_children())
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.summaries) < _MOST_FUNCTIONS
+
+    def _queue(self, values: Iterable[object]) -> None:
+        self._pending += [value for value in values if id(value) not in self.values]
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self.values:
+            return
+        self.values[id(value)] = value
+        kind = type(value)
+        if kind is types.FunctionType:
+            self._visit_function(value)
+        elif kind in (types.MethodType, staticmethod, classmethod):
+            self._queue([value.__func__])
+        elif kind in (property, functools.partial, functools.cached_property):
+            self._queue([value.fget if kind is property else value.func])
+        elif kind in (list, tuple, dict):
+            if len(value) <= _LARGEST_CONTAINER:
+                self._queue(value.values() if kind is dict else value)
+        elif issubclass(kind, types.ModuleType):
+            if not is_library(value) or home_of(value).startswith("torch"):
+                self._holders.append(value)
+        elif hasattr(kind, "cache_info"):
+            self._queue([own_attributes(value).get("__wrapped__")])
+        else:
+            self._visit_object(value, value if issubclass(kind, type) else kind)
+
+    def _visit_object(self, value: object, kind: type) -> None:
+        if not is_library(kind):
+            self._holders += [*kind.__mro__, value]
+            self._queue(
+                vars(base).get(name) for base in kind.__mro__ for name in ("forward", "__call__")
+            )
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        if is_library(function):
+            self._queue([vars(function).get("__wrapped__")])
+            return
+        summary = summarize(function.__code__)
+        self.summaries.append(summary)
+        self.names |= summary.names
+        self._queue(value for _, value in sorted(globals_named(function).items()))
+        self._queue(sys.modules.get(name) for name in sorted(summary.imports))
+        self._queue(function.__defaults__ or ())
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if name != "__class__" and cell != types.CellType():
+                self._queue([cell.cell_contents])
+
+    def _named_children(self) -> Iterator[nn.Module]:
+        """The children that the code may call, with the elements of those that are lists."""
+        is_container = isinstance(self.module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        for name, child in self.module._modules.items():
+            if child is not None and (is_container or name in self.names):
+                yield from _with_elements(child)
+
+    @property
+    def pads(self) -> bool:
+        met: list[Any] = [*self.values.values(), *self.children]
+        for value in met:
+            makers = value.__mro__ if issubclass(type(value), type) else [value]
+            if is_pad(value) or not _PADS.isdisjoint(map(id, makers)):
+                return True
+        return False
+
+    @property
+    def calls_windows(self) -> bool:
+        """Whether the module runs a convolution or a pool itself, and not through a child."""
+        return not _WINDOWS.isdisjoint(self.values) or isinstance(
+            self.module, tuple(WINDOW_MODULES)
+        )
+
+    @property
+    def has_windows(self) -> bool:
+        windows = tuple(WINDOW_MODULES)
+        return self.calls_windows or any(isinstance(child, windows) for child in self.children)
+
+    @property
+    def spells_padding(self) -> bool:
+        """Whether the module's own convolution may be given a padding string."""
+        strings = {value for value in self.values.values() if type(value) is str}
+        strings.update(*(summary.strings for summary in self.summaries))
+        return not _WINDOWS.isdisjoint(self.values) and not strings.isdisjoint({"same", "valid"})
+
+    @property
+    def sets_padding(self) -> bool:
+        written = {access.attribute for summary in self.summaries for access in summary.writes}
+        written.update(*(summary.own_writes for summary in self.summaries))
+        return "padding" in written and self.has_windows
+
+    @property
+    def crops_transposed(self) -> bool:
+        modules = (self.module, *self.children)
+        transposed = not _TRANSPOSED.isdisjoint(self.values) or any(
+            isinstance(module, nn.modules.conv._ConvTransposeNd) for module in modules
+        )
+        slices = "narrow" in self.names or any(summary.slices for summary in self.summaries)
+        return transposed and slices
+
+
+def _with_elements(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        for element in module.children():
+            yield from _with_elements(element)

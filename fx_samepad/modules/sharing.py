@@ -1,0 +1,79 @@
+"""What keeps the user's model whole: casts that reach all shared tensors, and an undo."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import types
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, fx, nn
+
+from .copies import copy_graph, is_compiled
+
+
+def cast_together(root: nn.Module) -> None:
+    """Have `.to()` on a result treat its shared buffers as it does its shared parameters.
+
+    torch casts a parameter in place, but puts a new tensor in a buffer's place. That would leave
+    the original with the new parameters and the old buffers.
+    """
+    pending = [root]
+    while pending:
+        module = pending.pop()
+        if is_compiled(module):
+            continue
+        pending += module.children()
+        if isinstance(module, fx.GraphModule):  # it has a class of its own, which is not stored
+            type(module)._apply = _apply  # type: ignore[method-assign]
+        elif module._buffers:
+            vars(module)["_apply"] = types.MethodType(_apply, module)
+
+
+def _apply(
+    self: nn.Module, fn: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool
+) -> nn.Module:
+    """pickle stores a bound method by its name, so a stored model gets torch's own `_apply`."""
+    shared = dict(self._buffers)
+    inherited = next(vars(kind)["_apply"] for kind in type(self).__mro__ if _defines_apply(kind))
+    inherited(self, fn, *args, **kwargs)
+    if torch.__future__.get_overwrite_module_params_on_conversion():
+        return self
+    for name, old in shared.items():
+        new = self._buffers.get(name)
+        if old is not None and new is not None and new is not old:
+            # Where this fails, as for the meta device, the parameters are parted as well.
+            with contextlib.suppress(RuntimeError):
+                old.data = new
+                self._buffers[name] = old
+    return self
+
+
+def _defines_apply(kind: type) -> bool:
+    return vars(kind).get("_apply", _apply) is not _apply
+
+
+@contextlib.contextmanager
+def undone_on_error(root: nn.Module) -> Iterator[None]:
+    """For `inplace=True`: put every module back as it was if the conversion raises."""
+    saved = []
+    for module in root.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            attributes = dict(vars(module))
+            contents = {name: copy.copy(v) for name, v in attributes.items() if type(v) is dict}
+            graph = copy_graph(module.graph) if isinstance(module, fx.GraphModule) else None
+            saved.append((module, type(module), attributes, contents, graph))
+    try:
+        yield
+    except BaseException:
+        for module, kind, attributes, contents, graph in reversed(saved):
+            module.__class__ = kind
+            vars(module).clear()
+            vars(module).update(attributes)
+            for name, items in contents.items():
+                attributes[name].clear()
+                attributes[name].update(items)
+            if graph is not None:
+                module.graph = graph
+        raise

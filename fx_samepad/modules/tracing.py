@@ -1,0 +1,126 @@
+"""Tracing a converted model: which modules stay leaves, and what to say when it fails."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+from torch import fx, nn
+
+from ..capture.references import walk
+from ..errors import SamePadError, describe
+from ..graph.dialects import fetch, is_pinned, module_calls
+from ..graph.leaves import is_layer, own_copy
+from ..graph.trace import Untraceable, inline, trace
+from ..nn.hooks import hooks_of
+from .convert import Converter
+from .generated import READS_TRAINING, conversion_of
+from .reach import Reach
+
+# What leads from a hook to the objects that it was given.
+_CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple, dict)
+
+
+def is_leaf(converter: Converter, module: nn.Module) -> bool:
+    """Whether tracing through the module would change what it does."""
+    if module in converter.changes.refused:
+        # A leaf would miss what its caller sets while the caller is traced.
+        return not converter.callers.set_attributes(module)
+    conversion = conversion_of(module)
+    runs_hooks_once = bool(conversion and conversion.hides_from_tracing and hooks_of(module))
+    return runs_hooks_once or getattr(type(module), READS_TRAINING, False)
+
+
+def trace_model(
+    model: nn.Module, converter: Converter, concrete_args: dict[str, Any] | None
+) -> fx.GraphModule:
+    changes = converter.changes
+    if model in changes.refused and "training" in Reach(model).names:
+        raise SamePadError(
+            f"{type(model).__name__} could not be converted ({changes.refused[model]}), and "
+            "tracing would freeze its mode. Put it inside nn.Sequential, where it stays a leaf."
+        )
+    untraceable: set[type] = set()
+
+    def stays_whole(module: nn.Module) -> bool:
+        gave_up = module in changes.passed_over and type(module) in untraceable
+        return gave_up or is_leaf(converter, module)
+
+    while True:
+        try:
+            gm = trace(model, stays_whole, concrete_args)
+        except Untraceable as failure:
+            # Padding code that feeds no convolution is no reason to fail, nor for a leaf.
+            if failure.module is model or failure.module not in changes.passed_over:
+                raise _cannot_trace(model, failure, converter) from failure.__cause__
+            untraceable.add(type(failure.module))
+        else:
+            _check_hooks(model, gm)
+            return gm
+
+
+def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> SamePadError:
+    module = failure.module
+    path = next((path for path, part in model.named_modules() if part is module), "")
+    cause = "This has nothing to do with padding."
+    if module in converter.changes.refused:
+        cause = "Its padding code could not be converted; explain(model) says why."
+    elif module in converter.changes.passed_over:
+        cause = f"It could not be proved either: {converter.changes.passed_over[module]}."
+    elif conversion_of(module):
+        cause = (
+            "It runs its own code when its arguments or attributes are not those that were proved."
+        )
+    return SamePadError(
+        f"torch.fx cannot trace {path or 'the top-level module'} ({type(module).__name__}): "
+        f"{describe(failure.__cause__ or failure)}\n{cause} "
+        "fx_samepad.transform(model) converts the padding without tracing."
+    )
+
+
+def _check_hooks(model: nn.Module, gm: fx.GraphModule) -> None:
+    """A leaf's hook does not run during tracing, so the graph would keep what it wrote earlier."""
+    called = module_calls(gm.graph)
+    flattened: dict[int, str] = {}
+    for path, module in model.named_modules():
+        if path not in called and not is_pinned(path, called):
+            state = [value for value in vars(module).values() if type(value) in (list, dict)]
+            flattened |= dict.fromkeys(map(id, (module, *state)), path or "the top-level module")
+    for path in called:
+        hooks = [hook for part in fetch(gm, path).modules() for hook in hooks_of(part)]
+        for value, _ in walk(hooks, through=_CARRIERS):
+            if id(value) in flattened:
+                raise SamePadError(
+                    f"a hook on {path} refers to {flattened[id(value)]}, whose state a trace would "
+                    "freeze. fx_samepad.transform(model) converts the padding without tracing."
+                )
+
+
+def inline_converted(gm: fx.GraphModule, converter: Converter) -> None:
+    """Bring the code of each leaf that has a generated `forward` into the graph."""
+    stays_whole = functools.partial(is_leaf, converter)
+    converted = [path for path in module_calls(gm.graph) if conversion_of(fetch(gm, path))]
+    for path, nodes in module_calls(gm.graph).items():
+        leaf = fetch(gm, path)
+        if path in converted and not (hooks_of(leaf) or stays_whole(leaf)):
+            for node in nodes:
+                inline(gm, node, stays_whole)
+    called = module_calls(gm.graph)
+    for path in converted:
+        _strip(gm, path, called)
+
+
+def _strip(gm: fx.GraphModule, path: str, called: dict[str, list[fx.Node]]) -> None:
+    """A module that is no longer called only holds state, and needs no class of its own."""
+    module = fetch(gm, path)
+    is_stock_leaf = type(module).__module__.startswith("torch.") and not module._modules
+    if path in called or is_pinned(path, called) or (is_stock_leaf and not is_layer(module)):
+        return
+    holder = nn.Module()
+    vars(holder).update(vars(own_copy(module)))
+    for name in ("_layout", "_route"):
+        vars(holder).pop(name, None)
+    gm.set_submodule(path, holder)
+    for name, _ in holder.named_children():
+        _strip(gm, f"{path}.{name}", called)

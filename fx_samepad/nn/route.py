@@ -1,0 +1,155 @@
+"""A plan as the layers run it: plain numbers, which TorchScript compiles and Dynamo keeps constant.
+
+This is the only run-time form of a plan. An eager call gets a route that was made for its size,
+and a traced or scripted one gets a route whose pads are still tables.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ..core.expr import Var
+from ..core.geometry import AxisPad, Window
+from ..core.guard import Guard
+from ..core.plan import Plan
+from ..core.spell import spell_axis
+
+# TorchScript has no sequence type but `list`. The values are tuples, as in torch's own layers.
+if TYPE_CHECKING:
+    Numbers = tuple[int, ...]
+else:
+    Numbers = list[int]
+
+# Stands among the axes for the input's rank, which no axis of a tensor can be mistaken for.
+RANK = 99
+
+
+class AxisPads(NamedTuple):
+    """One (left, right) for each combination of the remainders of `dims` modulo `periods`."""
+
+    dims: Numbers
+    periods: Numbers
+    lefts: Numbers
+    rights: Numbers
+
+
+class Remainder(NamedTuple):
+    """What `specialize_for` declared of one size."""
+
+    dim: int
+    period: int
+    value: int
+
+
+if TYPE_CHECKING:
+    Pads = tuple[AxisPads, ...]
+    Remainders = tuple[Remainder, ...]
+else:
+    Pads = list[AxisPads]
+    Remainders = list[Remainder]
+
+
+class Route(NamedTuple):
+    """Check `required`, pad by `pads`, run the op with `padding`, then crop its output."""
+
+    kernel: Numbers
+    stride: Numbers
+    dilation: Numbers
+    pads: Pads  # last axis first, as `F.pad` has them; empty for no pad
+    mode: str
+    fill: float
+    padding: Numbers
+    output_padding: Numbers
+    ceil_mode: bool
+    crop: Numbers  # amounts for `F.pad`, none positive; empty for no crop
+    required: Remainders
+    complaint: str
+
+
+def encode(windows: Sequence[Window], plan: Plan, guard: Guard | None = None) -> Route:
+    kernel, stride, dilation = zip(*windows, strict=True)
+    crop: list[int] = []
+    for cut in reversed(plan.crops):
+        assert cut.back is not None, "a crop is planned for one size"
+        crop += [-cut.front, -cut.back]
+    required = []
+    for residue in guard.residues if guard else ():
+        required.append(Remainder(_dim(residue.size), residue.period, residue.remainder))
+    return Route(
+        kernel=kernel,
+        stride=stride,
+        dilation=dilation,
+        pads=() if plan.outer.is_empty else encode_pads(plan.outer.axes),
+        mode=plan.outer.mode,
+        fill=float(plan.outer.fill),
+        padding=plan.inner,
+        output_padding=plan.output_padding,
+        ceil_mode=plan.ceil_mode,
+        crop=tuple(crop),
+        required=tuple(required),
+        complaint=guard.complaint if guard else "",
+    )
+
+
+def encode_pads(axes: Sequence[AxisPad]) -> tuple[AxisPads, ...]:
+    encoded = []
+    for axis in reversed(axes):
+        lefts, rights = zip(*axis.values, strict=True)
+        encoded.append(AxisPads(tuple(map(_dim, axis.sources)), axis.periods, lefts, rights))
+    return tuple(encoded)
+
+
+def _dim(var: Var) -> int:
+    return RANK if var.dim == "rank" else int(var.dim)
+
+
+def _size(x: Tensor, dim: int, rank: int = RANK) -> int:  # TorchScript reads no global number
+    return x.dim() if dim == rank else x.size(dim)
+
+
+def amounts_for(x: Tensor, route: Route) -> list[int]:
+    """What `F.pad` is to add around `x`."""
+    amounts: list[int] = []
+    for axis in route.pads:
+        amounts += sides_at(axis, [_size(x, dim) for dim in axis.dims])
+    return amounts
+
+
+def sides_at(axis: AxisPads, sizes: list[int]) -> list[int]:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
+        if len(sizes) > 0:
+            # A tracer has to see arithmetic: it would freeze a lookup at the example's size.
+            return spell_axis(axis.lefts, axis.rights, axis.periods, sizes)
+    index = 0
+    for position, period in enumerate(axis.periods):
+        index = index * period + sizes[position] % period
+    return [axis.lefts[index], axis.rights[index]]
+
+
+def checked(x: Tensor, route: Route) -> Tensor:
+    """`x`, if it has the remainders that the route was specialized for."""
+    if len(route.required) == 0:
+        return x
+    mismatch = 0
+    for wanted in route.required:
+        mismatch += (_size(x, wanted.dim) + (wanted.period - wanted.value)) % wanted.period
+    return require_zero(x, mismatch, route.complaint)
+
+
+def require_zero(x: Tensor, mismatch: int, complaint: str) -> Tensor:
+    """Fail unless `mismatch` is zero. jit.trace and ONNX drop the assertion but keep the index."""
+    torch._assert(mismatch == 0, complaint)
+    return x.unsqueeze(0).select(0, mismatch)
+
+
+def fill_for(x: Tensor, fill: float) -> float:
+    """Integers have no -inf, so they take their lowest value."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if isinstance(x, fx.Proxy):  # its dtype is not known
+            return fill
+    if fill != -math.inf or x.is_floating_point():
+        return fill
+    return 0.0 if x.dtype == torch.uint8 else -(2.0 ** (8 * x.element_size() - 1))

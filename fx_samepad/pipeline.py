@@ -1,0 +1,80 @@
+"""The stages of each entry point, in order. Each function changes its argument in place.
+
+A module's code is proved and converted one module at a time, by `modules`. A graph's sites are
+found, planned and rewritten by `graph`. Tracing leads from the first to the second.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch import fx, nn
+
+from .graph.dialects import fetch, module_calls
+from .graph.fakes import has_guarded_sizes, refresh
+from .graph.lower import lower_layers
+from .graph.rewrite import graphs_in, rewrite
+from .graph.steps import Context
+from .graph.trace import resolve_annotations
+from .modules.convert import Converter
+from .modules.specialize import measure_graph, specialize_modules
+from .modules.tracing import inline_converted, trace_model
+from .options import Options
+from .report import REFUSED, Row, merged
+
+
+def convert(module: nn.Module, options: Options) -> list[Row]:
+    if isinstance(module, fx.GraphModule):
+        return _convert_graph(module, options)
+    converter = Converter(module, options.uneven)
+    converter.convert(module)
+    if options.specialize_for is not None:
+        specialize_modules(module, options.specialize_for)
+    return converter.changes.rows(module) + _convert_nested(converter, options)
+
+
+def trace(
+    module: nn.Module, options: Options, concrete_args: dict[str, Any] | None
+) -> tuple[fx.GraphModule, list[Row]]:
+    converter = Converter(module, options.uneven, for_tracing=True)
+    converter.convert(module)
+    rows = converter.changes.rows(module) + _convert_nested(converter, options)
+    refusals = [row for row in rows if row.becomes == REFUSED]
+    if options.strict:
+        options.announce(refusals)
+    gm = trace_model(module, converter, concrete_args)
+    return gm, merged(_rewrite(gm, options), refusals)
+
+
+def _convert_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
+    converter = Converter(gm, options.uneven)
+    for path in module_calls(gm.graph):
+        converter.convert_leaf(fetch(gm, path), path)
+    rows = converter.changes.rows(gm) + _convert_nested(converter, options)
+    inline_converted(gm, converter)
+    return merged(rows, _rewrite(gm, options))
+
+
+def _rewrite(gm: fx.GraphModule, options: Options) -> list[Row]:
+    rows = lower_layers(gm)
+    resolve_annotations(gm)
+    gm.recompile()
+    context = Context(options.uneven, recorded=has_guarded_sizes(gm))
+    args = options.specialize_for
+    examples = [] if args is None else [measure_graph(gm, args)]
+    for part in graphs_in(gm):
+        rows += rewrite(part, replace(context, examples=examples if part is gm else ()))
+        part.recompile()
+    if rows:
+        refresh(gm)
+    return rows
+
+
+def _convert_nested(converter: Converter, options: Options) -> list[Row]:
+    """The example inputs are not those of a graph inside the model, so that stays general."""
+    rows = []
+    for path, gm in converter.changes.graphs.items():
+        for row in _convert_graph(gm, replace(options, specialize_for=None)):
+            rows.append(replace(row, name=".".join(filter(None, (path, row.name)))))
+    return rows

@@ -1,0 +1,286 @@
+"""What cannot be proved stays as it was, and is reported if its padding reaches an op."""
+
+import collections
+import os
+import random
+import time
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import Apply, assert_same, is_plain_torch
+from torch import nn
+from wrappers import Subclass, pad_same, total
+
+import fx_samepad
+from fx_samepad import SamePadError, SamePadWarning
+
+
+def shifted_if(condition):
+    def pad(m, x):
+        return F.pad(x, (2, 0, 2, 0)) if condition(m, x) else pad_same(x, 3, 1)
+
+    return lambda m, x: m.conv(pad(m, x))
+
+
+def swallows_errors(m, x):
+    try:
+        wide = x.shape[-1] > x.shape[-2]
+        amount = int(x.shape[-1] * x.shape[-2]) % 7 if wide else 1
+    except:  # noqa: E722
+        amount = 1
+    return m.conv(F.pad(x, (amount, 1, 1, 1)))
+
+
+def caches_on_the_module(m, x):
+    if not hasattr(m, "amount"):
+        m.amount = x.shape[-1] % 2
+    return m.conv(F.pad(x, (m.amount, 1, 1, 1)))
+
+
+REMEMBERED = []
+
+
+def caches_in_a_global(m, x):
+    if not REMEMBERED:
+        REMEMBERED.append(x.shape[-1] % 2)
+    return m.conv(F.pad(x, (REMEMBERED[0], 1, 1, 1)))
+
+
+def without_gradients(m, x):
+    with torch.no_grad():
+        return m.conv(pad_same(x, 3, 2))
+
+
+def remembers(store):
+    def forward(m, x):
+        y = m.conv(pad_same(x, 3, 2))
+        store(m, y)
+        return y
+
+    return forward
+
+
+def counts_in_a_closure():
+    calls = 0
+
+    def forward(m, x):
+        nonlocal calls
+        calls += 1
+        return m.conv(pad_same(x, 3, calls))
+
+    return forward
+
+
+class Tally:
+    calls = 0
+
+
+def counts_on_a_class(m, x):
+    Tally.calls += 1
+    return m.conv(pad_same(x, 3, 2))
+
+
+def counts_in_a_global(m, x):
+    global CALLS
+    CALLS = x.shape[-1]
+    return m.conv(pad_same(x, 3, 2))
+
+
+def matches_a_result(m, x):
+    match m.unseen(m.conv(pad_same(x, 3, 2))):
+        case (y, _):
+            return y
+        case y:
+            return y
+
+
+def after_a_child(question):
+    def forward(m, x):
+        y = m.unseen(m.conv(pad_same(x, 3, 2)))
+        return x if question(m, y) else y
+
+    return forward
+
+
+class Unseen(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+
+grad_is_on = torch.is_grad_enabled
+UNPROVABLE = {
+    "above 600": shifted_if(lambda m, x: x.shape[-1] > 600),
+    "at one size": shifted_if(lambda m, x: x.shape[-2] == 77),
+    "small sizes": shifted_if(lambda m, x: x.shape[-1] < 4),
+    "batch": shifted_if(lambda m, x: x.size(0) == 1),
+    "empty batch": shifted_if(lambda m, x: len(x) == 0),
+    "training": shifted_if(lambda m, x: m.training),
+    "a child's training": shifted_if(lambda m, x: m.conv.training is True),
+    "square": shifted_if(lambda m, x: x.shape[-1] == x.shape[-2]),
+    "type": shifted_if(lambda m, x: type(x.shape[-1]) is int and x.shape[-1] > 5000),
+    "isinstance": shifted_if(lambda m, x: isinstance(x.shape[-1], int) and x.shape[-1] > 5000),
+    "identity": shifted_if(lambda m, x: (x.shape[-1] > 600) is True),
+    "dtype": shifted_if(lambda m, x: x.dtype == torch.float64),
+    "dtype identity": shifted_if(lambda m, x: x.dtype is torch.float64),
+    "data": shifted_if(lambda m, x: x.sum() > 0),
+    "grad mode": shifted_if(lambda m, x: torch.is_grad_enabled()),
+    "random": shifted_if(lambda m, x: random.random() > 2),
+    "fixed size": lambda m, x: m.conv(F.pad(x, (0, 700 - x.shape[-1]))),
+    "huge stride": lambda m, x: m.conv(F.pad(x, (0, x.shape[-1] % 10**7))),
+    "tensor sizes": lambda m, x: m.conv(F.pad(x, (0, torch.tensor(x.shape[-1]) % 2))),
+    "bare except": swallows_errors,
+    "cache": caches_on_the_module,
+    "global cache": caches_in_a_global,
+    "no_grad": without_gradients,
+    "grad mode by another name": shifted_if(lambda m, x: grad_is_on()),
+    "autocast": shifted_if(lambda m, x: torch.is_autocast_enabled("cpu")),
+    "default dtype": shifted_if(lambda m, x: torch.get_default_dtype() == torch.float64),
+    "environment": shifted_if(lambda m, x: os.environ.get("SHIFT")),
+    "clock": shifted_if(lambda m, x: time.time() < 0),
+    "numpy's random numbers": shifted_if(lambda m, x: np.random.rand() > 2),
+    "a tag on the input": shifted_if(lambda m, x: getattr(x, "shift", False)),
+    "a subclass of Tensor": shifted_if(lambda m, x: isinstance(x, nn.Parameter)),
+    "deque": remembers(lambda m, y: m.state.history.append(y)),
+    "nested object": remembers(lambda m, y: setattr(m.state, "last", y)),
+    "set": remembers(lambda m, y: m.state.seen.add(1)),
+    "array": remembers(lambda m, y: m.state.counts.fill(1)),
+    "a child's attribute": remembers(lambda m, y: setattr(m.conv, "last", y)),
+    "a new buffer": remembers(lambda m, y: m.register_buffer("last", y)),
+    "a change of mode": remembers(lambda m, y: m.conv.eval()),
+    "a tag on a weight": remembers(lambda m, y: setattr(m.conv.weight, "used", True)),
+    "a warning": remembers(lambda m, y: warnings.warn("padded", stacklevel=1)),
+    "closure": counts_in_a_closure(),
+    "class attribute": counts_on_a_class,
+    "global": counts_in_a_global,
+    "autograd.Function": lambda m, x: Doubling.apply(m.conv(pad_same(x, 3, 2))),
+    "a result's type": after_a_child(lambda m, y: isinstance(y, tuple)),
+    "a result that may be None": after_a_child(lambda m, y: y is None),
+    "an item that may be None": after_a_child(lambda m, y: y[0] is None),
+    "a result's attribute": after_a_child(lambda m, y: hasattr(y, "sample")),
+    "a result's length": after_a_child(lambda m, y: len(y) == 2),
+    "match on a result": matches_a_result,
+    "what a child may have changed": after_a_child(lambda m, y: m.unseen.calls > 3),
+    "an endless loop on a size": lambda m, x: m.conv(F.pad(x, (len(bin(x.shape[-1])), 0))),
+    "too many cases": lambda m, x: m.conv(F.pad(x, (int(x.size(2) % 97) * int(x.size(3) % 89), 0))),
+}
+
+
+def traces_in(model):
+    """All that a proof of one of those could have changed."""
+    state = [(type(part), vars(part)) for part in model.modules()], vars(model[0].conv.weight)
+    process = REMEMBERED, Tally.calls, globals().get("CALLS"), np.random.get_state()[1:3]
+    return repr((state, process)), random.getstate()
+
+
+@pytest.mark.parametrize("case", UNPROVABLE)
+def test_unproven_means_unchanged(case):
+    state = types.SimpleNamespace(history=collections.deque(), seen=set(), counts=np.zeros(2))
+    members = {"conv": nn.Conv2d(2, 2, 3), "unseen": Unseen(), "state": state}
+    model = nn.Sequential(Apply(UNPROVABLE[case], **members), Subclass(2, 2, 3))
+    before = traces_in(model)
+    with pytest.raises(SamePadError, match="  0: it"):
+        fx_samepad.transform(model, strict=True)
+    with pytest.warns(SamePadWarning, match="  0: it") as caught:
+        converted = fx_samepad.transform(model)
+    assert len(caught) == 1
+    assert type(converted[0]) is Apply and converted[0].conv.padding == (0, 0)
+    assert type(converted[1]) is nn.Conv2d
+    with pytest.warns(SamePadWarning):
+        gm = fx_samepad.symbolic_trace(model)
+    assert type(gm.get_submodule("0")) is Apply
+    assert traces_in(model) == before
+
+
+def test_a_branch_on_the_rank_is_kept():
+    model = Apply(shifted_if(lambda m, x: x.dim() == 3), conv=nn.Conv2d(2, 2, 3))
+    inputs = [torch.randn(2, 7, 8), torch.randn(1, 2, 7, 8)]
+    assert_same(model, fx_samepad.transform(model), inputs)
+    assert_same(model, fx_samepad.symbolic_trace(model), inputs)
+
+
+@pytest.mark.filterwarnings("ignore::fx_samepad.SamePadWarning")
+def test_a_root_that_branches_on_training_is_not_frozen():
+    class Branching(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(F.pad(x, (2, 0) if self.training else (1, 1)))
+
+    with pytest.raises(SamePadError, match="freeze its mode"):
+        fx_samepad.symbolic_trace(Branching(2, 2, 3))
+
+
+def test_padding_assigned_in_forward_is_reported():
+    class Assigns(nn.Conv2d):
+        def forward(self, x):
+            self.padding = tuple(total(n, 3, 2) // 2 for n in x.shape[2:])
+            return super().forward(x)
+
+    model = nn.Sequential(Assigns(2, 2, 3, 2))
+    with pytest.warns(SamePadWarning, match="writes to the module"):
+        gm = fx_samepad.symbolic_trace(model)
+    assert model[0].padding == (0, 0)
+    assert_same(model, gm)
+
+
+def pads_to_a_size(m, x):
+    return F.pad(x, (0, 20 - x.shape[-1])) if x.shape[-1] < 20 else x
+
+
+def pads_a_mask(m, x):
+    mask = F.pad(x.new_ones(1), (0, x.shape[-1] - 3))
+    y = m.conv(x)
+    return y * mask if y.sum() > 0 else y
+
+
+def pads_after_the_op(m, x):
+    with torch.no_grad():
+        m.calls = getattr(m, "calls", 0) + 1
+    return F.pad(m.conv(x), (0, int(x.abs().max())))
+
+
+class Lazy:
+    """A proxy for a package that is not installed."""
+
+    def __getattr__(self, name):
+        raise ImportError("the optional package is missing")
+
+
+optional = Lazy()
+HARMLESS = {
+    "a pad that is returned": lambda: Apply(pads_to_a_size),
+    "a mask": lambda: Apply(pads_a_mask, conv=nn.Conv2d(2, 2, 3)),
+    "a pad after the op": lambda: Apply(pads_after_the_op, conv=nn.Conv2d(2, 2, 3)),
+    "a lazy import": lambda: Apply(lambda m, x: optional.pad(x) if m.on else x + 1, on=False),
+}
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_padding_that_reaches_no_op_gets_no_warning(case):
+    model = nn.Sequential(HARMLESS[case](), nn.Identity())
+    converted = fx_samepad.transform(model, strict=True)
+    assert len(fx_samepad.explain(model)) == 0 and type(converted[0]) is Apply
+    assert_same(model, converted)
+
+
+def test_such_a_module_is_a_leaf_only_if_it_cannot_be_traced():
+    untraceable = nn.Sequential(Apply(pads_to_a_size))
+    assert_same(untraceable, fx_samepad.symbolic_trace(untraceable, strict=True))
+    traceable = nn.Sequential(Apply(lambda m, x: F.pad(x, (0, 20 - x.shape[-1]))))
+    assert is_plain_torch(fx_samepad.symbolic_trace(traceable, strict=True))
+
+
+def test_an_unproved_pad_is_reported_once_a_parent_hands_it_to_an_op():
+    (row,) = fx_samepad.explain(nn.Sequential(Apply(pads_to_a_size), nn.Conv2d(2, 2, 3)))
+    assert (row.name, row.becomes) == ("0", "unchanged")
