@@ -19,7 +19,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(models.inference, models.training, models.memory, models.inductor, runtime.onnx_runtime),
-        *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.export),
+        *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.guards, overhead.export),
     )
 }
 

@@ -49,7 +49,7 @@ def _pools():
     )
 
 
-def _transformers(stem, **options):
+def from_transformers(stem, **options):
     import transformers
 
     config = getattr(transformers, f"{stem}Config")(**options)
@@ -82,15 +82,15 @@ BUILDERS = {
     "dm_nfnet_f0": _nfnet,
     "resnetv2_same": _resnetv2,
     "timm_pools": _pools,
-    "mobilenet_v1": lambda: _transformers("MobileNetV1", depth_multiplier=0.25),
-    "mobilenet_v2": lambda: _transformers("MobileNetV2", depth_multiplier=0.35),
-    "hf_efficientnet": lambda: _transformers(
+    "mobilenet_v1": lambda: from_transformers("MobileNetV1", depth_multiplier=0.25),
+    "mobilenet_v2": lambda: from_transformers("MobileNetV2", depth_multiplier=0.35),
+    "hf_efficientnet": lambda: from_transformers(
         "EfficientNet", width_coefficient=0.5, depth_coefficient=0.25, hidden_dim=640
     ),
     "efficientnet_pytorch_dynamic": lambda: _efficientnet_pytorch(None),
     "efficientnet_pytorch_static": lambda: _efficientnet_pytorch(64),
     "monai": _monai,
-    "bit": lambda: _transformers(
+    "bit": lambda: from_transformers(
         "Bit",
         global_padding="SAME",
         depths=[1, 1],

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -84,6 +85,24 @@ def assert_same_at_every_path(original, rewritten, *args, tolerance=1e-4):
 def export(model, x, dynamic=DYNAMIC):
     axes = dict.fromkeys(range(2, x.dim()), dynamic)
     return torch.export.export(model, (x,), dynamic_shapes=(axes,) if dynamic else None)
+
+
+@functools.cache
+def _export_fixes_remainders():
+    program = export(nn.MaxPool1d(3, 2, return_indices=True), torch.ones(1, 1, 8)).module()
+    try:
+        program(torch.ones(1, 1, 9))
+    except (AssertionError, RuntimeError):
+        return True
+    return False
+
+
+def past_an_exported_pool(inputs, example):
+    """Older releases of torch export any strided pool for the remainders of the example alone."""
+    if not _export_fixes_remainders():
+        return inputs
+    grown = [size + 8 * (axis + 1) for axis, size in enumerate(example.shape[2:])]
+    return [example, torch.randn(*example.shape[:2], *grown)]
 
 
 def targets(graph_owner):
@@ -168,3 +187,16 @@ DIALECTS = {
     "static": lambda model, x, **options: _exported(model, x, False, False, **options),
     "decomposed": lambda model, x, **options: _exported(model, x, True, True, **options),
 }
+
+
+@contextlib.contextmanager
+def proofs_made():
+    """The proofs that the pass makes in the block. Their `work` is counted, and not timed."""
+    proofs, prove = [], fx_samepad.modules.proofs.prove
+
+    def noting(*args):
+        proofs.append(prove(*args))
+        return proofs[-1]
+
+    with mock.patch.object(fx_samepad.modules.proofs, "prove", noting):
+        yield proofs

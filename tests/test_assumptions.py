@@ -320,7 +320,7 @@ def test_dynamo_notices_an_edit_after_compiling():
     torch.compiler.reset()
     compiled = torch.compile(converted, backend="eager", fullgraph=True)
     assert_same(model, compiled, [X])
-    for edit in ("the pad's amounts", "a nested attribute"):
+    for edit in ("a new pad", "a nested attribute"):
         EDITS[edit](model.block), EDITS[edit](converted.block)
         assert_same(model, compiled, [X])
 

@@ -41,6 +41,7 @@ def test_a_summary():
     assert (summary.writes, summary.own_writes) == ({Access("padding", "child")}, {"own"})
     assert summary.writes_globals and summary.slices and "same" in summary.strings
     assert not bytecode.summarize((lambda x: x[0]).__code__).slices
+    assert bytecode.summarize((lambda x: x[..., 1:]).__code__).slices
 
 
 def branches_on_none(a, b):
@@ -77,6 +78,10 @@ IDENTITY_TESTS = [
 def test_identity_tests(function, operands, constant):
     (test,) = bytecode.identity_tests(function.__code__)
     assert (list(test.operands), test.constant) == (operands, constant)
+
+
+def test_a_builtin_over_a_generator_is_no_identity_test():
+    assert not bytecode.identity_tests((lambda pads: any(n > 0 for n in pads)).__code__)
 
 
 def test_the_watch_sees_each_tested_value_and_then_stands_down():

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import DIALECTS, Apply, assert_same, count, export, images
+from checks import DIALECTS, Apply, assert_same, count, export, images, past_an_exported_pool
 from torch import fx
 
 import fx_samepad
@@ -101,7 +101,11 @@ HAZARDS = {
 @pytest.mark.parametrize("case", HAZARDS)
 def test_hazards(case, dialect):
     model = torch.nn.Sequential(Apply(HAZARDS[case], w=torch.randn(3, 2, 3, 3)))
-    assert_same(model, DIALECTS[dialect](model, images()[-1], uneven="auto"))
+    inputs = images()
+    converted = DIALECTS[dialect](model, inputs[-1], uneven="auto")
+    if "ceil_mode" in case and dialect in ("export", "decomposed"):
+        inputs = past_an_exported_pool(inputs, inputs[-1])
+    assert_same(model, converted, inputs)
 
 
 def test_a_source_that_changes_later_keeps_its_copy_for_backward():

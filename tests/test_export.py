@@ -7,7 +7,16 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import DYNAMIC, Apply, assert_same, count, export, images, targets
+from checks import (
+    DYNAMIC,
+    Apply,
+    assert_same,
+    count,
+    export,
+    images,
+    past_an_exported_pool,
+    targets,
+)
 from torch import nn
 from wrappers import Block, PadOnly, Pool, Subclass, pad_same
 
@@ -40,7 +49,7 @@ def saved(program):
 @pytest.mark.parametrize("dynamic", [DYNAMIC, None])
 @pytest.mark.parametrize("decompose", [False, True])
 def test_programs(decompose, dynamic, uneven):
-    model, inputs = net(), INPUTS if dynamic else INPUTS[:1]
+    model, inputs = net(), past_an_exported_pool(INPUTS, INPUTS[0]) if dynamic else INPUTS[:1]
     program = export(model, inputs[0], dynamic)
     program = program.run_decompositions() if decompose else program
     before = str(program)

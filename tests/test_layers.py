@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, count, export, images, is_plain_torch
+from checks import Apply, assert_same, count, export, images, is_plain_torch, past_an_exported_pool
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import fx, nn
@@ -263,13 +263,27 @@ def test_layers_work_with_every_tool_unaided(stem, rank):
         fx.symbolic_trace(layer),
         torch.jit.script(layer),
         torch.jit.trace(layer, inputs[0]),
-        export(layer, inputs[0]).module(),
         torch.compile(layer, backend="eager", fullgraph=True, dynamic=True),
         pickle.loads(pickle.dumps(layer)),
         copy.deepcopy(layer),
     ):
         assert_same(layer, form, inputs)
+    others = past_an_exported_pool(inputs, inputs[0]) if "Pool" in stem else inputs
+    assert_same(layer, export(layer, inputs[0]).module(), others)
     assert is_plain_torch(fx_samepad.symbolic_trace(nn.Sequential(layer), strict=True))
+
+
+class Annotated(layers.Conv2d):
+    gain: float = 2.0
+
+    def forward(self, x):
+        return self._conv_forward(x, self.weight, self.bias) * self.gain
+
+
+def test_a_subclass_with_annotations_of_its_own_scripts():
+    layer = Annotated(2, 2, 3, 2, "same")
+    layer.gain = 3.0
+    assert_same(layer, torch.jit.script(layer))
 
 
 def test_functions_take_another_networks_output_as_weight():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_same, images, is_plain_torch
+from checks import assert_same, images, is_plain_torch, proofs_made
 from torch import fx, nn
 
 import fx_samepad
@@ -85,9 +85,58 @@ def test_encodec_is_refused_and_still_right():
         assert_same(model, form, images([(1,), (8,), (9,)]))
 
 
-@pytest.mark.parametrize("name", ["resnet18", "swin_t", "shufflenet_v2_x0_5"])
-def test_torchvision_models_pass_in_silence(name):
+def streaming_layers():
+    """Each with the class of its cache, and the shape of a chunk."""
+    from transformers.models.nemotron_asr_streaming import modeling_nemotron_asr_streaming as nemo
+    from transformers.models.vibevoice_acoustic_tokenizer import (
+        modeling_vibevoice_acoustic_tokenizer as vibe,
+    )
+
+    yield (
+        vibe.VibeVoiceAcousticTokenizerCausalConv1d(2, 2, 4, "key", stride=2),
+        vibe.VibeVoiceAcousticTokenizerConv1dPaddingCache,
+        (1, 2, 8),
+    )
+    yield (
+        nemo.NemotronAsrStreamingEncoderCausalConv1d(2, 2, 3, "key"),
+        nemo.NemotronAsrStreamingConv1dPaddingCache,
+        (1, 2, 8),
+    )
+    yield (
+        nemo.NemotronAsrStreamingEncoderCausalConv2D(2, 2, 3, "key", stride=2),
+        nemo.NemotronAsrStreamingEncoderCausalConvPaddingCache,
+        (1, 2, 8, 9),
+    )
+
+
+def test_transformers_streaming_convs_match_with_and_without_a_cache():
+    for layer, new_cache, shape in streaming_layers():
+        chunks = [torch.randn(shape) for _ in range(3)]
+        layer(chunks[0])  # which fills Nemotron's `cached_property`
+        converted = fx_samepad.transform(layer, uneven="crop", strict=True)
+        assert type(converted) is not type(layer)
+        assert_same(layer, converted, chunks)
+        cache, other_cache = new_cache(), new_cache()
+        for chunk in chunks:
+            torch.testing.assert_close(converted(chunk, other_cache), layer(chunk, cache))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18",
+        "shufflenet_v2_x0_5",
+        "swin_t",
+        "swin3d_t",
+        "retinanet_resnet50_fpn",
+        "ssd300_vgg16",
+    ],
+)
+def test_a_model_with_no_padded_op_passes_in_silence_and_with_little_work(name):
     import torchvision
 
-    model = torchvision.models.get_model(name)
-    assert repr(fx_samepad.transform(model, strict=True)) == repr(model)
+    options = {"weights_backbone": None} if name.startswith(("retinanet", "ssd")) else {}
+    model = torchvision.models.get_model(name, **options)
+    with proofs_made() as proofs:
+        assert repr(fx_samepad.transform(model, strict=True)) == repr(model)
+    assert sum(proof.work for proof in proofs) < 40_000

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, is_plain_torch
+from checks import Apply, assert_same, is_plain_torch, proofs_made
 from torch import nn
 from wrappers import Subclass, pad_same, total
 
@@ -202,6 +202,18 @@ def test_unproven_means_unchanged(case):
         gm = fx_samepad.symbolic_trace(model)
     assert type(gm.get_submodule("0")) is Apply
     assert traces_in(model) == before
+
+
+def test_a_slow_refusal_is_not_repeated_for_each_layer():
+    def forward(m, x):
+        for _ in range(200):
+            x = x + m.index
+        return m.conv(F.pad(x, (0, int(x.max()))))
+
+    layers = [Apply(forward, conv=nn.Conv2d(2, 2, 3), index=index) for index in range(20)]
+    with proofs_made() as proofs:
+        report = fx_samepad.explain(nn.Sequential(*layers))
+    assert report.summary() == "20 sites: 20 unchanged." and len(proofs) < 15
 
 
 def test_a_branch_on_the_rank_is_kept():

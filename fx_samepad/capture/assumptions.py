@@ -105,6 +105,8 @@ class Constants:
 
     def identity(self, value: object) -> str:
         """The test that `{0}` is this very function, class or Python module."""
+        if hasattr(type(value), "cache_info"):  # Dynamo in torch 2.11 cannot compare two of these
+            return f"{{0}}.__wrapped__ is {self.name(vars(value)['__wrapped__'])}"
         name = self.name(value)
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
             return f"{{0}} is {name} or is_wrapped_by_fx({{0}}, {name})"

@@ -56,6 +56,8 @@ _OPCODES = {
 _ACTIONS = {name: action for action, names in _OPCODES.items() for name in names.split()}
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RER")
+# Python 3.14 turns `any(... for ...)` into a loop, behind a test that `any` is still the builtin.
+_COMPILERS_OWN_TEST = ["COPY", "LOAD_COMMON_CONSTANT", "IS_OP"]
 
 
 class Step(NamedTuple):
@@ -71,8 +73,11 @@ class Step(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def steps(code: CodeType) -> tuple[Step, ...]:
     found = []
-    for instruction in dis.get_instructions(code):
+    listed = list(dis.get_instructions(code))
+    for index, instruction in enumerate(listed):
         name = instruction.opname
+        if [earlier.opname for earlier in listed[index - 2 : index + 1]] == _COMPILERS_OWN_TEST:
+            name = "NOP"
         if name == "EXTENDED_ARG" and not instruction.is_jump_target:
             continue
         line = instruction.positions.lineno if instruction.positions else None
@@ -94,7 +99,8 @@ def _actions(opname: str, value: Any) -> list[tuple[Action, object]]:
         return [(Action[move], name) for move, name in zip(moves, names, strict=True)]
     if opname.endswith("_NONE"):
         return [(Action.IS_NONE, None)]
-    if isinstance(value, slice):  # Python 3.14 keeps `1:2` as a constant
+    indices = value if type(value) is tuple else [value]
+    if any(type(index) is slice for index in indices):  # Python 3.14 keeps `1:2` as a constant
         return [(Action.SLICE, None)]
     return [(_ACTIONS.get(opname, Action.OTHER), value)]
 

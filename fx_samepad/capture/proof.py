@@ -41,6 +41,7 @@ class Proof:
     forward: types.FunctionType
     holds: Check
     sightings: Sightings
+    work: int  # the units of the budget that it took
     refusal: str = ""
     proved: tuple[Proved, ...] = ()
     still_holds: Check | None = None  # what unseen children must not have changed during a call
@@ -87,12 +88,11 @@ def prove(module: nn.Module, forward: types.FunctionType, padders: Collection[nn
             assumptions.update(attempt.assumptions)
     if hasattr(forward, "__wrapped__") and _takes_anything(forward):
         proved, reasons = [], ["its forward has a decorator that takes any arguments"]
+    proof = Proof(forward, assumptions.check(), sightings, subject.budget.spent)
     if not proved:
-        return Proof(forward, assumptions.check(), sightings, refusal=reasons[-1])
+        return replace(proof, refusal=reasons[-1])
     still_holds = assumptions.late_check()
-    return Proof(
-        forward, assumptions.check(), sightings, "", tuple(proved), still_holds, covers_all
-    )
+    return replace(proof, proved=tuple(proved), still_holds=still_holds, covers_all=covers_all)
 
 
 def _prove_situation(subject: Subject) -> Proved:

@@ -7,14 +7,13 @@ Each choice looks at that module only, and none changes what a child computes.
 from __future__ import annotations
 
 import types
-from collections import defaultdict
 from dataclasses import replace
 
 from torch import fx, nn
 
 from ..capture.arguments import Kind
 from ..capture.library import is_library
-from ..capture.proof import Proof, forward_of, prove
+from ..capture.proof import Proof, forward_of
 from ..core.sizes import Unprovable
 from ..graph.dialects import fetch
 from ..graph.leaves import (
@@ -44,10 +43,8 @@ from .generated import (
     uninstall,
 )
 from .layers import adopt, become_layer, task_of_string
+from .proofs import Proofs
 from .reach import Reach, is_pad
-
-# A proof is tried on a module of its class if it is among the latest ones.
-_PROOFS_TRIED = 64
 
 
 class Converter:
@@ -58,8 +55,7 @@ class Converter:
         self.callers = Callers(root)
         self._uneven, self._for_tracing = uneven, for_tracing
         self._seen: set[nn.Module] = set()
-        self._padders: set[nn.Module] = set()  # passed over, though they return a pad
-        self._proofs: dict[tuple[type, object], list[Proof]] = defaultdict(list)
+        self._proofs = Proofs()
         self._planned: dict[tuple[int, bool], tuple[Conversion, type[nn.Module] | None]] = {}
 
     def convert(self, module: nn.Module, path: str = "") -> None:
@@ -143,15 +139,15 @@ class Converter:
         if is_pad(module) or (is_stock and not (_has_string(module) or _is_sequential(module))):
             return
         reach = Reach(module)
-        holds_padders = not self._padders.isdisjoint(reach.children)
+        holds_padders = not self._proofs.padders.isdisjoint(reach.children)
         if not (reach.pads or reach.calls_windows or reach.crops_transposed or reach.sets_padding):
             if holds_padders and reach.has_windows and not _obstacle(module):
-                self._blame_padders(module, self._proof(module))
+                self._blame_padders(module, self._proofs.of(module))
             return
         if obstacle := _obstacle(module):
             self._give_up(module, obstacle, matters=_may_have_sites(reach))
             return
-        proof = self._proof(module)
+        proof = self._proofs.of(module)
         self._blame_padders(module, proof)
         seen = proof.sightings
         try:
@@ -163,7 +159,7 @@ class Converter:
             matters = seen.feeds_window or (seen.missed_code and _may_have_sites(reach))
             self._give_up(module, str(why), matters or _has_string(module))
             if seen.returns_pad and not matters:
-                self._padders.add(module)
+                self._proofs.padders.add(module)
 
     def _give_up(self, module: nn.Module, reason: str, matters: bool) -> None:
         (self.changes.refused if matters else self.changes.passed_over)[module] = reason
@@ -174,18 +170,6 @@ class Converter:
             padder = fetch(module, path)
             if padder in self.changes.passed_over:
                 self.changes.refused[padder] = self.changes.passed_over.pop(padder)
-
-    def _proof(self, module: nn.Module) -> Proof:
-        forward = forward_of(module)
-        assert isinstance(forward, types.FunctionType)
-        if not self._padders.isdisjoint(module.modules()):  # no assumption says which those are
-            return prove(module, forward, self._padders)
-        proofs = self._proofs[plain_class(module), forward]
-        for proof in reversed(proofs[-_PROOFS_TRIED:]):
-            if proof.holds(module):
-                return proof
-        proofs.append(prove(module, forward, ()))
-        return proofs[-1]
 
     def _become_layer(self, module: nn.Module, proof: Proof, reach: Reach) -> bool:
         (first, *_), callers = proof.proved, self.callers

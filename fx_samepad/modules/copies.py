@@ -22,7 +22,7 @@ import torch
 from torch import fx, nn
 
 from ..capture.library import home_of, is_library
-from ..capture.references import globals_named, own_attributes, walk
+from ..capture.references import globals_named, own_attributes, referents, walk
 from ..errors import SamePadError, describe
 from ..graph.leaves import change_class, plain_class
 
@@ -198,9 +198,11 @@ class _Copier:
         try:
             if hasattr(kind, "__del__") or home_of(kind).startswith("torch.distributed"):
                 raise TypeError("it has a part outside Python")
-            new = copy.copy(value)
-            if new is value or not (kind in _CONTAINERS or _is_plain_object(value)):
+            if not self._to_copy.isdisjoint(map(id, _held_out_of_reach(value))):
                 raise TypeError("it has no attributes to replace")
+            new = copy.copy(value)
+            if new is value:
+                raise TypeError("it is its own copy")
         except Exception as error:
             self._refuse(f"a {kind.__name__} refers to it and cannot follow ({describe(error)})")
             return value
@@ -250,10 +252,16 @@ def _is_state(value: object) -> bool:
     return not issubclass(kind, type) and not is_library(kind) and not callable(value)
 
 
-def _is_plain_object(value: object) -> bool:
-    """Whether all that the object holds is in its attributes or its items."""
-    bases = [base for base in type(value).__mro__ if not base.__flags__ & (1 << 9)]
-    return all(base in (object, types.SimpleNamespace, *_CONTAINERS) for base in bases)
+def _held_out_of_reach(value: object) -> list[object]:
+    """What an object refers to, but not through an attribute or an item that can be replaced."""
+    attributes = own_attributes(value)
+    in_reach = [attributes, *attributes.values(), *(slot.__get__(value) for slot in _slots(value))]
+    if isinstance(value, dict):
+        in_reach += [*dict.keys(value), *dict.values(value)]
+    elif isinstance(value, list | set | collections.deque):
+        in_reach += value
+    ids = set(map(id, in_reach))
+    return [part for part in referents(value) if id(part) not in ids]
 
 
 def _slots(value: object) -> list[types.MemberDescriptorType]:

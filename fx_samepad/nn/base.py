@@ -23,7 +23,14 @@ _OBSOLETE = ("_script", "_windows", "_plans", "_pads", "_native")
 class Replanned(nn.Module):
     """torch's layers read their attributes at each call, and users do edit them in place."""
 
-    _route: Route  # TorchScript takes the type from here
+    # TorchScript takes the type from the first `__annotations__` that an instance finds. From
+    # Python 3.14 on, an annotation in the class body no longer makes one.
+    __annotations__ = {"_route": Route}
+    _route: Route
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        vars(cls).get("__annotations__", {}).setdefault("_route", Route)
 
     def replan(self) -> None:
         """Derive `_route` from the attributes, or raise if they do not go together."""
@@ -55,7 +62,6 @@ class Replanned(nn.Module):
 class Padded(Replanned):
     """A conv or pool. It has no `_layout` where its padding is an integer, as in torch."""
 
-    _route: Route
     _kind: ClassVar[Kind]
     _rank: ClassVar[int]
 

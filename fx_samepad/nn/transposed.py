@@ -10,11 +10,10 @@ from ..core.plan import Plan
 from . import adjoint
 from .arguments import Ints, Padding, extended, forbid, geometry_of, per_axis
 from .base import Replanned
-from .route import Route, encode
+from .route import encode
 
 
 class _ConvTranspose(Replanned):
-    _route: Route  # TorchScript takes the type from here
     _rank: ClassVar[int]
 
     def __init__(
