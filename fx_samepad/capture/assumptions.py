@@ -57,6 +57,11 @@ class Source(NamedTuple):
 SELF = Source(None, "self")
 
 
+def then(source: Source | None, step: str) -> Source | None:
+    """What a value with no source holds has none either."""
+    return source and source.then(step)
+
+
 class Assumption(NamedTuple):
     """`test` is an expression in which `{0}` and `{1}` stand for the values of the sources."""
 

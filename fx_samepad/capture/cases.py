@@ -22,7 +22,8 @@ from .assumptions import SELF, Assumptions, Source
 from .children import Tree
 from .independence import Independence
 from .lender import Lender
-from .record import TOO_MANY_CASES, Budget, Recorder, Stop, Witness, evaluate
+from .questions import Witness, evaluate
+from .record import TOO_MANY_CASES, Budget, Recorder, Stop
 from .sightings import Sightings
 
 # Up to this many runs, every case has one, and the proof rests on no reading of frames.
@@ -74,7 +75,7 @@ class Subject:
                     result = forward(receiver, *args, **kwargs)
             except Exception as raised:
                 error = raised
-            recorder.settle_unpinned()
+            recorder.questions.settle_unpinned()
             lender.refuse_writes()
             if error is None:
                 recorder.finish(result)
@@ -173,7 +174,7 @@ def _is_possible(recorder: Recorder) -> bool:
         call = read_call(recorder.shapes.root, node)
         if call and call.per_axis("padding") is None:
             return False
-        if recorder.shapes.family(node) is node and not recorder.rank_is_possible(node):
+        if recorder.shapes.family(node) is node and not recorder.questions.rank_is_possible(node):
             return False
     return True
 
@@ -183,7 +184,9 @@ def _replay(subject: Subject, run: Run) -> None:
     checked = False
     for distance in (_NEAR, _FAR):
         witness = functools.partial(_witness, subject.situation, run.region, distance)
-        if any(bool(evaluate(expr, witness)) != way for expr, way in run.recorder.choices):
+        if any(
+            bool(evaluate(expr, witness)) != way for expr, way in run.recorder.questions.choices
+        ):
             continue
         checked = True
         real = subject.run(Case(dict(run.region), []), witness)

@@ -140,7 +140,7 @@ class Children:
         place = self._tree.places.get(id(module))
         if place and name == "training":
             self._lender.lend(module, place.source)
-            return self._recorder.mode(f"{expression_for(place.path)}.training")
+            return self._recorder.questions.mode(f"{expression_for(place.path)}.training")
         if place and parametrize.is_parametrized(module, name):
             return self._parametrized(module, place, name)
         if name in vars(module) or hasattr(type(module), name):

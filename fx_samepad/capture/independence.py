@@ -45,7 +45,7 @@ class Independence:
         states = [_fingerprint(mark.positions, recorder) for mark in recorder.marks]
         region = recorder.case.region
         group = self._groups.setdefault(frozenset(_modes(region)), _Group())
-        group.add(_Trail(region, states, stretches, completed), recorder.mentions)
+        group.add(_Trail(region, states, stretches, completed), recorder.questions.mentions)
 
     @property
     def has_cuts(self) -> bool:

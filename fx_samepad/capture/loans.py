@@ -69,8 +69,8 @@ class _Proxy:
             return written
         if name == "__class__":
             # `isinstance` and `super` in torch's own methods need the real class.
-            return loan.lender.type_of(self) if caller_is_captured() else type(loan.real)
-        return loan.lender.attribute(self, loan, name)
+            return loan.lender.attributes.type_of(self) if caller_is_captured() else type(loan.real)
+        return loan.lender.attributes.read(self, loan, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         written_to(self)[name] = value
@@ -93,14 +93,14 @@ def _proxy_class(kind: type) -> type:
 def _forwarding(name: str) -> Callable[..., object]:
     def method(self: _Proxy, *args: object) -> object:
         loan: Loan = object.__getattribute__(self, "loan")
-        return loan.lender.method(self, loan, name)(*args)
+        return loan.lender.attributes.method(self, loan, name)(*args)
 
     return method
 
 
 def _call(self: _Proxy, /, *args: object, **kwargs: object) -> object:
     loan: Loan = object.__getattribute__(self, "loan")
-    return loan.lender.call(self, loan, args, kwargs)
+    return loan.lender.calls.call(self, loan, args, kwargs)
 
 
 def class_attribute(kind: type, name: str, default: object = None) -> Any:

@@ -113,7 +113,9 @@ def _proved(subject: Subject) -> Proved:
         argument._replace(kind=Kind.INDEXED) if _is_only_indexed(argument.name, runs) else argument
         for argument in subject.situation
     )
-    return Proved(situation, graphs, choice, any(run.recorder.untraceable for run in runs))
+    return Proved(
+        situation, graphs, choice, any(run.recorder.questions.untraceable for run in runs)
+    )
 
 
 def _is_only_indexed(name: str, runs: list[Run]) -> bool:

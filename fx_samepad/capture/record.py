@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import numbers
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,19 +17,16 @@ from torch import fx, nn
 from torch.fx.node import Target
 from torch.overrides import TorchFunctionMode
 
-from ..core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, value_of, variables_in
-from ..core.sizes import Case, Undecidable, Unprovable, span
-from ..graph.arithmetic import FUNCTIONS, PORTABLE, Sizes
+from ..core.expr import flag, value_of
+from ..core.sizes import Case
 from ..graph.dialects import read_call, read_pad
 from ..graph.shapes import Shapes
 from . import bytecode
 from .library import path_of
+from .questions import Questions, Witness
 from .sightings import Sightings
 from .symbols import Opaque, Shape, Symbol
 from .tokens import Certainty, Guess, Meaning, Token
-
-# Real sizes for the variables of a case.
-Witness = Callable[[Var], Size]
 
 TOO_MANY_CASES = "its proof needs too many cases"
 
@@ -43,7 +39,6 @@ _READS_DATA: dict[str, object] = {
 }
 _OP_UNITS = 5
 _MOST_GUESSES = 8
-_DEEPEST_ARITHMETIC = 100
 _TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag")
 _CONSTANTS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device)
 _CONSTANTS += (torch.memory_format, torch.layout)  # type: ignore[assignment]
@@ -71,10 +66,6 @@ class Mark(NamedTuple):
     positions: list[bytecode.Position]
 
 
-class _OwnedByPad(Exception):
-    """A pad may be missing from other cases, so no size may be named after one."""
-
-
 class Recorder(TorchFunctionMode):
     """With a `witness`, sizes are real numbers, and the run checks one that had symbols."""
 
@@ -92,17 +83,13 @@ class Recorder(TorchFunctionMode):
         self.steps: dict[fx.Node, int] = {}  # all nodes but pads and plain attributes
         self.case, self.witness, self.sightings = case, witness, sightings
         self.refusal = ""
-        self.choices: list[tuple[Size, bool]] = []  # comparisons that the case did not decide
         self.marks: list[Mark] = []
-        self.mentions: dict[Var, set[int]] = defaultdict(set)  # by the number of marks so far
         self.inspected: set[fx.Node] = set()  # the values whose size or type was asked for
-        self.untraceable = False  # torch.fx would fail on what the code did with sizes
         self.has_wildcards = False  # there is a stand-in whose value may be None
         self.on_attribute_use: Callable[[Meaning], None] = lambda meaning: None
         self._module, self._budget = module, budget
-        self._sizes = Sizes(self.shapes, name=self._step_of)
+        self.questions = Questions(self)
         self._guesses = 0
-        self._unpinned: tuple[tuple[int, int] | None, str] | None = None
         self._paused = False
 
     # Refusals.
@@ -137,10 +124,10 @@ class Recorder(TorchFunctionMode):
         node = self._add("call_method", "guess", tokens)
         return self.token(Meaning(self, node, Certainty.ANYTHING), Guess)
 
-    def _check_context(self) -> None:
+    def check_context(self) -> None:
         """The ops are not run, so the errors that a handler is there for never come."""
         self.spend()
-        self.settle_unpinned()
+        self.questions.settle_unpinned()
         if bytecode.inside_handler():
             self.refuse("it uses `try` or `with`")
 
@@ -162,7 +149,7 @@ class Recorder(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
         certainty: Certainty | None = None,
     ) -> Token:
-        self._check_context()
+        self.check_context()
         self.spend(_OP_UNITS)
         node = self._add(op, target, args, kwargs)
         with self.paused():
@@ -191,7 +178,7 @@ class Recorder(TorchFunctionMode):
         return token
 
     def _mark(self, window: fx.Node) -> None:
-        if not self.rank_is_possible(window):
+        if not self.questions.rank_is_possible(window):
             raise Stop
         self.marks.append(Mark(len(self.steps), bytecode.positions()))
 
@@ -229,7 +216,7 @@ class Recorder(TorchFunctionMode):
             part = slice(value.start, value.stop)
             return self._add("call_function", operator.getitem, (whole, part))
         if kind is Symbol:
-            self._mention(value.expr)
+            self.questions.mention(value.expr)
             return value.expr
         if kind is Opaque:
             return value.node
@@ -249,128 +236,13 @@ class Recorder(TorchFunctionMode):
         self.on_attribute_use(meaning)
         return self._add("get_attr", meaning.node)
 
-    # Questions about sizes.
-
-    def mode(self, condition: str) -> bool:
-        """Decide a condition, given as source, that sizes do not determine."""
-        return self.case.truth(flag(condition))
-
-    def truth(self, expr: Size) -> bool:
-        self._ask(expr)
-        self.untraceable = True
-        try:
-            return self.case.truth(expr)
-        except Undecidable:
-            # Such as `h == w`. Follow both ways; they have to agree or fail.
-            self.choices.append((expr, self.case.truth(flag(expr))))
-            return self.choices[-1][1]
-        except Unprovable as why:
-            return self.guess(str(why))
-
-    def pin(self, expr: Size) -> Size:
-        self._ask(expr)
-        try:
-            value = self.case.constant(expr)
-        except Unprovable as why:
-            # torch's argument parser tries a size as an integer, then reports the call all the
-            # same. So this refuses only if no such report comes from the same instruction.
-            self._unpinned = (
-                bytecode.current_instruction(),
-                f"it needs the value of a size, and {why}",
-            )
-            return 1
-        self.untraceable = True
-        return value
-
-    def _ask(self, expr: Size) -> None:
-        self._check_context()
-        self._mention(expr)
-
-    def settle_unpinned(self) -> None:
-        if self._unpinned is not None:
-            instruction, reason = self._unpinned
-            if instruction is None or instruction != bytecode.current_instruction():
-                self._unpinned = None
-                self.refuse(reason)
-
-    def _mention(self, expr: Size) -> None:
-        for var in variables_in(expr):
-            self.mentions[var].add(len(self.marks))
-
-    def note_arithmetic(self, op: str, depth: int = 0) -> None:
-        self.spend(1 + depth // 8)  # each question about the result goes through all of it
-        if depth > _DEEPEST_ARITHMETIC:
-            self.give_up("its arithmetic on sizes is nested too deeply")
-        self.untraceable |= op not in PORTABLE
-
-    def size(self, tensor: fx.Node, dim: int) -> Symbol | int:
-        self._learn_rank(tensor)
-        ranks = self.shapes.ranks(tensor)
-        if not ranks or not -ranks[-1] <= dim < ranks[-1]:
-            raise IndexError("tuple index out of range")
-        self.shapes.narrow_ranks(tensor, dim + 1 if dim >= 0 else -dim)
-        try:
-            with self.paused():
-                return self._number(self._sizes.of(tensor, dim))
-        except _OwnedByPad:
-            if dim >= 0:
-                return self.size(tensor, dim - self.pin_rank(tensor))
-            self.refuse("it reads the size of a pad that it cannot follow")
-            return 1
-
-    def rank(self, tensor: fx.Node) -> Symbol | int:
-        with self.paused():
-            value = self.shapes.fixed_value(tensor)
-            if isinstance(value, torch.Tensor):
-                return value.dim()
-        return self.shapes.rank(tensor) or self._number(self._rank_var(tensor))
-
-    def pin_rank(self, tensor: fx.Node) -> int:
-        rank = operator.index(self.rank(tensor))
-        self.assume_rank(tensor, rank)
-        return rank
-
-    def assume_rank(self, tensor: fx.Node, rank: int) -> None:
-        if rank not in self.shapes.ranks(tensor):
-            raise ValueError("wrong number of values to unpack")
-        self.shapes.narrow_ranks(tensor, rank, rank)
-
-    def rank_is_possible(self, tensor: fx.Node) -> bool:
-        """A case may suppose a rank that a later convolution rejects."""
-        if self.shapes.family(tensor) not in self.steps:
-            return True
-        supposed = span(self.case.region, self._rank_var(tensor))
-        allowed = self.shapes.ranks(tensor)
-        return any(supposed.member(index) in allowed for index in range(supposed.length or 1))
-
-    def _learn_rank(self, tensor: fx.Node) -> None:
-        """Where the case has one rank, axes are named from the back, as in its other ranks."""
-        if self.shapes.family(tensor) in self.steps:
-            supposed = span(self.case.region, self._rank_var(tensor))
-            if supposed.length == 1 and supposed.start in self.shapes.ranks(tensor):
-                self.shapes.narrow_ranks(tensor, supposed.start, supposed.start)
-
-    def _rank_var(self, tensor: fx.Node) -> Var:
-        return rank_of(self._step_of(self.shapes.family(tensor)))
-
-    def _number(self, expr: Size) -> Symbol | int:
-        if not is_symbolic(expr):
-            return expr
-        return Symbol(self, expr) if self.witness is None else evaluate(expr, self.witness)
-
-    def _step_of(self, node: fx.Node) -> int:
-        if node not in self.steps:
-            raise _OwnedByPad
-        return self.steps[node]
-
     # What torch reports.
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._paused:
             return func(*args, **kwargs)
-        self.settle_unpinned()
-        self._unpinned = None
+        self.questions.excuse_unpinned()
         name = getattr(func, "__name__", "")
         is_property = name == "__get__"
         name = func.__self__.__name__ if is_property else name
@@ -391,27 +263,29 @@ class Recorder(TorchFunctionMode):
 
     def _assert(self, condition: Symbol | bool, message: str) -> None:
         """An assertion on sizes like any other, except that it does not stop tracing."""
-        before = self.untraceable
+        before = self.questions.untraceable
         if not condition:
             raise AssertionError(message)
-        self.untraceable = before
+        self.questions.untraceable = before
 
     def _measure(self, name: str, token: Token, dim: Symbol | int | None = None) -> object:
-        self._check_context()
+        self.check_context()
         tensor = self._node_of(token.samepad)
         self.inspected.add(tensor)
         if name == "__len__":
             return operator.index(self.length(token))
         if name not in ("shape", "size"):
-            return self.rank(tensor)
-        return Shape(self, tensor) if dim is None else self.size(tensor, operator.index(dim))
+            return self.questions.rank(tensor)
+        return (
+            Shape(self, tensor) if dim is None else self.questions.size(tensor, operator.index(dim))
+        )
 
     def length(self, token: Token) -> Symbol | int:
         if token.samepad.certainty is not Certainty.TENSOR:
             self.refuse("it takes the length of what may not be a tensor")
         tensor = self._node_of(token.samepad)
         self.inspected.add(tensor)
-        return self.size(tensor, 0)
+        return self.questions.size(tensor, 0)
 
     def _property(self, token: Token, name: str) -> Token | Opaque:
         if name in _TENSOR_PROPERTIES:
@@ -435,15 +309,3 @@ def _least_certain(operands: Sequence[object]) -> Certainty:
     if isinstance(first, Token) and first.samepad.certainty is Certainty.ANYTHING:
         return Certainty.ANYTHING
     return Certainty.SOMETHING
-
-
-def evaluate(value: object, witness: Witness, memo: dict[int, Size] | None = None) -> Size:
-    """What plain Python makes of an expression."""
-    if not isinstance(value, Expr):
-        return witness(value) if isinstance(value, Var) else value
-    memo = {} if memo is None else memo
-    if id(value) not in memo:
-        if value.op not in FUNCTIONS:
-            raise Unprovable("it changes a tensor's shape in place")
-        memo[id(value)] = FUNCTIONS[value.op](*(evaluate(a, witness, memo) for a in value.args))
-    return memo[id(value)]

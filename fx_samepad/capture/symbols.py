@@ -53,13 +53,13 @@ class Symbol(_StandIn):
             else:
                 return NotImplemented
         if op not in _COMPARISONS:  # those trace; only deciding one does not
-            self.recorder.note_arithmetic(op, depth)
+            self.recorder.questions.note_arithmetic(op, depth)
         if op in _ROUNDINGS and kinds == {int} and len(args) == 1:
             return self
         return Symbol(self.recorder, Expr(op, tuple(args)), _result_type(op, kinds), depth)
 
     def __bool__(self) -> bool:
-        return self.recorder.truth(self.expr)
+        return self.recorder.questions.truth(self.expr)
 
     def __index__(self) -> int:
         if self.kind is float:
@@ -67,13 +67,13 @@ class Symbol(_StandIn):
         return int(self)
 
     def __int__(self) -> int:
-        return int(self.recorder.pin(self.apply("int", self).expr))
+        return int(self.recorder.questions.pin(self.apply("int", self).expr))
 
     def __float__(self) -> float:
-        return float(self.recorder.pin(self.expr))
+        return float(self.recorder.questions.pin(self.expr))
 
     def __hash__(self) -> int:
-        return hash(self.recorder.pin(self.expr))
+        return hash(self.recorder.questions.pin(self.expr))
 
     def __divmod__(self, other: object) -> tuple[Symbol, Symbol]:
         return self.apply("floordiv", self, other), self.apply("mod", self, other)
@@ -139,9 +139,9 @@ class Shape(_StandIn):
         self.recorder, self.tensor, self.start, self.stop = recorder, tensor, start, stop
 
     def length(self) -> Symbol | int:
-        self.recorder.note_arithmetic("len")
+        self.recorder.questions.note_arithmetic("len")
         whole = (self.start, self.stop) == (0, None)
-        return self.recorder.rank(self.tensor) if whole else len(self)
+        return self.recorder.questions.rank(self.tensor) if whole else len(self)
 
     def __len__(self) -> int:
         return len(self._sizes())
@@ -149,12 +149,12 @@ class Shape(_StandIn):
     def __iter__(self) -> Iterator[Symbol | int]:
         count = caller_unpacks()
         if count is not None and self.stop is None:
-            self.recorder.assume_rank(self.tensor, self.start + count)
-        self.recorder.untraceable |= count is None
+            self.recorder.questions.assume_rank(self.tensor, self.start + count)
+        self.recorder.questions.untraceable |= count is None
         return iter(self._sizes())
 
     def __getitem__(self, index: Any) -> Any:
-        size, whole = self.recorder.size, (self.start, self.stop) == (0, None)
+        size, whole = self.recorder.questions.size, (self.start, self.stop) == (0, None)
         if isinstance(index, slice):
             ends = [
                 end if end is None else operator.index(end) for end in (index.start, index.stop)
@@ -163,7 +163,9 @@ class Shape(_StandIn):
             if not whole or index.step is not None or (start < 0 and (stop or -1) >= 0):
                 return self._sizes()[index]
             if start < 0:
-                self.recorder.untraceable = True  # a loop over this tuple would go unnoticed
+                self.recorder.questions.untraceable = (
+                    True  # a loop over this tuple would go unnoticed
+                )
                 return tuple(size(self.tensor, dim) for dim in range(start, stop or 0))
             return Shape(self.recorder, self.tensor, start, stop)
         index = operator.index(index)
@@ -174,8 +176,8 @@ class Shape(_StandIn):
         return self._sizes()[index]
 
     def _sizes(self) -> tuple[Symbol | int, ...]:
-        dims = range(-self.recorder.pin_rank(self.tensor), 0)[self.start : self.stop]
-        return tuple(self.recorder.size(self.tensor, dim) for dim in dims)
+        dims = range(-self.recorder.questions.pin_rank(self.tensor), 0)[self.start : self.stop]
+        return tuple(self.recorder.questions.size(self.tensor, dim) for dim in dims)
 
     def __eq__(self, other: object) -> bool:
         return self._sizes() == (other._sizes() if isinstance(other, Shape) else other)
