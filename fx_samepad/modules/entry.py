@@ -34,6 +34,9 @@ def is_traced(*arguments: object) -> bool:
     for value in arguments:
         if isinstance(value, dict):
             value = tuple(value.values())
-        if isinstance(value, fx.Proxy) or (isinstance(value, tuple | list) and is_traced(*value)):
+        if isinstance(value, fx.Proxy):
+            return True
+        # Dynamo in torch 2.9 cannot trace `tuple | list`.
+        if isinstance(value, (tuple, list)) and is_traced(*value):
             return True
     return False
