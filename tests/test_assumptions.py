@@ -270,6 +270,20 @@ def test_results_of_any_type_pass_through():
     torch.testing.assert_close(converted(X), model(X))
 
 
+@pytest.mark.parametrize("pack", [tuple, iter, reversed, lambda pair: {1: pair[0], 0: pair[1]}])
+def test_a_childs_result_is_unpacked_by_iterating(pack):
+    def forward(m, x):
+        first, second = m.split(x)
+        return m.conv(pad_same(x, 3, 1)) * first + second
+
+    split = Apply(lambda m, x: pack([x, x.tanh()]))
+    model = Apply(forward, conv=nn.Conv2d(2, 2, 3), split=split)
+    converted = fx_samepad.transform(model, strict=True)
+    assert pads_run(converted, X) == 0
+    assert_same(model, converted)
+    assert_same(model, fx_samepad.symbolic_trace(model, strict=True))
+
+
 def test_a_child_that_changes_what_the_proof_read_later_raises():
     def forward(m, x):
         return m.inner(m.conv(pad_same(x, 3, 1))) * m.gain

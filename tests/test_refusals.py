@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, is_plain_torch, proofs_made
+from checks import Apply, assert_same, is_plain_torch, pads_run, proofs_made
 from torch import nn
+from torch.nn.utils import prune
 from wrappers import Subclass, pad_same, total
 
 import fx_samepad
@@ -202,6 +203,87 @@ def test_unproven_means_unchanged(case):
         gm = fx_samepad.symbolic_trace(model)
     assert type(gm.get_submodule("0")) is Apply
     assert traces_in(model) == before
+
+
+class Collects(nn.Module):
+    def forward(self, x, into):
+        (into["all"] if isinstance(into, dict) else into).append(x)
+        return x
+
+
+class Replaces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.Tanh()
+        self.register_buffer("last", torch.ones(()))
+
+    def forward(self, x):
+        self.act, self.last = nn.Sigmoid(), x.mean()
+        return x
+
+
+def fills_a_list(m, x):
+    features = [x]
+    m.collects(m.conv(pad_same(x, 3, 1)), features)
+    return features[-1]
+
+
+def fills_a_nested_list(m, x):
+    state = types.SimpleNamespace(features=[x])
+    m.collects(m.conv(pad_same(x, 3, 1)), into={"all": state.features})
+    return state.features[-1]
+
+
+def fills_an_attribute(m, x):
+    return m.collects(m.conv(pad_same(x, 3, 1)), m.history)
+
+
+def holds_a_buffer(m, x):
+    last = m.replaces.last
+    return m.replaces(m.conv(pad_same(x, 3, 1))) + last
+
+
+def holds_a_module(m, x):
+    act = m.replaces.act
+    return act(m.replaces(m.conv(pad_same(x, 3, 1))))
+
+
+def holds_a_pruned_weight(m, x):
+    weight = m.pruned.weight
+    return m.pruned(pad_same(x, 3, 1)) + weight.sum()
+
+
+SHARES_WITH_A_CHILD = [fills_a_list, fills_a_nested_list, fills_an_attribute]
+SHARES_WITH_A_CHILD += [holds_a_buffer, holds_a_module, holds_a_pruned_weight]
+
+
+@pytest.mark.parametrize("function", SHARES_WITH_A_CHILD)
+def test_what_a_child_changes_in_its_parents_hands_is_refused(function):
+    pruned = prune.l1_unstructured(nn.Conv2d(2, 2, 3), "weight", 0.5)
+    children = {"collects": Collects(), "replaces": Replaces(), "pruned": pruned}
+    model = Apply(function, conv=nn.Conv2d(2, 2, 3), history=[], **children)
+    with pytest.raises(SamePadError, match=r"passes to its child|after call|after a call"):
+        fx_samepad.transform(model, strict=True)
+
+
+def test_a_list_that_is_made_for_a_child_alone_is_no_obstacle():
+    def forward(m, x):
+        features = [x]
+        return m.collects(m.conv(pad_same(x, 3, 1)), features)
+
+    model = Apply(forward, conv=nn.Conv2d(2, 2, 3), collects=Collects())
+    converted = fx_samepad.transform(model, strict=True)
+    assert pads_run(converted, torch.ones(1, 2, 5, 5)) == 0
+    assert_same(model, converted)
+
+
+def test_an_argument_may_not_hide_a_builtin():
+    class Typed(nn.Conv2d):
+        def forward(self, x, type="tanh"):
+            return getattr(super().forward(pad_same(x, 3, 2)), type)()
+
+    with pytest.raises(SamePadError, match="its argument `type`"):
+        fx_samepad.transform(Typed(2, 2, 3), strict=True)
 
 
 def test_a_slow_refusal_is_not_repeated_for_each_layer():

@@ -30,10 +30,11 @@ from ..graph.leaves import (
 from ..nn.helpers import Pad
 from ..nn.hooks import hooks_of, is_observed
 from ..nn.layout import measure
+from . import bytecode
 from .assumptions import SELF, Source, attribute_of
 from .library import is_library
 from .loans import Loan
-from .references import within_reach
+from .references import walk, within_reach
 from .tokens import Certainty, Meaning, Token
 
 if TYPE_CHECKING:
@@ -94,7 +95,8 @@ class Children:
         self._lender, self._tree, self._recorder = lender, tree, lender.recorder
         self._exposed: dict[str, set[int]] = {}  # what each unseen call could have changed
         self._containers: list[object] = []
-        self._recorder.on_attribute_use = lambda used: self.note_read(used.holder, str(used.node))
+        self._refreshed: set[int] = set()  # the layers whose hooks have replaced their weights
+        self._recorder.on_attribute_use = self._note_use
 
     @property
     def ran_unseen_code(self) -> bool:
@@ -107,6 +109,12 @@ class Children:
                 self._recorder.refuse(
                     f"it reads {name} after calling {path}, which could change it"
                 )
+
+    def _note_use(self, tensor: Meaning) -> None:
+        """Generated code fetches a tensor where it is used, which may be long after it was read."""
+        self.note_read(tensor.holder, str(tensor.node))
+        if id(tensor.holder) in self._refreshed:
+            self._recorder.refuse(f"it uses {tensor.node} after a call that replaces it")
 
     def note_container(self, container: object) -> None:
         """The captured code has a copy, and may read that at any later time."""
@@ -183,9 +191,13 @@ class Children:
             return proxy.forward(*args, **kwargs)
 
         self._lender.lend(module, place.source)
+        self.note_read(place.holder, place.path)  # it may have been read before an earlier call
+        self._refuse_shared_containers(place.path, [*args, *kwargs.values()])
         if not _is_known(module):
             return self._call_unseen(module, place.path, args, kwargs)
         self._assume_known(module, place.source)
+        if hooks_of(module):
+            self._refreshed.add(id(module))
         layout = layout_of(module)
         if runs_as(module, Pad) and layout is not None and layout.guard is None:
             with self._recorder.sightings.inside_pad_module():
@@ -198,6 +210,20 @@ class Children:
         if vars(module).get("return_indices"):
             certainty = Certainty.SOMETHING
         return self._recorder.call("call_module", place.path, args, kwargs, certainty)
+
+    def _refuse_shared_containers(self, path: str, operands: list[object]) -> None:
+        """Generated code builds a list or dict anew for each call, so it shares no changes."""
+        reached = walk(operands, through=(list, tuple, dict))
+        passed = {id(value): value for value, _ in reached if type(value) in (list, dict)}
+        if not passed:
+            return
+        live = [value for position in bytecode.positions() for value in position.live.values()]
+        machinery = (Loan, type(self._lender), type(self._recorder))
+        kept = [*self._lender.stand_ins(), *(value for value, _ in walk(live, ends=machinery))]
+        for value in kept:
+            if id(value) in passed:
+                kind = type(value).__name__
+                self._recorder.refuse(f"it keeps a {kind} that it passes to its child {path}")
 
     def _call_unseen(
         self, module: nn.Module, path: str, args: Sequence[object], kwargs: Mapping[str, object]

@@ -96,6 +96,9 @@ class Lender:
             self.assume("{0} is {1}", source, first_source)
         return stand_in
 
+    def stand_ins(self) -> list[object]:
+        return [stand_in for _, _, stand_in in self._lent.values()]
+
     def lend_root(self, module: nn.Module, source: Source) -> Any:
         """The module's own class is about to change, so nothing is assumed of it."""
         self._lent[id(module)] = module, source, self.proxy(module, source)

@@ -45,14 +45,15 @@ def referents(value: object) -> list[object]:
 
 
 def walk(
-    roots: Iterable[object], through: tuple[type, ...] = (object,)
+    roots: Iterable[object], through: tuple[type, ...] = (object,), ends: tuple[type, ...] = ()
 ) -> Iterator[tuple[object, list[object]]]:
     """Each object that can be reached from `roots` through such objects, with its referents."""
     pending = list(roots)
     seen = {id(root): root for root in pending}
     while pending:
         value = pending.pop()
-        held = referents(value) if issubclass(type(value), through) else []
+        is_open = issubclass(type(value), through) and not issubclass(type(value), ends)
+        held = referents(value) if is_open else []
         held = [part for part in held if type(part) not in _ATOMS]
         yield value, held
         for part in held:

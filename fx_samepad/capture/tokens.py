@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -36,6 +37,11 @@ class Meaning(NamedTuple):
     holder: object = None  # the module of an attribute
 
 
+def unpacked(iterable: Iterable[object], count: int) -> tuple[object, ...]:
+    """The op for `a, b = iterable`. Indexing would differ for a generator or a mapping."""
+    return tuple(itertools.islice(iterable, count))
+
+
 class Token(torch.Tensor):
     """torch's functions and methods reach the recorder through its mode, and operators from here.
 
@@ -53,10 +59,13 @@ class Token(torch.Tensor):
         self.samepad.recorder.refuse("it sets an attribute of a tensor")
 
     def __iter__(self) -> Iterator[Any]:
-        count = caller_unpacks()
+        count, recorder = caller_unpacks(), self.samepad.recorder
+        items = self
         if count is None:
-            self.samepad.recorder.refuse("it loops over a tensor")
-        return iter([self[index] for index in range(count or 1)])
+            recorder.refuse("it loops over a tensor")
+        elif self.samepad.certainty is Certainty.ANYTHING:
+            items = recorder.call("call_function", unpacked, (self, count))
+        return iter([items[index] for index in range(count or 1)])
 
     def __hash__(self) -> int:
         return id(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 import math
 import operator
@@ -16,6 +17,8 @@ from ..capture.children import expression_for
 from ..capture.library import path_of
 from ..capture.merge import Branch, Choice
 from ..capture.proof import Proved
+from ..capture.tokens import unpacked
+from ..core.sizes import Unprovable
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -34,6 +37,8 @@ _METHOD_NAMES = {
     "rshift": "bitwise_right_shift",
 }
 _OPTIONAL_TENSOR = ("Optional[Tensor]", "Tensor|None", "None|Tensor", "Union[Tensor,NoneType]")
+# Generated code may use these names, so no parameter may hide one.
+_RESERVED = frozenset({"torch", "math", "operator", *dir(builtins)} - {"input", "_"})
 
 _TEMPLATE = """\
 def forward(self, {signature}):
@@ -42,8 +47,8 @@ def forward(self, {signature}):
 {spelled}
 
 def samepad_choose(self, {signature}):
-    accepted = {accepted}
-    if not (accepted and samepad_holds(self)) or samepad_all_observed():
+    samepad_accepted = {accepted}
+    if not (samepad_accepted and samepad_holds(self)) or samepad_all_observed():
         return {original}(self, {arguments})
     if samepad_is_traced({tensors}):
         return samepad_checked(self, samepad_spelled(self, {arguments}))
@@ -92,6 +97,8 @@ class Writer:
         parameters = []
         for choices in self._arguments:
             parameter, script_type = choices[0].parameter, _script_type(choices)
+            if parameter.name in _RESERVED:
+                raise Unprovable(f"its argument `{parameter.name}` hides a name that Python needs")
             parameter = parameter.replace(annotation=_Code(script_type or "") or parameter.empty)
             if parameter.default is not parameter.empty:
                 parameter = parameter.replace(default=_Code(self._literal(parameter.default)))
@@ -223,6 +230,11 @@ class _Statements:
         )
         if node.target is operator.setitem:
             yield f"{self._subscript(node)} = {self._value(node.args[2])}"
+        elif node.target is unpacked:
+            iterable, count = map(self._value, node.args)
+            items = "".join(f"{name}_{index}, " for index in range(int(count)))
+            yield f"({items}) = {iterable}"
+            yield f"{name} = ({items})"
         elif node.target in _IN_PLACE:
             operation = _IN_PLACE[node.target]
             target, other = map(self._value, node.args)
