@@ -51,7 +51,8 @@ def leaves_in(output: object, path: tuple[str, ...] = ()) -> Iterator[Leaf]:
 def _as_tensor(leaf: Leaf) -> Tensor:
     value = leaf.value
     if isinstance(value, Tensor):
-        return (value.dequantize() if value.is_quantized else value).to_dense()
+        dense = (value.dequantize() if value.is_quantized else value).to_dense()
+        return dense.clone()  # the next run may write to the same memory
     if isinstance(value, float | complex):  # such as `y.item()`, which is as exact as `y` was
         return torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
     if isinstance(value, np.ndarray | np.generic | numbers.Integral):

@@ -29,8 +29,9 @@ _MOST_RESIDUES = 64
 def verify(original: Any, rewritten: Any, args: Inputs) -> list[Shape]:
     """Raise `SamePadError` unless both give the same outputs. Returns the shapes compared.
 
-    Either may be a module, an ExportedProgram or any callable; neither is changed. Sizes that
-    the original rejects are skipped, and so are those outside what `specialize_for` declared.
+    Either may be a module, an ExportedProgram or any callable. Each runs as a copy, so only what it
+    reaches through a global can change. Sizes that the original rejects are skipped, and so are
+    those outside what `specialize_for` declared.
     An output that cannot be compared, that is empty or that is all NaN raises too.
     """
     if not isinstance(args, tuple):

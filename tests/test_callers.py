@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from checks import Apply, assert_same, images, pads_run
 from torch import nn
 from wrappers import Block, HomeMade, PadOnly, Subclass
@@ -63,6 +64,53 @@ CALLERS = {
 def test_a_caller_keeps_what_it_relies_on(case, convert):
     model = CALLERS[case]()
     assert_same(model, convert(model, strict=True))
+
+
+class Causal(nn.Conv2d):
+    def __init__(self):
+        super().__init__(2, 2, 3)
+        self.left = 2
+
+    def forward(self, x):
+        return super().forward(F.pad(x, (self.left, 0)))
+
+
+class WithHelper(Causal):
+    def delay(self):
+        return self.left
+
+
+OTHER_METHODS = {
+    "a helper of the same name": (WithHelper, lambda m, x: m.conv(x) + m.conv.delay()),
+    "a helper that it looks for": (WithHelper, lambda m, x: m.conv(x) + hasattr(m.conv, "delay")),
+    "the argument's name": (Causal, lambda m, x: m.conv(x=x)),
+    "the padding": (Causal, lambda m, x: m.conv(x) + m.conv.padding[0]),
+}
+
+
+@pytest.mark.parametrize("case", OTHER_METHODS)
+def test_a_method_other_than_forward_keeps_what_it_relies_on(case):
+    kind, method = OTHER_METHODS[case]
+    model = type("Net", (Apply,), {"delay": method})(lambda m, x: m.conv(x), conv=kind())
+    assert_same(model.delay, fx_samepad.transform(model, strict=True).delay)
+
+
+def test_a_setting_that_train_changes_is_followed():
+    class Net(Apply):
+        def train(self, mode=True):
+            for child in self.children():
+                child.left = 2 * mode
+            return super().train(mode)
+
+    model = Net(lambda m, x: m.conv(x), conv=Causal())
+    converted = fx_samepad.transform(model, strict=True)
+    assert_same(model.eval(), converted.eval())
+
+
+def test_a_hook_keeps_the_helper_that_it_calls():
+    model = nn.Sequential(WithHelper())
+    model[0].register_forward_hook(lambda conv, _, y: y[..., conv.delay() :])
+    assert_same(model, fx_samepad.transform(model, strict=True))
 
 
 class Padded(nn.Module):

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from checks import Apply, assert_same, count, export, images, pads_run
 from torch import distributed, fx, nn
-from wrappers import Block, Subclass
+from wrappers import Block, Subclass, pad_same
 
 import fx_samepad
 from fx_samepad import SamePadError
@@ -246,3 +246,26 @@ def test_proofs_in_several_threads_agree_and_leave_the_process_alone():
     assert reports == [expected] * 12
     assert (warnings.filters, sys.gettrace(), torch.is_grad_enabled()) == before
     assert_same(model, fx_samepad.transform(model), images()[:1])
+
+
+def test_tracing_records_ops_on_buffers_and_leaves_the_buffers_alone():
+    def forward(m, x):
+        m.steps.add_(1)
+        return m.conv(pad_same(x, 3, 2)) * m.steps.rsqrt()
+
+    model = Apply(forward, conv=nn.Conv2d(2, 2, 3, 2))
+    model.register_buffer("steps", torch.zeros(()))
+    reference = copy.deepcopy(model)
+    gm = fx_samepad.symbolic_trace(model, strict=True)
+    assert model.steps == 0
+    assert_same(reference, gm)
+
+
+def test_tracing_leaves_no_proxy_in_a_shared_cache():
+    def forward(m, x):
+        m.cache.last = [x]
+        return m.conv(x)
+
+    model = Apply(forward, conv=Subclass(2, 2, 3, 2), cache=types.SimpleNamespace(last=None))
+    fx_samepad.symbolic_trace(model, strict=True)
+    assert model.cache.last is None

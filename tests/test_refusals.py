@@ -253,16 +253,21 @@ def holds_a_pruned_weight(m, x):
     return m.pruned(pad_same(x, 3, 1)) + weight.sum()
 
 
+def reads_between_calls(m, x):
+    y = m.collects(m.conv(pad_same(x, 3, 1)), [])
+    return m.unseen(y + m.unseen.calls)
+
+
 SHARES_WITH_A_CHILD = [fills_a_list, fills_a_nested_list, fills_an_attribute]
-SHARES_WITH_A_CHILD += [holds_a_buffer, holds_a_module, holds_a_pruned_weight]
+SHARES_WITH_A_CHILD += [holds_a_buffer, holds_a_module, holds_a_pruned_weight, reads_between_calls]
 
 
 @pytest.mark.parametrize("function", SHARES_WITH_A_CHILD)
 def test_what_a_child_changes_in_its_parents_hands_is_refused(function):
     pruned = prune.l1_unstructured(nn.Conv2d(2, 2, 3), "weight", 0.5)
     children = {"collects": Collects(), "replaces": Replaces(), "pruned": pruned}
-    model = Apply(function, conv=nn.Conv2d(2, 2, 3), history=[], **children)
-    with pytest.raises(SamePadError, match=r"passes to its child|after call|after a call"):
+    model = Apply(function, conv=nn.Conv2d(2, 2, 3), history=[], unseen=Unseen(), **children)
+    with pytest.raises(SamePadError, match=r"passes to its child|after (a )?call|between two"):
         fx_samepad.transform(model, strict=True)
 
 

@@ -149,3 +149,13 @@ def test_a_model_that_draws_random_numbers_verifies_beside_another_thread():
     finally:
         done.set()
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
+
+
+SCRATCH = torch.zeros(3)
+
+
+def test_an_output_buffer_that_both_reuse_is_not_compared_with_itself():
+    with pytest.raises(SamePadError, match="differ"):
+        fx_samepad.verify(
+            lambda x: SCRATCH.fill_(1), lambda x: SCRATCH.fill_(2), (torch.ones(1, 1, 4),)
+        )

@@ -34,7 +34,7 @@ from . import bytecode
 from .assumptions import SELF, Source, attribute_of
 from .library import is_library
 from .loans import Loan
-from .references import walk, within_reach
+from .references import names_assigned, walk, within_reach
 from .tokens import Certainty, Meaning, Token
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ class Tree:
         self.root = root
         self.places = {id(root): Place("", SELF, root)}
         self.within_reach = functools.cache(within_reach)
+        self.names_assigned = functools.cache(names_assigned)
         for module in root.modules():
             path, source, _ = self.places[id(module)]
             prefix = f"{path}." if path else ""
@@ -95,6 +96,7 @@ class Children:
         self._lender, self._tree, self._recorder = lender, tree, lender.recorder
         self._exposed: dict[str, set[int]] = {}  # what each unseen call could have changed
         self._containers: list[object] = []
+        self._late_reads: set[tuple[int, str]] = set()  # holders and names, after an unseen call
         self._refreshed: set[int] = set()  # the layers whose hooks have replaced their weights
         self._recorder.on_attribute_use = self._note_use
 
@@ -104,6 +106,8 @@ class Children:
 
     def note_read(self, holder: object, name: str) -> None:
         """The assumptions are checked on entry, and falling back later would run a child twice."""
+        if self.ran_unseen_code:
+            self._late_reads.add((id(holder), name))
         for path, reached in self._exposed.items():
             if id(holder) in reached:
                 self._recorder.refuse(
@@ -234,6 +238,10 @@ class Children:
             if id(container) in self._exposed[path]:
                 kind = type(container).__name__
                 self._recorder.refuse(f"it uses a {kind} that its child {path} could change")
+        # Those are checked again when the call ends, which is too late if this child sets them.
+        for holder, name in self._late_reads:
+            if holder in self._exposed[path] and name in self._tree.names_assigned(module):
+                self._recorder.refuse(f"it reads {name} between two calls, and {path} changes it")
         return result
 
     def _assume_known(self, module: nn.Module, source: Source) -> None:

@@ -54,10 +54,12 @@ class _Tracer(fx.Tracer):
 
 
 def trace(
-    model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any] | None
+    model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any] | None, buffers: bool = False
 ) -> fx.GraphModule:
+    """With `buffers`, ops on buffers alone are recorded too. torch.fx would run them."""
     keys = set(model.state_dict(keep_vars=True))
     tracer = _Tracer(is_leaf)
+    tracer.proxy_buffer_attributes = buffers
     try:
         graph = tracer.trace(model, concrete_args)
     except Exception as error:

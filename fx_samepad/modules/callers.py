@@ -2,24 +2,26 @@
 
 A converted module computes what it did for every caller. What it cannot keep is what it *is*: a
 wrapper that becomes a layer has another class, another `padding` and another name for its argument.
-This scan of the ancestors' code errs towards yes, and the module then keeps those.
+This scan of the ancestors' code and of the hooks errs towards yes, and the module then keeps those.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
 from ..capture.arguments import parameters_of
-from ..capture.bytecode import Access, summarize
+from ..capture.bytecode import Access, Summary, summarize
 from ..capture.children import user_class
 from ..capture.library import is_library
 from ..capture.proof import forward_of
 from ..graph.leaves import WINDOW_MODULES
+from ..nn.hooks import hooks_of
 from .reach import Reach
 
 _PADDING = frozenset({"padding", "padding_mode", "ceil_mode", "count_include_pad", "_conv_forward"})
@@ -30,14 +32,27 @@ _IN_EVERY_CLASS = frozenset(vars(type("Empty", (), {}))) | {
 }
 
 
-class _Caller:
+class _Mentions:
+    """What some functions say of objects other than their own `self`."""
+
+    def __init__(self, summaries: Iterable[Summary]) -> None:
+        self.reads: set[Access] = set()
+        self.writes: set[Access] = set()
+        self.keywords: set[str] = set()
+        self.strings: set[str] = set()  # `getattr` and `hasattr` take these
+        for summary in summaries:
+            self.reads |= summary.reads
+            self.writes |= summary.writes
+            self.keywords |= summary.keywords
+            self.strings |= summary.strings
+
+
+class _Caller(_Mentions):
     """What one ancestor's `forward` mentions."""
 
     def __init__(self, module: nn.Module) -> None:
         reach = Reach(module)
-        self.reads: set[Access] = set().union(*(summary.reads for summary in reach.summaries))
-        self.writes: set[Access] = set().union(*(summary.writes for summary in reach.summaries))
-        self.keywords: set[str] = set().union(*(summary.keywords for summary in reach.summaries))
+        super().__init__(reach.summaries)
         self.asks_exact_types = not reach.names.isdisjoint({"type", "__class__"})
         self.asks_type_names = self.asks_exact_types and "__name__" in reach.names
         self.tested_classes: list[type] = []
@@ -64,16 +79,25 @@ class Callers:
     def _callers(self, module: nn.Module) -> Iterator[_Caller]:
         return map(self._caller, self._ancestors(module))
 
+    def _other_code(self, module: nn.Module) -> list[_Mentions]:
+        """The ancestors' methods, and the hooks that are handed the module or an ancestor."""
+        ancestors = self._ancestors(module)
+        hooks = [hook for part in (module, *ancestors) for hook in hooks_of(part)]
+        functions = [getattr(hook, "__func__", hook) for hook in hooks]
+        kinds: list[type] = [user_class(ancestor) for ancestor in ancestors]
+        return [_Mentions(_summaries_of(functions)), *map(_mentions_in_methods, kinds)]
+
     def _touches(self, module: nn.Module, uses: set[Access], attributes: Collection[str]) -> bool:
         names = {None, *(name for _, name in self._holders[module])}
         return any(use.attribute in attributes and use.holder in names for use in uses)
 
     def use_padding(self, module: nn.Module) -> bool:
         """Whether an ancestor may read or set the attributes that say how the module pads."""
-        callers = self._callers(module)
-        return any(self._touches(module, c.reads | c.writes, _PADDING) for c in callers)
+        code = [*self._callers(module), *self._other_code(module)]
+        return any(self._touches(module, c.reads | c.writes, _PADDING) for c in code)
 
     def set_attributes(self, module: nn.Module) -> bool:
+        """Whether an ancestor's `forward` may set one of the module's attributes."""
         return any(self._touches(module, c.writes, vars(module)) for c in self._callers(module))
 
     def test_exact_class(self, module: nn.Module) -> bool:
@@ -88,19 +112,23 @@ class Callers:
         members = _own_members(user_class(module))
         if any(hasattr(nn.Module, name) or name.startswith("__") for name in members):
             return True
-        for ancestor in self._ancestors(module) if members else ():
-            kind: type = user_class(ancestor)
-            named = members & _names_in_methods(kind)
-            if any(not hasattr(ancestor, name) for name in named):
-                return True
-        return False
+        code = [*self._callers(module), *self._other_code(module)]
+        return any(self._needs_wrapper(mentions, module, members) for mentions in code)
+
+    def _needs_wrapper(self, code: _Mentions, module: nn.Module, members: set[str]) -> bool:
+        """Whether the code may use a helper of the wrapper, a setting or its argument's name."""
+        if not members.isdisjoint(code.strings | {access.attribute for access in code.reads}):
+            return True
+        # Frameworks keep private marks of their own on every module.
+        settings = [name for name in vars(module) if name[0] != "_" and name != "training"]
+        if self._touches(module, code.writes, settings):
+            return True
+        forward = forward_of(module)
+        names = {p.name for p in parameters_of(forward)} if callable(forward) else set()
+        return bool(names & code.keywords - {"input"})
 
     @staticmethod
     def _notices_a_layer(caller: _Caller, module: nn.Module) -> bool:
-        forward = forward_of(module)
-        names = {p.name for p in parameters_of(forward)} if callable(forward) else set()
-        if names & caller.keywords - {"input"}:
-            return True
         if caller.asks_type_names and not is_library(user_class(module)):
             return True
         windows = tuple(WINDOW_MODULES)
@@ -120,13 +148,19 @@ def _own_members(kind: type) -> set[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in_methods(kind: type) -> frozenset[str]:
-    """The names in those functions of a user's class that can run after construction."""
-    names: set[str] = set()
+def _mentions_in_methods(kind: type) -> _Mentions:
+    """Of those functions of a user's class that can run after construction."""
+    functions = []
     for base in kind.__mro__:
         for name, member in vars(base).items():
-            function = member.fget if isinstance(member, property) else member
-            runs_later = name not in ("__init__", "reset_parameters", "extra_repr", "__repr__")
-            if runs_later and isinstance(function, types.FunctionType) and not is_library(base):
-                names |= summarize(getattr(function, "__wrapped__", function).__code__).names
-    return frozenset(names)
+            if name not in ("__init__", "reset_parameters", "extra_repr", "__repr__"):
+                functions += [member.fget, member.fset] if type(member) is property else [member]
+    return _Mentions(_summaries_of(functions))
+
+
+def _summaries_of(values: Iterable[object]) -> Iterator[Summary]:
+    """Of those that are functions of the user's."""
+    for value in values:
+        function = inspect.unwrap(value) if type(value) is types.FunctionType else None
+        if type(function) is types.FunctionType and not is_library(function):
+            yield summarize(function.__code__)

@@ -1,15 +1,18 @@
-"""What keeps the user's model whole: casts that reach all shared tensors, and an undo."""
+"""What keeps the user's model whole: casts that reach all shared tensors, and undos."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from ..capture.references import walk
 from .copies import copy_graph, is_compiled
 
 
@@ -77,3 +80,41 @@ def undone_on_error(root: nn.Module) -> Iterator[None]:
             if graph is not None:
                 module.graph = graph
         raise
+
+
+@contextlib.contextmanager
+def buffers_put_back(root: nn.Module) -> Iterator[list[Tensor]]:
+    """Undo the block's writes to buffers. The list holds those once the block has ended."""
+    buffers = [
+        buffer for buffer in root.buffers() if type(buffer) is Tensor and not buffer.is_inference()
+    ]
+    saved = [(buffer, buffer._version, buffer.detach().clone()) for buffer in buffers]
+    changed: list[Tensor] = []
+    try:
+        yield changed
+    finally:
+        for buffer, version, values in saved:
+            if buffer._version != version:
+                buffer.detach().copy_(values)
+                changed.append(buffer)
+
+
+@contextlib.contextmanager
+def proxies_taken_out(root: nn.Module) -> Iterator[None]:
+    """A traced `forward` may store a proxy in a cache object, which the original has too."""
+    kinds = (dict, list, collections.deque)
+    containers: list[Any] = [value for value, _ in walk([root]) if type(value) in kinds]
+    saved = [(container, container.copy()) for container in containers]
+    try:
+        yield
+    finally:
+        for container, before in saved:
+            known = set(map(id, _items(before)))
+            added = [item for item in _items(container) if id(item) not in known]
+            if any(isinstance(v, fx.Proxy) for v, _ in walk(added, through=(*kinds, tuple))):
+                container.clear()
+                (container.update if type(container) is dict else container.extend)(before)
+
+
+def _items(container: Any) -> list[object]:
+    return list(container.values() if type(container) is dict else container)

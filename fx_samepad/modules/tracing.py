@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from typing import Any
@@ -12,11 +13,12 @@ from ..capture.references import walk
 from ..errors import SamePadError, describe
 from ..graph.dialects import fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
-from ..graph.trace import Untraceable, inline, trace
+from ..graph.trace import IsLeaf, Untraceable, inline, trace
 from ..nn.hooks import hooks_of
 from .convert import Converter
 from .generated import READS_TRAINING, conversion_of
 from .reach import Reach
+from .sharing import buffers_put_back, proxies_taken_out
 
 # What leads from a hook to the objects that it was given.
 _CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple, dict)
@@ -49,7 +51,7 @@ def trace_model(
 
     while True:
         try:
-            gm = trace(model, stays_whole, concrete_args)
+            gm = _trace_with_state(model, stays_whole, concrete_args)
         except Untraceable as failure:
             # Padding code that feeds no convolution is no reason to fail, nor for a leaf.
             if failure.module is model or failure.module not in changes.passed_over:
@@ -58,6 +60,23 @@ def trace_model(
         else:
             _check_hooks(model, gm)
             return gm
+
+
+def _trace_with_state(
+    model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any] | None
+) -> fx.GraphModule:
+    """torch.fx runs an op on buffers alone there and then, and keeps its result as a constant.
+
+    Where that has happened, a second trace records such ops, unless the code needs their values.
+    """
+    attributes = set(vars(model))
+    with buffers_put_back(model) as changed, proxies_taken_out(model):
+        gm = trace(model, is_leaf, concrete_args)
+        made_constants = vars(model).keys() - attributes
+    if changed or made_constants:
+        with contextlib.suppress(Untraceable), buffers_put_back(model), proxies_taken_out(model):
+            gm = trace(model, is_leaf, concrete_args, buffers=True)
+    return gm
 
 
 def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> SamePadError:
