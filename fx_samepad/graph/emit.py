@@ -143,7 +143,7 @@ def emitter_at(site: Site) -> Emitter:
     return kind(site.node, site.source, site.pads[0].node.target if site.pads else None)
 
 
-def make_functional(root: nn.Module, node: fx.Node, settings: Settings) -> None:
+def make_functional(root: nn.Module, node: fx.Node, settings: Settings) -> fx.Node:
     """Replace a call of a module with a call of its function, which has other settings.
 
     y = self.conv(x)   ->   y = conv2d(x, self.conv.weight, self.conv.bias, stride, padding)
@@ -154,7 +154,7 @@ def make_functional(root: nn.Module, node: fx.Node, settings: Settings) -> None:
     with graph.inserting_before(node):
         for name in ("weight", "bias") if call.kind.startswith("conv") else ():
             absent = call.module._parameters.get(name, name) is None
-            arguments[name] = None if absent else graph.get_attr(f"{node.target}.{name}")
+            arguments[name] = None if absent else attribute_of(node, name)
         mode = arguments.get("padding_mode", "zeros")
         if mode != "zeros":
             amounts = both_sides(arguments["padding"])
@@ -166,6 +166,12 @@ def make_functional(root: nn.Module, node: fx.Node, settings: Settings) -> None:
     functional.meta.update(node.meta)
     node.replace_all_uses_with(functional)
     graph.erase_node(node)
+    return functional
+
+
+def attribute_of(call: fx.Node, name: str) -> fx.Node:
+    """A node for a tensor of a called module. `get_attr` would run its parametrization."""
+    return call.graph.create_node("get_attr", f"{call.target}.{name}")
 
 
 def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:

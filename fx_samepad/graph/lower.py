@@ -21,7 +21,7 @@ from ..nn.hooks import is_observed
 from ..nn.route import Route
 from ..report import REFUSED, Row
 from .dialects import NAME, WAS, fetch, is_pinned, module_calls, read_call
-from .emit import Emitter, Value
+from .emit import Emitter, Value, attribute_of
 from .leaves import become_torch, is_layer, layer_base, layout_of, native_plan, own_copy
 
 _HOOKED = "a hook on it would see a padded input, so it stays an fx_samepad.nn layer"
@@ -107,8 +107,8 @@ def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.No
     padding = extended(layer.padding, rank)
     settings = {"padding": route.padding, "output_padding": route.output_padding}
     if resized:  # the longest output, which each call then cuts to its size
-        slack = tuple(step - 1 for step in route.stride)
-        settings = {"padding": (0,) * rank, "output_padding": slack}
+        slack = adjoint.slack_of(route)
+        settings = {"padding": (0,) * rank, "output_padding": tuple(slack)}
     become_torch(layer, base, settings)
 
     geometry = tuple(route.kernel), tuple(route.stride), tuple(route.dilation)
@@ -123,7 +123,7 @@ def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.No
                     sizes = adjoint.default_sizes(emitter.proxy(x), geometry, padding)
                 sizes = adjoint.spatial_part(sizes, rank)
                 amounts = adjoint.forward_amounts(geometry, padding, sizes)
-                y = adjoint.fitted(y, route.stride, sizes, amounts)
+                y = adjoint.fitted(y, route.stride, sizes, amounts, slack)
                 node.args, node.kwargs = (x,), {}
             else:
                 y = adjoint.trimmed(y, route)
@@ -139,7 +139,7 @@ class _WithWeightNodes:
 
     def __getattr__(self, name: str) -> object:
         if name in ("weight", "bias") and self._layer._parameters.get(name, name) is not None:
-            return self._emitter.proxy(self._node.graph.get_attr(f"{self._node.target}.{name}"))
+            return self._emitter.proxy(attribute_of(self._node, name))
         return getattr(self._layer, name)
 
 

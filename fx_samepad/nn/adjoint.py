@@ -75,18 +75,41 @@ def resized(
     dilation: Numbers,
     sizes: list[int],
     amounts: list[int],
+    slack: list[int],
 ) -> Tensor:
     """The output at `sizes`, around which the forward layer would pad by `amounts`."""
-    uncut, slack = [0 for _ in stride], [step - 1 for step in stride]
+    uncut = [0 for _ in stride]
     y = conv_transpose(x, weight, bias, stride, uncut, slack, groups, dilation)  # type: ignore[arg-type]
-    return fitted(y, stride, sizes, amounts)
+    return fitted(y, stride, sizes, amounts, slack)
 
 
-def fitted(y: Tensor, stride: Numbers, sizes: list[int], amounts: list[int]) -> Tensor:
-    """Cut the longest output to `sizes`."""
+def slack_of(route: Route) -> list[int]:
+    """The cells that an output may need past its last window, on each axis.
+
+    Where the forward layer always pads, and just as far as its last window, it needs none.
+    """
+    slack: list[int] = []
+    for axis in range(len(route.stride)):
+        step, pads = route.stride[axis], route.pads[-1 - axis]
+        extent = (route.kernel[axis] - 1) * route.dilation[axis] + 1
+        needed = 0
+        for size in range(step):
+            sides = sides_at(pads, [size for _ in pads.dims])
+            total = sides[0] + sides[1]
+            if total == 0 or (size + total - extent) % step != 0:
+                needed = step - 1
+        slack.append(needed)
+    return slack
+
+
+def fitted(
+    y: Tensor, stride: Numbers, sizes: list[int], amounts: list[int], slack: list[int]
+) -> Tensor:
+    """Cut the whole output, which has `slack` cells appended, to `sizes`."""
     for axis in range(-len(stride), 0):
         left, right = amounts[-2 * axis - 2], amounts[-2 * axis - 1]
-        spare = y.size(axis) - left - right - sizes[axis]
+        longest = y.size(axis) + (stride[axis] - 1 - slack[axis])
+        spare = longest - left - right - sizes[axis]
         _require(y, spare // stride[axis] == 0)
         y = y.narrow(axis, left, sizes[axis])
     return y.clone()

@@ -114,7 +114,12 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         sizes = adjoint.spatial_part(output_size, rank)
         amounts = adjoint.forward_amounts(geometry, chosen, sizes)
         _, strides, dilations = geometry
-        return adjoint.resized(input, weight, bias, strides, groups, dilations, sizes, amounts)
+        slack = [step - 1 for step in strides]
+        if not isinstance(weight, fx.Proxy):
+            slack = adjoint.slack_of(adjoint.route_of(geometry, chosen))
+        return adjoint.resized(
+            input, weight, bias, strides, groups, dilations, sizes, amounts, slack
+        )
 
     return _named(conv_transpose, native.__name__)
 

@@ -150,6 +150,11 @@ def fill_for(x: Tensor, fill: float) -> float:
     if not torch.jit.is_scripting():  # noqa: SIM102
         if isinstance(x, fx.Proxy):  # its dtype is not known
             return fill
-    if fill != -math.inf or x.is_floating_point():
+    # With dynamic=True Dynamo makes an input of a stored float, and no op could take that pad in.
+    if fill == 0.0:
+        return 0.0
+    if fill != -math.inf:
         return fill
+    if x.is_floating_point():
+        return -math.inf
     return 0.0 if x.dtype == torch.uint8 else -(2.0 ** (8 * x.element_size() - 1))

@@ -72,7 +72,10 @@ class _ConvTranspose(Replanned):
         else:
             sizes = adjoint.spatial_part(output_size, len(kernel))
         amounts = adjoint.amounts_around(sizes, route)
-        return adjoint.resized(input, weight, bias, stride, self.groups, dilation, sizes, amounts)
+        slack = adjoint.slack_of(route)
+        return adjoint.resized(
+            input, weight, bias, stride, self.groups, dilation, sizes, amounts, slack
+        )
 
 
 def _unless_defaulted(output_size: Any) -> Any:
