@@ -34,6 +34,8 @@ def own_attributes(value: object) -> dict[str, object]:
 
 def referents(value: object) -> list[object]:
     kind = type(value)
+    if kind in (dict, list, tuple, set):  # the most frequent, and they have no attributes
+        return gc.get_referents(value)
     if issubclass(kind, _ENDS):
         return []
     if type(value) is types.FunctionType:  # not its globals

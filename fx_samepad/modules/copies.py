@@ -195,6 +195,8 @@ class _Copier:
     def _copy_object(self, value: Any) -> object:
         """A container or a plain object: a shallow copy, whose contents are then copied in turn."""
         kind = type(value)
+        if kind in _CONTAINERS and not value and not own_attributes(value):
+            return copy.copy(value)  # each module has a dozen of these for its hooks
         try:
             if hasattr(kind, "__del__") or home_of(kind).startswith("torch.distributed"):
                 raise TypeError("it has a part outside Python")
