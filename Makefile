@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench notebooks
+# The slow tests, which build public models.
+MODEL_TESTS := tests/test_models.py tests/test_mirror_models.py tests/test_quantization.py
+
+.PHONY: demo test test-models lint bench notebooks
 
 demo: .venv/.runtime
 	$(BIN)/fx-samepad
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 $(addprefix --ignore=,$(MODEL_TESTS))
+
+test-models: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 $(MODEL_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -29,6 +29,7 @@ def transform(
     uneven: str = "pad",
     strict: bool = False,
     inplace: bool = False,
+    mirror: bool = False,
 ) -> Model:
     """Rewrite the padding of a module, a GraphModule or an ExportedProgram.
 
@@ -40,17 +41,24 @@ def transform(
         uneven: How to run a pad that the op cannot hold: "pad", "crop" or "auto".
         strict: Raise `SamePadError`, and not warn, if padding code could not be converted.
         inplace: Convert and return `x` itself. If the call raises, `x` is as it was.
+        mirror: Run parts of a graph or program flipped, where that takes the place of pads. The
+            result has mirrored copies of those parts' kernels, under new keys.
     """
-    return _transform(x, Options(specialize_for, uneven, strict, inplace))
+    return _transform(x, Options(specialize_for, uneven, strict, inplace, mirror))
 
 
 def explain(x: nn.Module | ExportedProgram, **options: Any) -> Report:
-    """What `transform` does at each site, and why. A refusal is a row here, and not a warning."""
-    settings = replace(Options.of(options), inplace=False)
+    """What `transform` does at each site, and why. A refusal is a row here, and not a warning.
+
+    With `mirror=True`, the report on a plain module is that of `symbolic_trace`.
+    """
+    settings = replace(Options.of(options), inplace=False, strict=False)
     if isinstance(x, ExportedProgram):
-        return Report(tuple(transform_program(x, settings).rows))
+        return Report.of(transform_program(x, settings).rows)
     check_convertible(x)
-    return Report(tuple(pipeline.convert(sketch(x), settings)))
+    if settings.mirror and not isinstance(x, fx.GraphModule):
+        return Report.of(pipeline.trace(sketch(x), settings, None)[1])
+    return Report.of(pipeline.convert(sketch(x), settings))
 
 
 def symbolic_trace(

@@ -24,11 +24,12 @@ class Options:
     uneven: str = "pad"
     strict: bool = False
     inplace: bool = False
+    mirror: bool = False
 
     def __post_init__(self) -> None:
         check_uneven(self.uneven)
-        for name, value in (("strict", self.strict), ("inplace", self.inplace)):
-            if not isinstance(value, bool):
+        for name in ("strict", "inplace", "mirror"):
+            if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.specialize_for, tuple | None):
             raise TypeError(

@@ -21,12 +21,18 @@ from .modules.convert import Converter
 from .modules.specialize import measure_graph, specialize_modules
 from .modules.tracing import inline_converted, trace_model
 from .options import Options
-from .report import REFUSED, Row, merged
+from .report import REFUSED, Row, merged, with_origins
 
 
 def convert(module: nn.Module, options: Options) -> list[Row]:
     if isinstance(module, fx.GraphModule):
         return _convert_graph(module, options)
+    if options.mirror:
+        raise ValueError(
+            f"mirror=True needs a graph, and {type(module).__name__} is a plain module. Use "
+            "symbolic_trace(model, mirror=True), transform of a GraphModule or an ExportedProgram, "
+            "or torch.compile with backend(mirror=True)."
+        )
     converter = Converter(module, options.uneven)
     converter.convert(module)
     if options.specialize_for is not None:
@@ -44,7 +50,7 @@ def trace(
     if options.strict:
         options.announce(refusals)
     gm = trace_model(module, converter, concrete_args)
-    return gm, merged(_rewrite(gm, options), refusals)
+    return gm, merged(with_origins(_rewrite(gm, options), rows), refusals)
 
 
 def _convert_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
@@ -60,11 +66,13 @@ def _rewrite(gm: fx.GraphModule, options: Options) -> list[Row]:
     rows = lower_layers(gm)
     resolve_annotations(gm)
     gm.recompile()
-    context = Context(options.uneven, recorded=has_guarded_sizes(gm))
+    context = Context(options.uneven, recorded=has_guarded_sizes(gm), mirror=options.mirror)
     args = options.specialize_for
     examples = [] if args is None else [measure_graph(gm, args)]
     for part in graphs_in(gm):
-        rows += rewrite(part, replace(context, examples=examples if part is gm else ()))
+        # The example and the stored tensors belong to the outermost graph.
+        own = replace(context, examples=examples, lifted={}) if part is gm else context
+        rows += rewrite(part, own)
         part.recompile()
     if rows:
         refresh(gm)
@@ -75,6 +83,6 @@ def _convert_nested(converter: Converter, options: Options) -> list[Row]:
     """The example inputs are not those of a graph inside the model, so that stays general."""
     rows = []
     for path, gm in converter.changes.graphs.items():
-        for row in _convert_graph(gm, replace(options, specialize_for=None)):
+        for row in _convert_graph(gm, replace(options, specialize_for=None, mirror=False)):
             rows.append(replace(row, name=".".join(filter(None, (path, row.name)))))
     return rows

@@ -13,6 +13,7 @@ from .core.guard import Guard, Residue
 from .core.plan import Plan, Task
 
 REFUSED = "unchanged"
+FLIP = "flip"
 EVERY_SIZE = "every size"
 SPECIALIZED = "was specialized for"
 UNDER_GUARDS = "under this program's guards"
@@ -23,7 +24,10 @@ _MOST_RESIDUES_SHOWN = 4
 
 @dataclass(frozen=True)
 class Row:
-    """One site. `padding` is what the op itself takes, and `pads` is what stays outside it."""
+    """One site. `padding` is what the op itself takes, and `pads` is what stays outside it.
+
+    With `mirror=True` a flip has a row too, whose `reason` is the op that forced it.
+    """
 
     name: str
     op: str
@@ -36,6 +40,8 @@ class Row:
     pads: str = ""
     holds_for: str = EVERY_SIZE
     reason: str = ""
+    mirrored: tuple[int, ...] = ()  # the dims, counted from the end
+    copied: tuple[int, int] | None = None  # the cells that it copies, without and with the mirror
 
 
 def site_row(name: str, was: str, task: Task, plan: Plan, holds_for: str = EVERY_SIZE) -> Row:
@@ -78,10 +84,14 @@ def as_run_eagerly(row: Row, uneven: str) -> Row:
 
 def merged(earlier: Sequence[Row], later: Sequence[Row]) -> list[Row]:
     """A later stage has the last word on a site, but the earlier one knows what the site was."""
-    was = {row.name: row.was for row in earlier}
-    superseded = {row.name for row in later}
-    rows = [row for row in earlier if row.name not in superseded]
-    return rows + [replace(row, was=was.get(row.name, row.was)) for row in later]
+    superseded = {row.name for row in later if row.op != FLIP}
+    return [row for row in earlier if row.name not in superseded] + with_origins(later, earlier)
+
+
+def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
+    """The rows, with what an earlier stage found each site to be."""
+    was = {row.name: row.was for row in earlier if row.op != FLIP}
+    return [row if row.op == FLIP else replace(row, was=was.get(row.name, row.was)) for row in rows]
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,6 +99,20 @@ class Report:
     """The result of `explain`: a table when printed, HTML in a notebook."""
 
     rows: tuple[Row, ...]
+    flips: tuple[Row, ...] = ()
+
+    @staticmethod
+    def of(rows: Sequence[Row]) -> Report:
+        sites = tuple(row for row in rows if row.op != FLIP)
+        return Report(sites, tuple(row for row in rows if row.op == FLIP))
+
+    @property
+    def copied_cells(self) -> tuple[int, int] | None:
+        """What pads, crops and flips copy in one call, without and with `mirror=True`."""
+        pairs = [row.copied for row in self.rows + self.flips if row.copied]
+        if not pairs:
+            return None
+        return sum(before for before, _ in pairs), sum(after for _, after in pairs)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -100,43 +124,76 @@ class Report:
         if not self.rows:
             return "No padding sites found."
         counts = ", ".join(f"{count} {name}" for name, count in self._counts().items() if count)
-        return f"{len(self)} site{'s' if len(self) > 1 else ''}: {counts}."
+        summary = f"{_counted(len(self), 'site')}: {counts}."
+        if self.copied_cells is None:
+            return summary
+        mirrored, (before, after) = sum(bool(row.mirrored) for row in self), self.copied_cells
+        flips = _counted(len(self.flips), "flip")
+        return (
+            f"{summary} {mirrored} mirrored, with {flips}. Copied cells: {before:,} -> {after:,}."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists, dicts, strings and numbers, ready for `json.dumps`."""
-        sites = [
-            {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(row).items()}
-            for row in self.rows
-        ]
-        return {"sites": sites, "counts": self._counts(), "summary": self.summary()}
+        return {
+            "sites": [_as_dict(row) for row in self.rows],
+            "counts": self._counts(),
+            "summary": self.summary(),
+            "flips": [_as_dict(row) for row in self.flips],
+            "copied_cells": self.copied_cells and list(self.copied_cells),
+        }
 
     def __repr__(self) -> str:
-        if not self.rows:
-            return self.summary()
-        return f"{self._table('simple', widest=44)}\n\n{self.summary()}"
+        return "\n\n".join([*self._tables("simple", widest=44), self.summary()])
 
     def _repr_html_(self) -> str:
-        return f"{self._table('html') if self.rows else ''}<p>{self.summary()}</p>"
+        return f"{''.join(self._tables('html'))}<p>{self.summary()}</p>"
 
     def _counts(self) -> dict[str, int]:
         counts = Counter(row.becomes for row in self.rows)
         return {outcome: counts[outcome] for outcome in _OUTCOMES}
 
-    def _table(self, style: str, widest: int | None = None) -> str:
+    def _tables(self, style: str, widest: int | None = None) -> Iterator[str]:
         from tabulate import tabulate  # slow to import, and only needed for display
 
-        headers = ["site", "op", "k/s/d", "was", "becomes", "padding", "pads", "holds for"]
-        if any(row.reason for row in self.rows):
-            headers.append("reason")
-        cells = [
-            [
-                *(row.name, row.op, _geometry(row), row.was, row.becomes),
-                *(_per_axis(row.padding), row.pads or "-", row.holds_for, row.reason or "-"),
-            ][: len(headers)]
-            for row in self.rows
+        for table in filter(None, (self._site_table(), self._flip_table())):
+            widths = [None] + [widest] * (len(table[0]) - 1) if widest else None
+            yield str(tabulate(table, "keys", style, disable_numparse=True, maxcolwidths=widths))
+
+    def _site_table(self) -> list[dict[str, str]]:
+        table = []
+        has_mirrored = any(row.mirrored for row in self.rows)
+        has_reasons = any(row.reason for row in self.rows)
+        for row in self.rows:
+            cells = {"site": row.name, "op": row.op, "k/s/d": _geometry(row), "was": row.was}
+            cells |= {"becomes": row.becomes, "padding": _per_axis(row.padding)}
+            cells |= {"pads": row.pads or "-", "holds for": row.holds_for}
+            if has_mirrored:
+                cells["mirrored"] = _dims(row)
+            if has_reasons:
+                cells["reason"] = row.reason or "-"
+            table.append(cells)
+        return table
+
+    def _flip_table(self) -> list[dict[str, str]]:
+        return [
+            {"flip of": row.name, "dims": _dims(row), "cells": str(row.copied[1])}
+            | {"forced by": row.reason}
+            for row in self.flips
+            if row.copied
         ]
-        widths = [None] + [widest] * (len(headers) - 1) if widest else None
-        return str(tabulate(cells, headers, style, disable_numparse=True, maxcolwidths=widths))
+
+
+def _as_dict(row: Row) -> dict[str, object]:
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(row).items()}
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _dims(row: Row) -> str:
+    return ",".join(map(str, row.mirrored)) or "-"
 
 
 def _geometry(row: Row) -> str:

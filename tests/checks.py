@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from unittest import mock
 
 import torch
@@ -48,6 +49,22 @@ def gradients(model, x):
     y = model(x)
     weights = torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view(y.shape)
     return y, torch.autograd.grad((y * weights).sum(), [x, *model.parameters()], allow_unused=True)
+
+
+def named_gradients(model, x):
+    """The gradients of the input and of each parameter, as the unmirrored model would have them."""
+    x = x.clone().requires_grad_()
+    outputs = torch.utils._pytree.tree_leaves(model(x.clone()))
+    loss = sum((y * torch.linspace(-1, 2, y.numel()).view(y.shape)).sum() for y in outputs)
+    leaves = {"input": x, **dict(model.named_parameters())}
+    found = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    upright = {}
+    for name, gradient in zip(leaves, found, strict=True):
+        mark = re.search("_mirrored_([dhw]+)", name)
+        if mark and not name.endswith("bias"):
+            gradient = gradient.flip(["dhw".index(letter) - 3 for letter in mark[1]])
+        upright[name.replace(mark[0], "") if mark else name] = gradient
+    return upright
 
 
 def assert_same_gradients(original, rewritten, inputs=None):
@@ -154,7 +171,7 @@ def by_dynamo(model, graphs=None, **options):
     return torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
 
 
-def compiled_graphs(model, inputs, uneven, inner="eager", dynamic=None, check=None):
+def compiled_graphs(model, inputs, uneven, inner="eager", dynamic=None, check=None, mirror=False):
     """The graphs that reach `inner` while `inputs` run. With no `uneven`, the pass is left out."""
     graphs = []
 
@@ -163,7 +180,7 @@ def compiled_graphs(model, inputs, uneven, inner="eager", dynamic=None, check=No
         return torch._dynamo.lookup_backend(inner)(gm, example)
 
     torch.compiler.reset()
-    backend = fx_samepad.backend(keep, uneven=uneven) if uneven else keep
+    backend = fx_samepad.backend(keep, uneven=uneven, mirror=mirror) if uneven else keep
     with torch._dynamo.config.patch(recompile_limit=64):
         compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
         (check or assert_same_gradients)(model, compiled, inputs)

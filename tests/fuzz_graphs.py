@@ -86,6 +86,9 @@ class Writer:
         steps = [self.window] * 5 + [self.transposed, self.transposed, self.other, self.reuse]
         for _ in range(self.random.randint(1, 3)):
             pick(steps)(pick([self.tensors[-1], self.tensors[-1], pick(self.tensors)]))
+        return self.finish()
+
+    def finish(self):
         extra = [name for name in self.tensors[1:-1] if self.chance(0.12)]
         members = [f"self.m{index} = {text}" for index, text in enumerate(self.members)]
         lines = [*self.lines, f"return {', '.join([self.tensors[-1], *extra])},"]
@@ -245,9 +248,9 @@ def check(seed):
     inputs = [torch.randn(2, 2, *size, dtype=torch.float64) for size in sizes]
     inputs.append(inputs[1][0])
     traced = fx.symbolic_trace(model)
-    if not _is_valid(traced, inputs[0]):
+    if not is_valid(traced, inputs[0]):
         return "invalid"
-    inputs = [x for x in inputs if _is_valid(traced, x)]
+    inputs = [x for x in inputs if is_valid(traced, x)]
     uneven, before = rng.choice(UNEVEN), attributes(model)
     if seed % EXPORT_EVERY == 0:
         return _check_exported(model, inputs, uneven, rng)
@@ -258,8 +261,10 @@ def check(seed):
         "module": fx_samepad.transform(model, uneven=uneven),
         "trace": fx_samepad.symbolic_trace(model, uneven=uneven),
     }
+    mirrored = fx_samepad.symbolic_trace(model, uneven=uneven, mirror=True)
     for x in inputs:
         compare(model, forms, x)
+        compare(model, {"mirrored": mirrored}, x, gradients=False)
     assert_same_at_every_path(model, forms["module"], inputs[0], tolerance=1e-8)
     for name, form in forms.items():
         again = fx_samepad.transform(form, uneven=uneven)
@@ -278,7 +283,7 @@ def check(seed):
     return "nothing to do" if outline(forms["graph"]) == outline(traced) else "converted"
 
 
-def _is_valid(traced, x):
+def is_valid(traced, x):
     """A crop that leaves no cell is outside the promise: torch's ops reject an empty axis."""
     interpreter = fx.Interpreter(traced, garbage_collect_values=False)
     try:

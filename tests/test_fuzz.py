@@ -1,6 +1,7 @@
 """A seeded sample of each fuzzer. Run their files for more."""
 
 import fuzz_graphs
+import fuzz_mirror
 import fuzz_wrappers
 
 
@@ -15,3 +16,9 @@ def test_random_wrappers():
     assert not outcomes["wrong"]
     assert outcomes["converted"] >= 20 and outcomes["hidden branch, refused"]
     assert outcomes["hostile, converted"] >= 10 and outcomes["hostile, left"]
+
+
+def test_random_graphs_in_a_mirror():
+    outcomes = fuzz_graphs.run(fuzz_mirror.check, fuzz_mirror.source, 0, 48)
+    assert not outcomes["wrong"]
+    assert outcomes["graph, mirrored"] >= 12 and outcomes["program, mirrored"]

@@ -191,6 +191,11 @@ def same_windows(task: Task, other: PadTable, sizes: Mapping[Var, int] | None = 
     )
 
 
+def snug_pads(task: Task, sizes: Mapping[Var, int]) -> list[AxisPad]:
+    """The task's pads, with each right side just as long as the last window needs."""
+    return [need.map(lambda n: (n.left, n.snug)) for need in _needs(task, sizes)]
+
+
 def _with_last_window(axis: AxisPad, window: Window, size: Var, own: int) -> AxisPad:
     def pads(sizes: Mapping[Var, int]) -> Pair:
         left, right = axis.at(sizes)

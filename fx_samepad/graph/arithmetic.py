@@ -74,7 +74,7 @@ class Sizes:
                 return fixed
             if tensor is self._source:
                 return size_of(None, dim)
-            if earlier := shapes.same_shape_as(tensor):
+            if earlier := shapes.same_shape_as(tensor) or _narrowed_elsewhere(tensor, dim):
                 tensor = earlier
             elif (moved := _before_reordering(tensor, dim, rank)) is not None:
                 tensor, dim = tensor.all_input_nodes[0], moved
@@ -109,7 +109,7 @@ class Sizes:
     def _read(self, node: fx.Node) -> Size:
         if read := size_read(node):
             return self.of(*read)
-        tensor = _rank_read(node)
+        tensor = rank_read(node)
         if isinstance(tensor, fx.Node):
             own = self._source and self.shapes.family(self._source) is self.shapes.family(tensor)
             return self.shapes.rank(tensor) or rank_of(None if own else self._name(tensor))
@@ -139,16 +139,25 @@ class Sizes:
 
 def is_size_arithmetic(node: fx.Node) -> bool:
     """Whether `node` only reads or combines sizes, if its operands do. It can be erased unused."""
-    reads = size_read(node) or shape_read(node) or _rank_read(node)
+    reads = size_read(node) or shape_read(node) or rank_read(node)
     return bool(reads) or (node.op == "call_function" and node.target in ARITHMETIC)
 
 
-def _rank_read(node: fx.Node) -> Argument:
+def rank_read(node: fx.Node) -> Argument:
     if node.target is len and (read := shape_read(node.args[0])) and read[1] == slice(None):
         return read[0]
     by_method = node.op == "call_method" and node.target in ("dim", "ndimension")
     by_property = node.target is getattr and node.args[1] == "ndim"
     return node.args[0] if by_method or by_property else None
+
+
+def _narrowed_elsewhere(node: fx.Node, dim: int) -> fx.Node | None:
+    """The operand of a `narrow` that leaves `dim` as it is."""
+    if node.op != "call_method" or node.target != "narrow" or len(node.args) < 2:
+        return None
+    cut = node.args[1]
+    is_elsewhere = type(cut) is int and cut != dim and (cut < 0) == (dim < 0)
+    return node.all_input_nodes[0] if is_elsewhere else None
 
 
 def _before_reordering(node: fx.Node, dim: int, rank: int | None) -> int | None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -31,32 +33,52 @@ class _Cut(NamedTuple):
 
 def find_cropped(call: Call, sizes: Sizes, effects: Effects) -> Site | None:
     """The longest run of crops after `call` that it can take in with nothing left over."""
+    sites = [site for site in _runs(call, sizes) if not plan(site.task).crops]
+    return _if_movable(sites[-1], effects) if sites else None
+
+
+def find_all_crops(
+    call: Call, sizes: Sizes, effects: Effects, taken: Collection[fx.Node]
+) -> Site | None:
+    """The longest run that has none of `taken`, with the `clone` that compacts its result."""
+    sites = [site for site in _runs(call, sizes) if not any(c in taken for c in site.crops)]
+    if not sites:
+        return None
+    site = sites[-1]
+    first, *others = list(site.crops[-1].users) or [site.node]
+    if op_name(first) == "clone" and not (others or first.kwargs):
+        site = replace(site, crops=(*site.crops, first))
+    return _if_movable(site, effects)
+
+
+def _runs(call: Call, sizes: Sizes) -> Iterator[Site]:
+    """Each run of crops that cuts the same cells at every size, the shortest first."""
     windows = sizes.windows(call)
     padding, extra = call.per_axis("padding"), call.per_axis("output_padding")
     if not (windows and padding and extra) or call.arguments.get("output_size") is not None:
-        return None
+        return
     if not all(isinstance(number, int) for number in (*padding, *extra)):
-        return None
+        return
     crops: list[fx.Node] = []
     cuts: list[_Cut] = []
-    site = None
     while found := _next_crop(crops[-1] if crops else call.node, call, sizes):
         crop, its_cuts = found
         crops.append(crop)
         cuts += its_cuts
         dropped = _dropped_by_axis(call, cuts, sizes)
-        if dropped is None or not any(map(any, dropped)):
+        if dropped is None or not any(map(any, dropped)) or not _is_private(call.node, crops):
             continue
         pairs = [
             (own + front, own - given_back + back)
             for own, given_back, (front, back) in zip(padding, extra, dropped, strict=True)
         ]
         task = Task("conv_transpose", windows, PadTable.of_pairs(pairs))
-        if not plan(task).crops and _is_private(call.node, crops):
-            site = Site(call, call.input, task, "output crop", crops=tuple(crops))
-    if site is None or effects.changes_mode(call.node, site.crops[-1]):
-        return None
-    return None if _relies_on_copy(site.crops[-1], effects) else site
+        yield Site(call, call.input, task, "output crop", crops=tuple(crops))
+
+
+def _if_movable(site: Site, effects: Effects) -> Site | None:
+    last = site.crops[-1]
+    return None if effects.changes_mode(site.node, last) or _relies_on_copy(last, effects) else site
 
 
 def _relies_on_copy(crop: fx.Node, effects: Effects) -> bool:

@@ -25,6 +25,9 @@ NAME = "samepad_name"  # the path of the module that it was inlined from
 WAS = "samepad_was"  # what the report is to say that it was
 LEAST_RANK = "samepad_least_rank"  # the code that it was captured from rejects a lower rank
 
+# The submodule with which `ExportedProgram.module()` checks the sizes of its inputs.
+GUARD_MODULE = "_guards_fn"
+
 # Each op's parameters in order, with their defaults.
 _CONV = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}
 _POOL = {"input": None, "kernel_size": None, "stride": (), "padding": 0}
@@ -189,11 +192,11 @@ def read_call(root: nn.Module, node: fx.Node) -> Call | None:
     if node.op == "call_module":
         module = fetch(root, node.target)
         if op := window_module(module):
-            arguments = module_arguments(module) | _bind(node, {"input": None, "output_size": None})
+            arguments = module_arguments(module) | bind(node, {"input": None, "output_size": None})
             call = Call(node, *op, arguments, module)
     elif node.op == "call_function" and node.target in WINDOW_OPS:
         kind, rank, parameters, indices = WINDOW_OPS[node.target]
-        arguments = _bind(node, parameters) | ({"return_indices": True} if indices else {})
+        arguments = bind(node, parameters) | ({"return_indices": True} if indices else {})
         rank = rank or _general_rank(arguments)
         if rank:
             kind = "conv_transpose" if arguments.get("transposed") else kind
@@ -234,10 +237,10 @@ def read_pad(root: nn.Module, node: object) -> PadCall | None:
             return None
         amounts = () if is_identity else module.padding
         fill = getattr(module, "value", 0)
-        pad = PadCall(node, _bind(node, {"input": None})["input"], amounts, mode, fill)
+        pad = PadCall(node, bind(node, {"input": None})["input"], amounts, mode, fill)
     elif node.op == "call_function" and node.target in PAD_OPS:
         parameters, mode = PAD_OPS[node.target]
-        given = _bind(node, parameters)
+        given = bind(node, parameters)
         fill = 0 if given.get("value") is None else given["value"]
         pad = PadCall(node, given["input"], given["pad"], mode or given["mode"], fill)
     else:
@@ -257,7 +260,7 @@ def set_input(node: fx.Node, tensor: fx.Node) -> None:
 def write_call(node: fx.Node, changes: Settings) -> None:
     """Set arguments of a functional conv or pool. Quantizers look for them by position."""
     parameters = WINDOW_OPS[node.target].parameters
-    call = _bind(node, parameters) | changes
+    call = bind(node, parameters) | changes
     if is_aten(node.target):
         rank = len(changes["padding"])
         for name in call.keys() & {"stride", "padding", "dilation", "output_padding"}:
@@ -266,6 +269,7 @@ def write_call(node: fx.Node, changes: Settings) -> None:
     node.args, node.kwargs = tuple(call[name] for name in parameters), {}
 
 
-def _bind(node: fx.Node, parameters: Settings) -> Settings:
+def bind(node: fx.Node, parameters: Settings) -> Settings:
+    """A node's arguments by name. `parameters` has the names in order, with their defaults."""
     keywords = {"input" if key == "self" else key: value for key, value in node.kwargs.items()}
     return parameters | dict(zip(parameters, node.args, strict=False)) | keywords

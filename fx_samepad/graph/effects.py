@@ -9,7 +9,7 @@ from collections import defaultdict
 from torch import Tensor, fx, nn
 
 from ..nn.hooks import is_observed
-from .dialects import PAD_OPS, WINDOW_OPS, fetch, is_aten, op_name, recorded
+from .dialects import GUARD_MODULE, PAD_OPS, WINDOW_OPS, fetch, is_aten, op_name, recorded
 from .leaves import family
 
 _WRITING_OPERATORS = {
@@ -20,10 +20,13 @@ _WRITING_OPERATORS = {
 _FRESH = frozenset(
     "add sub mul div truediv floordiv mod neg pow matmul cat stack clone linear mean sum "
     "batch_norm group_norm layer_norm instance_norm interpolate relu relu6 silu gelu hardswish "
-    "hardtanh leaky_relu elu sigmoid tanh softmax size sym_size dim".split()
+    "hardtanh leaky_relu elu sigmoid tanh softmax size sym_size dim flip prelu mish hardsigmoid "
+    "exp sqrt rsqrt where clamp amax adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d "
+    "upsample_nearest2d upsample_bilinear2d".split()
 )
 _FRESH_LAYERS = frozenset(
-    "conv pool pooling padding batchnorm normalization instancenorm activation".split()
+    "conv pool pooling padding batchnorm normalization instancenorm activation linear "
+    "upsampling".split()
 )
 _METADATA = ("shape", "ndim", "dtype", "device")
 _LIBRARIES = ("torch", "_operator", "builtins", "math")
@@ -42,12 +45,16 @@ class Effects:
         self._root = root
         self._position = {node: index for index, node in enumerate(graph.nodes)}
         self._parent: dict[fx.Node, fx.Node] = {}
-        inputs = [node for node in graph.nodes if node.op == "placeholder"]
+        first_of: dict[object, fx.Node] = {}
         for node in graph.nodes:
-            # A caller may pass one tensor twice.
-            aliased = inputs[:1] if node.op == "placeholder" else self._aliased(node)
+            aliased = self.bases(node)
+            if node.op in ("placeholder", "get_attr"):
+                aliased = [first_of.setdefault(_origin(node), node)]
             for other in aliased:
                 self._parent[self._group(node)] = self._group(other)
+        self._first: dict[fx.Node, fx.Node] = {}  # of each group
+        for node in graph.nodes:
+            self._first.setdefault(self._group(node), node)
         self._writes: dict[fx.Node, list[int]] = defaultdict(list)
         self._unknown: dict[fx.Node, list[int]] = defaultdict(list)
         for node, index in self._position.items():
@@ -55,10 +62,15 @@ class Effects:
                 self._writes[self._group(operand)].append(index)
             for operand in node.all_input_nodes if self._is_opaque(node) else ():
                 self._unknown[self._group(operand)].append(index)
+        self._changes = {
+            group: sorted(self._writes.get(group, []) + self._unknown.get(group, []))
+            for group in self._writes.keys() | self._unknown.keys()
+        }
         self._mode_changes: dict[fx.Node, int] = {}
         for node, index in self._position.items():
             if self._sets_mode(node):
                 self._mode_changes[node] = index
+        self._mode_positions = list(self._mode_changes.values())
 
     def changes_mode(self, first: fx.Node, last: fx.Node) -> bool:
         """Whether grad mode, autocast or the like may be switched between two nodes."""
@@ -75,15 +87,37 @@ class Effects:
         between = bisect.bisect_left(unknown, end) - bisect.bisect_right(unknown, start)
         return between > 0 or self._writes.get(group, [-1])[-1] > start
 
+    def may_change(self, tensor: fx.Node) -> bool:
+        return self._group(tensor) in self._changes
+
+    def epoch(self, tensor: fx.Node, user: fx.Node) -> int:
+        """Equal for two users only if a copy that is made for the first would serve the second."""
+        position = self._position[user]
+        changes = self._changes.get(self._group(tensor), [])
+        return sum(bisect.bisect_left(at, position) for at in (changes, self._mode_positions))
+
+    def may_share_writes(self, tensor: fx.Node, user: fx.Node) -> bool:
+        """Whether `user` may write to `tensor`, or return a view of it that a write follows."""
+        last_change = self._changes.get(self._group(tensor), [-1])[-1]
+        return last_change >= self._position[user] and tensor in self.bases(user)
+
+    def may_keep_history(self, tensor: fx.Node, user: fx.Node) -> bool:
+        """Whether `user` may hand on `tensor` itself, in a grad mode that would detach a copy."""
+        hands_on = user.op == "output" or tensor in self.bases(user)
+        return hands_on and self.changes_mode(self._first[self._group(tensor)], user)
+
     def _group(self, node: fx.Node) -> fx.Node:
         while (parent := self._parent.get(node, node)) is not node:
             self._parent[node] = self._parent.get(parent, parent)
             node = parent
         return node
 
-    def _aliased(self, node: fx.Node) -> list[fx.Node]:
+    def bases(self, node: fx.Node) -> list[fx.Node]:
+        """The operands with which a node's result may share memory."""
         if written := self._written(node):
             return written
+        if node.op == "call_module" and node.target == GUARD_MODULE:
+            return []
         if node.op == "call_module" and not self._is_opaque(node):
             return (
                 []
@@ -98,6 +132,9 @@ class Effects:
 
     def _written(self, node: fx.Node) -> list[fx.Node]:
         written: list[fx.Node] = []
+        if is_aten(node.target):
+            fx.map_arg(_written_by_schema(node), written.append)
+            return written
         fx.map_arg(node.kwargs.get("out"), written.append)
         name = op_name(node)
         if node.op == "call_module":
@@ -125,12 +162,26 @@ class Effects:
         """Whether the node runs code that could do anything to its operands."""
         if node.op == "call_module":
             module = fetch(self._root, node.target)
-            return family(module) in (None, "container") or is_observed(module)
+            is_unknown = family(module) in (None, "container") and node.target != GUARD_MODULE
+            return is_unknown or is_observed(module)
         if node.op != "call_function":
             return False
-        schema = getattr(node.target, "_schema", None)
         nested = getattr(node.target, "namespace", None) == "higher_order"
-        return nested or not is_library_call(node) or bool(schema and schema.is_mutable)
+        return nested or not is_library_call(node)
+
+
+def _origin(node: fx.Node) -> object:
+    """A caller may pass one tensor twice, but not as two dtypes, or as an input and a weight."""
+    if node.op == "get_attr":
+        return node.target
+    value = recorded(node)
+    return getattr(value, "dtype", None), isinstance(value, nn.Parameter)
+
+
+def _written_by_schema(node: fx.Node) -> list[fx.node.Argument]:
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((p.name for p in parameters), node.args, strict=False)) | dict(node.kwargs)
+    return [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
 
 
 def _in_place_by_position(node: fx.Node) -> bool:

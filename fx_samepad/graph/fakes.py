@@ -10,13 +10,13 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 
-from .dialects import fetch, is_aten, op_name, recorded
+from .dialects import GUARD_MODULE, fetch, is_aten, op_name, recorded
 
 
 def has_guarded_sizes(gm: fx.GraphModule) -> bool:
     """Dynamo's graphs, and those of `ExportedProgram.module()`, run behind guards on sizes."""
     placeholders = gm.graph.find_nodes(op="placeholder")
-    return hasattr(gm, "_guards_fn") or any("grapharg" in node.meta for node in placeholders)
+    return hasattr(gm, GUARD_MODULE) or any("grapharg" in node.meta for node in placeholders)
 
 
 def refresh(gm: fx.GraphModule) -> None:

@@ -27,6 +27,7 @@ from .dialects import fetch, is_pinned, module_calls, set_input, write_call
 from .emit import emitter_at, erase_orphans, make_functional, redirect
 from .find import find
 from .leaves import Settings, configure, own_copy
+from .mirror.run import Mirror
 from .site import Findings
 from .steps import Context, Step, plan_step
 
@@ -47,21 +48,26 @@ def rewrite(
     # An edit may free a pad of the user that held it back. Another round needs the sizes of the
     # new nodes, which an example does not have.
     repeatable = not (context.examples or claim or (context.recorded and not refresh))
-    called = set(module_calls(gm.graph))
+    stateless = {path for path in module_calls(gm.graph) if not fetch(gm, path).state_dict()}
     rows: list[Row] = []
     for round_number in range(_MOST_ROUNDS if repeatable else 1):
         if round_number and refresh:
             refresh()
         found = find(gm, gm.graph, recorded=context.recorded)
         steps = [plan_step(site, found.shapes, context) for site in found.sites]
-        if round_number == 0:
-            rows = _rows(gm.graph, found, steps)
-        needed = [step for step in steps if not step.settled or (claim and step.site.call)]
         may_free_more = _may_free_more(found)
+        mirror = Mirror(gm, steps, context) if context.mirror and round_number == 0 else None
+        if mirror:
+            steps = mirror.insert_flips()
+        if round_number == 0:
+            rows = _rows(gm.graph, found, steps) + (mirror.flip_rows() if mirror else [])
+        needed = [step for step in steps if not step.settled or (claim and step.site.call)]
         apply(gm, gm.graph, needed, claim)
+        if mirror:
+            mirror.mirror_kernels()
         if not (needed and may_free_more):
             break
-    _drop_unused_modules(gm, called)
+    _drop_unused_modules(gm, stateless)
     return rows
 
 
@@ -134,19 +140,20 @@ def _may_free_more(found: Findings) -> bool:
     return bool(found.refusals)
 
 
-def _drop_unused_modules(gm: fx.GraphModule, called_before: set[str]) -> None:
-    """Remove the pad modules whose calls were erased. They hold no state."""
+def _drop_unused_modules(gm: fx.GraphModule, stateless: set[str]) -> None:
+    """Remove the pad modules whose calls were erased."""
     called = module_calls(gm.graph)
-    for path in called_before - called.keys():
-        if not is_pinned(path, called) and not fetch(gm, path).state_dict():
+    for path in stateless - called.keys():
+        if not is_pinned(path, called):
             gm.delete_submodule(path)
 
 
 def graphs_in(gm: fx.GraphModule) -> list[fx.GraphModule]:
     """A graph and those that it hands to `cond`, `no_grad`, autocast and the like."""
     graphs = [gm]
+    modules = dict(gm.named_modules(remove_duplicate=False))
     for node in gm.graph.find_nodes(op="get_attr"):
-        value = fetch(gm, node.target)
+        value = modules.get(node.target)  # to fetch a tensor might run its parametrization
         if isinstance(value, fx.GraphModule):
             graphs += graphs_in(value)
     return list(dict.fromkeys(graphs))

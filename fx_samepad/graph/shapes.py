@@ -19,7 +19,7 @@ from .leaves import family
 _SAME_SHAPE = frozenset(
     "contiguous clone detach to float half double bfloat16 type_as neg abs relu relu6 leaky_relu "
     "elu silu gelu mish hardswish hardsigmoid hardtanh sigmoid tanh dropout batch_norm group_norm "
-    "layer_norm instance_norm ones_like zeros_like".split()
+    "layer_norm instance_norm ones_like zeros_like flip".split()
 )
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "truediv"})
 _SAME_SHAPE_LAYERS = ("activation", "batchnorm", "normalization", "instancenorm", "dropout")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from torch import fx
+from torch import Tensor, fx, nn
 
 from ..core.cost import Workload, choose
 from ..core.expr import Var
@@ -32,6 +33,9 @@ class Context:
     recorded: bool = False  # the sizes recorded on its nodes hold for every input
     examples: Sequence[Example] = ()  # one for each time that `specialize_for` ran it
     name: Callable[[fx.Node], str] = site_name
+    mirror: bool = False
+    # The tensors behind a program's placeholders. None if stored tensors must stay the user's own.
+    lifted: Mapping[fx.Node, Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -127,19 +131,36 @@ def _window_counts_pinned_by(residues: Sequence[Residue], task: Task) -> dict[Va
     return pinned
 
 
-def _workload(call: Call, sizes: Sizes, lengths: tuple[int, ...] | None) -> Workload:
-    if call.kind != "conv":
-        return Workload(sizes=lengths)
+class Channels(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+def channels_of(call: Call, sizes: Sizes) -> Channels | None:
+    """None for a pool, or where the shape of the weight is not known."""
+    if not call.kind.startswith("conv"):
+        return None
     groups = call.arguments["groups"]
     if call.module is not None:
-        outputs = vars(call.module)["out_channels"]
-        per_group = vars(call.module)["in_channels"] // groups
+        stored = call.module._parameters.get("weight")
+        if stored is None or nn.parameter.is_lazy(stored):
+            return Channels(vars(call.module)["in_channels"], vars(call.module)["out_channels"])
+        whole, per_group = stored.shape[:2]
     else:
-        outputs = sizes.of(call.arguments["weight"], -2 - call.rank)
-        per_group = sizes.of(call.arguments["weight"], -1 - call.rank)
-    if all(isinstance(count, int) for count in (outputs, per_group, groups)):
-        return Workload(per_group * groups, outputs, per_group, lengths)
-    return Workload(sizes=lengths)
+        weight = call.arguments["weight"]
+        whole, per_group = (sizes.of(weight, dim - call.rank) for dim in (-2, -1))
+    if not all(isinstance(count, int) for count in (whole, per_group, groups)):
+        return None
+    if call.kind == "conv_transpose":
+        return Channels(whole, per_group * groups)
+    return Channels(per_group * groups, whole)
+
+
+def _workload(call: Call, sizes: Sizes, lengths: tuple[int, ...] | None) -> Workload:
+    channels = channels_of(call, sizes)
+    if channels is None:
+        return Workload(sizes=lengths)
+    return Workload(*channels, channels.inputs // call.arguments["groups"], lengths)
 
 
 def _reads_as(site: Site, call: Call, chosen: Plan, shapes: Shapes) -> bool:

@@ -28,7 +28,7 @@ class Backend:
 
     def __call__(self, gm: fx.GraphModule, example_inputs: list[Any], **inner_options: Any) -> Any:
         parts = graphs_in(gm)
-        context = Context(self.settings.uneven, recorded=True)
+        context = Context(self.settings.uneven, recorded=True, mirror=self.settings.mirror)
         rows = [row for part in parts for row in rewrite(part, context)]
         self.settings.announce(rows)
         if rows:

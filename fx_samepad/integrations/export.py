@@ -6,7 +6,8 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, cast
 
 import torch
 from torch import fx
@@ -14,7 +15,7 @@ from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import ArgumentSpec, InputKind
 
 from ..errors import SamePadError
-from ..graph.dialects import FIXED, recorded
+from ..graph.dialects import FIXED, aten, read_call, recorded
 from ..graph.emit import STANDS_FOR, Emitter, erase_orphans, redirect
 from ..graph.fakes import refresh
 from ..graph.rewrite import Claim, graphs_in, rewrite
@@ -24,6 +25,7 @@ from ..modules.rehearsal import run_example
 from ..options import Options
 from ..report import Row
 from ..trees import leaves_of
+from .lifted import lifted_tensors, mirrored_state
 from .pt2e import record_origins
 
 
@@ -41,12 +43,15 @@ def transform_program(
     """A consumer may `claim` sites, and `finish` each graph once its sites are written."""
     args = options.specialize_for
     examples = [] if args is None else [_example(program, args)]
-    context = Context(options.uneven, recorded=True, examples=examples)
+    context = Context(options.uneven, recorded=True, examples=examples, mirror=options.mirror)
     gm = twin(program.graph_module)
     _fix_borders(program, gm)
+    if sum(_move_pads_to_their_ops(part) for part in graphs_in(gm)):
+        refresh(gm)
     rows = []
     for part in graphs_in(gm):
-        rows += rewrite(part, context, claim=claim, refresh=lambda: refresh(gm))
+        own = replace(context, lifted=lifted_tensors(program, gm)) if part is gm else context
+        rows += rewrite(part, own, claim=claim, refresh=lambda: refresh(gm))
         _spell_ceil_in_integers(part)
         finish(part)
         record_origins(part)
@@ -78,22 +83,49 @@ def _with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram
     calls = copy.deepcopy(program.module_call_graph)
     # Signatures refer to nodes by name, and a rewritten node has a new one.
     renamed = {old: node.name for node in gm.graph.nodes for old in node.meta.pop(STANDS_FOR, ())}
-    for argument in (*(spec.arg for spec in signature.output_specs), *_arguments_of(calls)):
+    for argument in _arguments_of(calls):
         argument.name = renamed.get(argument.name, argument.name)
+    outputs = cast(Sequence[object], gm.graph.output_node().args[0])
+    for spec, value in zip(signature.output_specs, outputs, strict=True):
+        if isinstance(value, fx.Node):
+            spec.arg.name = value.name
+    state_dict, constants = mirrored_state(program, gm, signature)
     result = ExportedProgram(
         gm,
         gm.graph,
         signature,
-        dict(program.state_dict),
+        state_dict,
         dict(program.range_constraints),
         calls,
         program.example_inputs,
-        dict(program.constants),
+        constants,
         verifiers=program.verifiers,
     )
     # The constructor derives these from the shape environment, which a loaded program lacks.
     result._guards_code = list(program._guards_code)
     return result
+
+
+def _move_pads_to_their_ops(gm: fx.GraphModule) -> int:
+    """Decomposing adds a dim between a pad and a 1-D pool or an unbatched conv. Returns a count.
+
+    pool2d(unsqueeze(pad(x, [0, 1]), -2))   ->   pool2d(pad(unsqueeze(x, -2), [0, 1]))
+    """
+    moved = 0
+    for pad in gm.graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
+        lift = next(iter(pad.users), pad)
+        if lift.target is not aten.unsqueeze.default or (len(pad.users), len(lift.users)) != (1, 1):
+            continue
+        rank = recorded(lift).dim()
+        dims_behind = rank - 1 - lift.args[1] % rank
+        is_apart = dims_behind >= len(pad.args[1]) // 2
+        if is_apart and read_call(gm, *lift.users) and FIXED not in pad.meta | lift.meta:
+            lift.replace_all_uses_with(pad)
+            lift.update_arg(0, pad.args[0])
+            pad.update_arg(0, lift)
+            lift.append(pad)
+            moved += 1
+    return moved
 
 
 def _spell_ceil_in_integers(gm: fx.GraphModule) -> None:
