@@ -18,7 +18,8 @@ from .timing import Record, Setup
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(models.inference, models.training, models.memory, models.inductor, runtime.onnx_runtime),
+        *(models.inference, models.training, models.memory, models.inductor),
+        *(models.inductor_training, runtime.onnx_runtime),
         *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.guards, overhead.export),
     )
 }
@@ -39,7 +40,7 @@ def plot(records: list[Record], path: Path) -> None:
     figure = Figure((8, 1 + 0.36 * len(records)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{r['model']}, batch {r['batch']}, {r['format']}" for r in records]
-    for name, marker in (("original", "o"), ("pad", "s"), ("auto", "D")):
+    for name, marker in (("original", "o"), ("auto", "s"), ("mirror", "D")):
         medians, spreads = ([r[name][key] for r in records] for key in ("median", "spread"))
         axes.errorbar(medians, labels, xerr=spreads, fmt=marker, label=name, alpha=0.8)
     axes.axvline(1, color="grey")

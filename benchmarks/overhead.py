@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import time
-import tracemalloc
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,15 +28,6 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _peak(run: Callable[[], Any]) -> int:
-    tracemalloc.start()
-    try:
-        run()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def _python(code: str, timeout: float | None = None) -> float:
     """Run code that prints one number, in a fresh process."""
     root = Path(__file__).parent.parent
@@ -47,23 +37,27 @@ def _python(code: str, timeout: float | None = None) -> float:
     )
 
 
+def _down_and_up() -> nn.Module:
+    return nn.Sequential(Conv2dSame(2, 2, 3, 2), nn.Upsample(scale_factor=2))
+
+
 def the_pass(setup: Setup) -> Iterator[Record]:
     """The pass itself. Medians of three."""
     rounds = range(setup.pick(3, 1))
     model = zoo.build(setup.pick("tf_efficientnet_b0", "timm_pools"))
     few = setup.pick(100, 2)
-    stacks = [nn.Sequential(*(Conv2dSame(2, 2, 3, 2) for _ in range(n))) for n in (few, 10 * few)]
-    for convert in (fx_samepad.transform, fx_samepad.symbolic_trace):
-        name = convert.__name__
+    stacks = [nn.Sequential(*(_down_and_up() for _ in range(n))) for n in (few, 10 * few)]
+    entries = {
+        "transform": fx_samepad.transform,
+        "symbolic_trace": fx_samepad.symbolic_trace,
+        "mirror=True": functools.partial(fx_samepad.symbolic_trace, mirror=True),
+    }
+    for name, convert in entries.items():
         took = statistics.median(seconds(lambda c=convert: c(model)) for _ in rounds)
         yield {"measure": f"{name} of tf_efficientnet_b0, seconds", "value": round(took, 2)}
-        for unit, measure in (("time", seconds), ("memory", _peak)):
-            pairs = [[measure(lambda c=convert, s=stack: c(s)) for stack in stacks] for _ in rounds]
-            growth = statistics.median(large / small for small, large in pairs)
-            yield {
-                "measure": f"{name}: {unit} of 1,000 wrappers over 100",
-                "value": round(growth, 1),
-            }
+        pairs = [[seconds(lambda c=convert, s=stack: c(s)) for stack in stacks] for _ in rounds]
+        growth = statistics.median(large / small for small, large in pairs)
+        yield {"measure": f"{name}: time of 1,000 wrappers over 100", "value": round(growth, 1)}
     code = "import time, torch; t = time.time(); import fx_samepad; print(time.time() - t)"
     took = statistics.median(_python(code) for _ in rounds)
     yield {"measure": "import fx_samepad after torch, seconds", "value": round(took, 2)}

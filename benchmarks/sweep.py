@@ -129,6 +129,18 @@ def _matches(expected: list[Any], model: nn.Module, inputs: list[torch.Tensor]) 
     return all(a.shape == b.shape and (a - b).abs().max() <= 5e-3 * a.abs().max() for a, b in pairs)
 
 
+def _calls(graphs: list[nn.Module], word: str) -> int:
+    """How many nodes of these graphs call a function or a module whose name has `word`."""
+    names = []
+    for gm in graphs:
+        for node in gm.graph.nodes:
+            called = (
+                type(gm.get_submodule(node.target)) if node.op == "call_module" else node.target
+            )
+            names.append(getattr(called, "__name__", "").lower())
+    return sum(word in name for name in names)
+
+
 @torch.no_grad()
 def examine(model: nn.Module) -> dict[str, Any]:
     inputs = _accepted(model)
@@ -137,7 +149,7 @@ def examine(model: nn.Module) -> dict[str, Any]:
     reasons = {row.reason for row in report if row.becomes == "unchanged"}
     forms = [fx_samepad.transform(model, uneven="auto")]
     try:
-        forms.append(fx_samepad.symbolic_trace(model))
+        forms += [fx_samepad.symbolic_trace(model, mirror=flag) for flag in (False, True)]
     except fx_samepad.SamePadError as error:
         reasons.add(str(error).splitlines()[0][:150])
     refused = report.to_dict()["counts"]["unchanged"]
@@ -147,6 +159,9 @@ def examine(model: nn.Module) -> dict[str, Any]:
         "outcome": outcome,
         "sites": len(report),
         "traces": len(forms) > 1,
+        "pads": _calls(forms[1:2], "pad"),
+        "mirrored pads": _calls(forms[2:], "pad"),
+        "flips": _calls(forms[2:], "flip"),
         "why": "; ".join(reasons),
     }
 
@@ -165,7 +180,10 @@ def main() -> int:
         rows = [{"model": name} | examine(builders[name]()) for name in tqdm(names, group)]
         counts = Counter(row["outcome"] for row in rows)
         print(f"\n{tabulate(rows, 'keys', 'github')}\n")
-        print(f"{group}: {dict(counts)}; {sum(row['traces'] for row in rows)} trace", flush=True)
+        traced = [row for row in rows if row["traces"]]
+        padless = [sum(not row[key] for row in traced) for key in ("pads", "mirrored pads")]
+        print(f"{group}: {dict(counts)}; {len(traced)} trace")
+        print(f"{padless[0]} graphs have no pad, and {padless[1]} with mirror=True", flush=True)
         wrong += counts["wrong"]
     return int(wrong > 0)
 

@@ -24,8 +24,8 @@ class Setup:
 
 
 def check_agreement(results: dict[str, torch.Tensor]) -> None:
-    """Every contender but the twin, which computes something else, must match the first."""
-    expected, *others = (result for name, result in results.items() if name != "twin")
+    """Every contender but the twins, which compute something else, must match the first."""
+    expected, *others = (result for name, result in results.items() if "twin" not in name)
     for result in others:
         scale = float(expected.detach().abs().max())
         torch.testing.assert_close(result, expected, atol=5e-3 * scale, rtol=0)
