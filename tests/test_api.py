@@ -24,6 +24,7 @@ def test_the_report_in_each_form():
         **{"name": "even", "op": "conv2d", "was": "'same'", "becomes": "constant pad"},
         **{"kernel": [4, 4], "stride": [1, 1], "dilation": [1, 1], "padding": [1, 1]},
         **{"pads": "(0,1)", "holds_for": "every size", "reason": "uneven"},
+        **{"mirrored": [], "copied": None},
     }
 
 
