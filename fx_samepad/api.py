@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
-from .integrations.export import transform_program
+from .integrations.programs import transform_program
 from .integrations.pt2e import record_origins
 from .modules.copies import check_convertible, sketch, twin
 from .modules.sharing import cast_together, undone_on_error

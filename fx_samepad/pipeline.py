@@ -19,7 +19,7 @@ from .graph.steps import Context
 from .graph.trace import resolve_annotations
 from .modules.convert import Converter
 from .modules.specialize import measure_graph, specialize_modules
-from .modules.tracing import inline_converted, trace_model
+from .modules.tracing import inline_converted, mark_converted, trace_model
 from .options import Options
 from .report import REFUSED, Row, merged, with_origins
 
@@ -50,6 +50,7 @@ def trace(
     if options.strict:
         options.announce(refusals)
     gm = trace_model(module, converter, concrete_args)
+    mark_converted(gm, converter)
     return gm, merged(with_origins(_rewrite(gm, options), rows), refusals)
 
 
@@ -59,6 +60,7 @@ def _convert_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
         converter.convert_leaf(fetch(gm, path), path)
     rows = converter.changes.rows(gm) + _convert_nested(converter, options)
     inline_converted(gm, converter)
+    mark_converted(gm, converter)
     return merged(rows, _rewrite(gm, options))
 
 

@@ -123,8 +123,8 @@ def _plan_transposed(task: Task) -> Plan:
     paddings, given_back, crops = [], [], []
     for axis, window in zip(task.table.axes, task.windows, strict=True):
         ((left, right),) = axis.values
-        most_given_back = max(window.stride, window.dilation) - 1
-        padding = min(left, right + most_given_back)
+        # torch would give back up to the dilation too, but onnxruntime stays below the stride.
+        padding = min(left, max(right + window.stride - 1, 0))
         paddings.append(padding)
         given_back.append(max(padding - right, 0))
         crops.append(Crop(left - padding, max(right - padding, 0)))
@@ -216,7 +216,9 @@ def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int
     for at_residue in need.values:
         spare = left - at_residue.snug
         overhang = _ceil_mode_overhang(window, spare % window.stride, left)
-        if not 0 <= spare + overhang < window.stride:
+        # Before opset 22, ONNX keeps the last window where torch drops it.
+        is_dropped = spare % window.stride and not overhang
+        if is_dropped or not 0 <= spare + overhang < window.stride:
             return False
     return left <= limit
 

@@ -8,6 +8,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
@@ -67,6 +68,8 @@ PAD_OPS: dict[object, PadOp] = {
     **dict.fromkeys((F.pad, torch._C._nn.pad, aten.pad, aten.pad.default), _PAD),
     **dict.fromkeys((torch.constant_pad_nd, aten.constant_pad_nd.default), _CONSTANT_PAD),
 }
+# ATen's pads of one mode and one number of axes.
+FIXED_RANK_PADS: dict[tuple[str, int], Target] = {}
 
 
 def _register(rank: int) -> None:
@@ -91,7 +94,7 @@ def _register(rank: int) -> None:
     divisor = {"divisor_override": None} if rank > 1 else {}
     add(f"avg_pool{d}", Op("avg_pool", rank, _AVG | divisor))
     for stem, mode in (("reflection", "reflect"), ("replication", "replicate")):
-        target = getattr(aten, f"{stem}_pad{d}").default
+        target = FIXED_RANK_PADS[mode, rank] = getattr(aten, f"{stem}_pad{d}").default
         PAD_OPS[target] = PadOp({"input": None, "pad": None}, mode)
 
 
@@ -196,7 +199,8 @@ def read_call(root: nn.Module, node: fx.Node) -> Call | None:
             call = Call(node, *op, arguments, module)
     elif node.op == "call_function" and node.target in WINDOW_OPS:
         kind, rank, parameters, indices = WINDOW_OPS[node.target]
-        arguments = bind(node, parameters) | ({"return_indices": True} if indices else {})
+        arguments = {name: _plain(value) for name, value in bind(node, parameters).items()}
+        arguments |= {"return_indices": True} if indices else {}
         rank = rank or _general_rank(arguments)
         if rank:
             kind = "conv_transpose" if arguments.get("transposed") else kind
@@ -207,13 +211,20 @@ def read_call(root: nn.Module, node: fx.Node) -> Call | None:
 def module_arguments(module: nn.Module) -> Settings:
     """What one of torch's convolutions or pools passes to its function, tensors aside."""
     state = vars(module)
-    arguments = {name: state[name] for name in MODULE_SETTINGS if name in state}
+    arguments = {name: _plain(state[name]) for name in MODULE_SETTINGS if name in state}
     weight = module._parameters.get("weight")
     if weight is not None and not nn.parameter.is_lazy(weight):
         arguments["kernel_size"] = tuple(weight.shape[2:])
     if state.get("padding_mode", "zeros") != "zeros" and not isinstance(state["padding"], str):
-        arguments["padding"] = tuple(state["_reversed_padding_repeated_twice"][-1::-2])
+        arguments["padding"] = _plain(tuple(state["_reversed_padding_repeated_twice"][-1::-2]))
     return arguments
+
+
+def _plain(value: Any) -> Any:
+    """numpy's integers as Python's. torch takes either."""
+    if type(value) in (tuple, list, fx.immutable_collections.immutable_list):
+        return type(value)(map(_plain, value))
+    return int(value) if isinstance(value, np.integer) else value
 
 
 def _general_rank(arguments: Settings) -> int | None:
@@ -245,6 +256,7 @@ def read_pad(root: nn.Module, node: object) -> PadCall | None:
         pad = PadCall(node, given["input"], given["pad"], mode or given["mode"], fill)
     else:
         return None
+    pad = pad._replace(amounts=_plain(pad.amounts))
     if isinstance(pad.fill, int) and float(pad.fill) == pad.fill:
         pad = pad._replace(fill=float(pad.fill))
     return pad if isinstance(pad.input, fx.Node) else None
@@ -261,10 +273,13 @@ def write_call(node: fx.Node, changes: Settings) -> None:
     """Set arguments of a functional conv or pool. Quantizers look for them by position."""
     parameters = WINDOW_OPS[node.target].parameters
     call = bind(node, parameters) | changes
-    if is_aten(node.target):
+    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         rank = len(changes["padding"])
         for name in call.keys() & {"stride", "padding", "dilation", "output_padding"}:
-            call[name] = [call[name]] * rank if isinstance(call[name], int) else list(call[name])
+            if isinstance(call[name], int):
+                call[name] = [call[name]] * rank
+            elif isinstance(call[name], tuple):
+                call[name] = list(call[name])
     node.target = _WITH_INTEGERS.get(node.target, node.target)
     node.args, node.kwargs = tuple(call[name] for name in parameters), {}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch.nn.functional as F
 from torch import fx, nn
@@ -18,7 +18,17 @@ from ..core.spell import both_sides, spell_pads
 from ..nn.layout import measure
 from ..nn.route import require_zero
 from .arithmetic import is_size_arithmetic
-from .dialects import FIXED, PAD_OPS, WINDOW_OPS, aten, is_aten, read_call, read_pad, recorded
+from .dialects import (
+    FIXED,
+    FIXED_RANK_PADS,
+    PAD_OPS,
+    WINDOW_OPS,
+    aten,
+    is_aten,
+    read_call,
+    read_pad,
+    recorded,
+)
 from .leaves import Settings
 from .site import Site
 
@@ -115,20 +125,35 @@ class AtenEmitter(Emitter):
 
     def _axis(self, dim: int, owner: fx.Node | None = None) -> int:
         """ONNX export mistranslates a negative axis of `sym_size`."""
-        value = recorded(owner or self._anchor)
-        value = value[0] if isinstance(value, tuple | list) else value
+        value = self._value(owner)
         return dim if value is None else dim % value.dim()
 
+    def _value(self, owner: fx.Node | None) -> Value:
+        value = recorded(owner or self._anchor)
+        return value[0] if isinstance(value, tuple | list) else value
+
     def _guard(self, x: Value, mismatch: Size, complaint: str) -> Value:
+        """`require_zero`, in ops that a decomposed program may hold."""
         self.call(aten._assert_scalar.default, mismatch == 0, complaint)
-        return self.call(aten.select.int, self.call(aten.unsqueeze.default, x, 0), 0, mismatch)
+        first, *rest = (self._extent(dim) for dim in range(-self._value(None).dim(), 0))
+        split = self.call(aten.view.default, x, [1 + mismatch, first + mismatch, *rest])
+        return self.call(aten.slice.Tensor, self.call(aten.select.int, split, 0, 0), 0, 0, first)
+
+    def _extent(self, dim: int) -> Size:
+        """One size of the source: a number if the program fixes it."""
+        source = self._source
+        while recorded(source) is None:  # a flip that was just added
+            source = source.all_input_nodes[0]
+        size = recorded(source).shape[dim]
+        return size if isinstance(size, int) else self._size(Var(None, dim))
 
     def _pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
         # A decomposed program has to stay decomposed.
-        if self._pad_target in PAD_OPS and PAD_OPS[self._pad_target].mode == table.mode:
-            fill = [table.fill] if table.mode == "constant" else []
-            return self.call(cast(Target, self._pad_target), x, amounts, *fill)
-        return self.call(aten.pad.default, x, amounts, *_mode_and_fill(table))
+        if self._pad_target not in PAD_OPS or PAD_OPS[self._pad_target].mode != table.mode:
+            return self.call(aten.pad.default, x, amounts, *_mode_and_fill(table))
+        if table.mode == "constant":
+            return self.call(aten.constant_pad_nd.default, x, amounts, table.fill)
+        return self.call(FIXED_RANK_PADS[table.mode, len(table.axes)], x, amounts)
 
     def _slice(self, y: Value, dim: int, crop: Crop, length: Size) -> Value:
         stop = crop.front + length if crop.back is None else -crop.back or 2**63 - 1

@@ -103,7 +103,7 @@ class _Finder:
         computed = is_computed(call.per_axis("padding") or ())
         unresolved = computed or isinstance(call.arguments["padding"], str)
         try:
-            if unresolved or self._every_op:
+            if unresolved or self._every_op or self._gives_up_its_mode(call):
                 self._sites[call.node] = self._site(call, windows, ())
         except (Stays, Unprovable) as why:
             if unresolved:
@@ -124,7 +124,7 @@ class _Finder:
                 raise Stays("it pads the batch or the channels")
             table = _joined(table, spatial)
         task = task_for(call.kind, windows, _joined(table, own))
-        if own.mode != "constant" and not own.is_empty:
+        if own.mode != "constant" and not own.is_empty and not self._gives_up_its_mode(call):
             task = replace(task, fold="whole")
         if call.arguments.get("ceil_mode"):
             task = _spelling_out_ceil_mode(task, own, known is not None)
@@ -171,6 +171,12 @@ class _Finder:
             for user in pad.node.users.keys() - path:
                 if not is_size_arithmetic(user) and not read_call(self._root, user):
                     raise Stays("it has another user")
+
+    def _gives_up_its_mode(self, call: Call) -> bool:
+        """Quantized convs reject two modes, so a converted conv gets an explicit pad for those."""
+        is_converted = WAS in call.node.meta or isinstance(call.arguments["padding"], str)
+        is_rejected = call.arguments.get("padding_mode") in ("replicate", "circular")
+        return is_converted and is_rejected and not self._is_bound_by_hooks(call)
 
     def _is_bound_by_hooks(self, call: Call) -> bool:
         """Whether hooks tie a module to the input and the padding that it has."""

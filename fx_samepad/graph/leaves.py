@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import nn as layers
+from ..core.geometry import PadTable
 from ..core.plan import Kind, Plan, Task, plan
 from ..core.spell import both_sides
 from ..nn.base import Replanned
@@ -153,6 +154,14 @@ def configure(module: nn.Module, settings: Settings) -> None:
     if isinstance(module, nn.modules.conv._ConvNd):
         # A padding_mode other than zeros reads this, and not `padding`.
         module._reversed_padding_repeated_twice = both_sides(settings["padding"])
+
+
+def stored_pads(conv: nn.Module) -> PadTable:
+    """What torch pads in a `padding_mode` other than zeros. It works that out only once."""
+    state = vars(conv)
+    amounts = list(map(int, state["_reversed_padding_repeated_twice"]))
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
+    return PadTable.of_pairs(pairs[::-1], state["padding_mode"])
 
 
 def native_plan(module: nn.Module, task: Task) -> Plan:

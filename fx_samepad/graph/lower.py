@@ -35,6 +35,7 @@ def lower_layers(gm: fx.GraphModule) -> list[Row]:
         layer = fetch(gm, path)
         if not is_layer(layer):
             continue
+        layer.replan()  # its weight may have changed shape since its last call
         base, pinned = layer_base(layer), is_pinned(path, calls)
         is_conv = isinstance(layer, nn.modules.conv._ConvNd)
         needs_nodes = _needs_nodes(layer, nodes)
@@ -78,6 +79,8 @@ def _whole_plan(layer: nn.Module) -> Plan | None:
 
 def _lower(layer: nn.Module, base: type[nn.Module], nodes: list[fx.Node]) -> None:
     route = _route(layer)
+    for node in nodes:
+        node.meta.setdefault(WAS, "layer")
     if layout_of(layer) is None:
         become_torch(layer, base, {"padding": layer.padding})
     elif planned := _whole_plan(layer):
@@ -89,7 +92,6 @@ def _lower(layer: nn.Module, base: type[nn.Module], nodes: list[fx.Node]) -> Non
             with emitter.before(node):
                 padded: Value = ops.padded(emitter.proxy(node.all_input_nodes[0]), route)
             node.args, node.kwargs = (padded.node,), {}
-            node.meta.setdefault(WAS, "layer")
 
 
 def _is_resized(layer: nn.Module, nodes: list[fx.Node]) -> bool:

@@ -15,6 +15,7 @@ from ..core.sizes import Unprovable
 from ..core.spell import both_sides
 from .arithmetic import PORTABLE, Sizes
 from .dialects import Call, PadCall
+from .leaves import stored_pads
 from .recorded import RecordedSizes
 from .shapes import Shapes
 
@@ -42,6 +43,8 @@ class Tables:
     def of_op(self, call: Call, windows: Windows) -> PadTable:
         """What the op pads by itself."""
         padding = call.arguments["padding"]
+        if call.module is not None and call.arguments.get("padding_mode", "zeros") != "zeros":
+            return stored_pads(call.module)
         if padding == "valid":
             table = PadTable.of_pairs([(0, 0)] * call.rank)
         elif not isinstance(padding, str):
@@ -55,9 +58,7 @@ class Tables:
         counted = call.arguments.get("count_include_pad", True) is True
         if not (counted or call.arguments.get("divisor_override") or table.is_empty):
             raise Stays("the average leaves the op's own padding out")
-        mode = call.arguments.get("padding_mode", "zeros")
-        fill = -math.inf if call.kind == "max_pool" else 0.0
-        return PadTable(table.axes, "constant" if mode == "zeros" else mode, fill)
+        return PadTable(table.axes, fill=-math.inf if call.kind == "max_pool" else 0.0)
 
     def is_portable(self, pad: PadCall) -> bool:
         """Whether the amounts are spelled with arithmetic that every exporter gets right."""

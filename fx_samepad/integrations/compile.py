@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Backend:
 
     inner: str | Callable[..., Any]
     settings: Options
+    _used: list[Any] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def __name__(self) -> str:
@@ -35,7 +36,15 @@ class Backend:
             refresh(gm)
             for part in parts:
                 part.recompile()
-        return _resolve(self.inner, **inner_options)(gm, example_inputs)
+        inner = _resolve(self.inner, **inner_options)
+        if inner not in self._used:
+            self._used.append(inner)
+        return inner(gm, example_inputs)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset()` calls this."""
+        while self._used:
+            self._used.pop().reset()
 
 
 def _resolve(inner: Any, mode: str | None = None, options: Any = None) -> Callable[..., Any]:

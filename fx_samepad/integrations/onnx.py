@@ -15,7 +15,7 @@ from ..modules.copies import check_convertible, twin
 from ..options import Options
 from ..report import REFUSED, Row
 from ..trees import leaves_of, map_leaves
-from .export import transform_program
+from .programs import transform_program
 
 
 def export_onnx(

@@ -34,14 +34,21 @@ def _weight_samples(layer: Any, x: Tensor, backprops: Tensor) -> Tensor:
     weight = layer.weight.detach().to(x.dtype)
     if len(x) == 0:  # Poisson sampling draws empty batches, and vmap rejects them
         return weight.new_zeros(0, *weight.shape)
-    stand_in = copy.copy(layer)
-    output_size = [list(backprops.shape[2:])] if layer.transposed else []
+    # Pass a size only if the call had one: torch rejects some sizes that it gives by itself.
+    is_resized = layer.transposed and _run(layer, weight, x[:1]).shape[2:] != backprops.shape[2:]
+    output_size = [list(backprops.shape[2:])] if is_resized else []
 
     def one(sample: Tensor, gradient: Tensor) -> Tensor:
         def forward(weight: Tensor) -> Any:
-            vars(stand_in)["_parameters"] = {"weight": weight, "bias": None}
-            return stand_in.forward(sample[None], *output_size)
+            return _run(layer, weight, sample[None], *output_size)
 
         return torch.func.vjp(forward, weight)[1](gradient[None])[0]
 
     return torch.vmap(one)(x, backprops)
+
+
+def _run(layer: nn.Module, weight: Tensor, *args: object) -> Tensor:
+    """The layer's `forward` with another weight, and with no bias or hook."""
+    stand_in = copy.copy(layer)
+    vars(stand_in)["_parameters"] = {"weight": weight, "bias": None}
+    return stand_in.forward(*args)

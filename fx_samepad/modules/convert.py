@@ -27,7 +27,7 @@ from ..graph.leaves import (
     window_module,
 )
 from ..nn.arguments import extended
-from ..nn.base import Padded
+from ..nn.base import Padded, Replanned
 from ..nn.helpers import Pad
 from ..nn.layout import Layout
 from .callers import Callers
@@ -82,8 +82,12 @@ class Converter:
 
     def _convert_layer(self, layer: nn.Module) -> None:
         """One of our own layers becomes torch's where that can hold its padding."""
+        assert isinstance(layer, Replanned)
+        layer.replan()
         base, layout = layer_base(layer), layout_of(layer)
         if self.callers.need_class(layer) or self.callers.use_padding(layer):
+            base = None
+        if base is nn.MaxPool1d:  # torch's own fixes the length of its input in export
             base = None
         if layout is None:
             if base and extended(layer.padding, len(vars(layer)["_route"].stride)) is None:

@@ -6,8 +6,6 @@ Conv2dSame(kernel_size=3, stride=2)   ->   fx_samepad.nn.Conv2d(padding="same")
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from torch import fx, nn
 
 from ..core.geometry import CONVENTIONS, PadTable, table_for, windows_of
@@ -22,6 +20,7 @@ from ..graph.leaves import (
     change_class,
     native_plan,
     our_class,
+    stored_pads,
     torch_class,
 )
 from ..graph.site import Findings, Site
@@ -72,9 +71,10 @@ def task_of_string(conv: nn.modules.conv._ConvNd) -> Task:
     if conv.padding != "valid" and (conv.padding != "same" or max(conv.stride) > 1):
         raise Unprovable(f"torch itself rejects padding={conv.padding!r} here")
     windows = windows_of(module_arguments(conv)["kernel_size"], conv.stride, conv.dilation)
+    if conv.padding_mode != "zeros":
+        return task_for("conv", windows, stored_pads(conv))
     table = table_for("valid" if conv.padding == "valid" else "same_fixed", windows)
-    mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-    return task_for("conv", windows, replace(table, mode=mode))
+    return task_for("conv", windows, table)
 
 
 def become_layer(module: nn.Module, graph: fx.Graph, uneven: str, pads: bool) -> Task | None:

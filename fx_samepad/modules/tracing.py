@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from ..capture.references import walk
 from ..errors import SamePadError, describe
-from ..graph.dialects import fetch, is_pinned, module_calls
+from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
 from ..graph.trace import IsLeaf, Untraceable, inline, trace
 from ..nn.hooks import hooks_of
@@ -114,6 +114,13 @@ def _check_hooks(model: nn.Module, gm: fx.GraphModule) -> None:
                     f"a hook on {path} refers to {flattened[id(value)]}, whose state a trace would "
                     "freeze. fx_samepad.transform(model) converts the padding without tracing."
                 )
+
+
+def mark_converted(gm: fx.GraphModule, converter: Converter) -> None:
+    """Tell the graph pass what each converted leaf was."""
+    for node in gm.graph.find_nodes(op="call_module"):
+        if origin := converter.changes.layers.get(fetch(gm, node.target)):
+            node.meta.setdefault(WAS, origin.was)
 
 
 def inline_converted(gm: fx.GraphModule, converter: Converter) -> None:

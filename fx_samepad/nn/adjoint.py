@@ -78,9 +78,16 @@ def resized(
     slack: list[int],
 ) -> Tensor:
     """The output at `sizes`, around which the forward layer would pad by `amounts`."""
-    uncut = [0 for _ in stride]
-    y = conv_transpose(x, weight, bias, stride, uncut, slack, groups, dilation)  # type: ignore[arg-type]
+    uncut = _as_numbers([0 for _ in stride])
+    y = conv_transpose(x, weight, bias, stride, uncut, _as_numbers(slack), groups, dilation)
     return fitted(y, stride, sizes, amounts, slack)
+
+
+def _as_numbers(values: list[int]) -> Numbers:
+    if torch.jit.is_scripting():
+        return values  # type: ignore[return-value]
+    else:
+        return tuple(values)
 
 
 def slack_of(route: Route) -> list[int]:

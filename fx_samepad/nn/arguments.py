@@ -24,8 +24,12 @@ def per_axis(value: object, rank: int, name: str) -> tuple[Any, ...]:
     return values * (rank // len(values))
 
 
+def integers(value: object, rank: int, name: str) -> tuple[int, ...]:
+    return tuple(operator.index(number) for number in per_axis(value, rank, name))
+
+
 def positive(value: Ints, rank: int, name: str) -> tuple[int, ...]:
-    values = tuple(operator.index(number) for number in per_axis(value, rank, name))
+    values = integers(value, rank, name)
     if min(values) < 1:
         raise ValueError(f"{name} must be positive, not {value!r}")
     return values
@@ -33,9 +37,11 @@ def positive(value: Ints, rank: int, name: str) -> tuple[int, ...]:
 
 def geometry_of(kernel: Ints, stride: Ints | None, dilation: Ints, rank: int) -> Geometry:
     """A pool with no stride steps by its kernel."""
+    if stride is None or (isinstance(stride, (tuple, list)) and not stride):
+        stride = kernel
     return (
         positive(kernel, rank, "kernel_size"),
-        positive(kernel if stride is None or stride in ((), []) else stride, rank, "stride"),
+        positive(stride, rank, "stride"),
         positive(dilation, rank, "dilation"),
     )
 

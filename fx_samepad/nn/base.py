@@ -3,18 +3,18 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..core.geometry import Window
 from ..core.plan import Kind, Plan
 from ..options import check_uneven
-from .arguments import Extended, Geometry, Padding, extended, geometry_of, per_axis
+from .arguments import Extended, Geometry, Padding, extended, geometry_of, integers
 from .layout import Custom, Layout
 from .route import Route, encode
 
 _GEOMETRY = frozenset(
     {"kernel_size", "stride", "dilation", "padding", "padding_mode", "output_padding"}
-    | {"ceil_mode", "count_include_pad", "divisor_override", "uneven"}
+    | {"ceil_mode", "count_include_pad", "divisor_override", "uneven", "weight"}
 )
 # What format 1 stored beside the attributes that it derived them from.
 _OBSOLETE = ("_script", "_windows", "_plans", "_pads", "_native")
@@ -27,19 +27,35 @@ class Replanned(nn.Module):
     # Python 3.14 on, an annotation in the class body no longer makes one.
     __annotations__ = {"_route": Route}
     _route: Route
+    _rank: ClassVar[int]
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         vars(cls).get("__annotations__", {}).setdefault("_route", Route)
 
-    def replan(self) -> None:
+    def replan(self, weight: Tensor | None = None) -> None:
         """Derive `_route` from the attributes, or raise if they do not go together."""
         raise NotImplementedError
+
+    def _geometry(self, weight: Tensor | None) -> Geometry:
+        """A convolution's kernel is its weight's, as in torch, whatever `kernel_size` says."""
+        state = vars(self)
+        weight = self._parameters.get("weight") if weight is None else weight
+        is_whole = weight is not None and weight.dim() == self._rank + 2  # FSDP keeps it flat
+        kernel = weight.shape[2:] if weight is not None and is_whole else state["kernel_size"]
+        return geometry_of(kernel, state["stride"], state.get("dilation", 1), self._rank)
+
+    def _follow(self, weight: Tensor) -> None:
+        """A write to `weight.data`, or a parametrization, may have changed the kernel's size."""
+        is_readable = not (isinstance(weight, fx.Proxy) or torch.jit.is_tracing())
+        if is_readable and weight.shape[2:] != self._route.kernel:
+            self.replan(weight)
 
     def __setattr__(self, name: str, value: Any) -> None:
         before: Any = vars(self).get(name)
         super().__setattr__(name, value)
-        if name in _GEOMETRY and "_route" in vars(self):
+        is_plain_tensor = name == "weight" and name not in self._parameters  # a hook sets those
+        if name in _GEOMETRY and "_route" in vars(self) and not is_plain_tensor:
             try:
                 self.replan()
             except (TypeError, ValueError):
@@ -63,7 +79,6 @@ class Padded(Replanned):
     """A conv or pool. It has no `_layout` where its padding is an integer, as in torch."""
 
     _kind: ClassVar[Kind]
-    _rank: ClassVar[int]
 
     def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
         raise NotImplementedError
@@ -75,18 +90,17 @@ class Padded(Replanned):
         """`padding` in its normal form, unless it is one that torch's class takes."""
         return padding if isinstance(padding, Custom) else extended(padding, self._rank)
 
-    def replan(self) -> None:
+    def replan(self, weight: Tensor | None = None) -> None:
         state = vars(self)
         uneven, padding = state["uneven"], state["padding"]
         check_uneven(uneven)
-        sizes = state["kernel_size"], state["stride"], state.get("dilation", 1)
-        geometry = geometry_of(*sizes, self._rank)
+        geometry = self._geometry(weight)
         if isinstance(padding, Custom):
             self.use(padding.fitted(self._kind, geometry, uneven))
         elif chosen := extended(padding, self._rank):
             self.use(self._layout_of(geometry, chosen))
         else:
-            plan = self._integer_plan(per_axis(padding, self._rank, "padding"))
+            plan = self._integer_plan(integers(padding, self._rank, "padding"))
             state.update(_layout=None, _route=encode(list(map(Window, *geometry)), plan))
 
     def use(self, layout: Layout) -> None:

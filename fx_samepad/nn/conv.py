@@ -54,6 +54,8 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
         return Plan((0,) * self._rank, PadTable.of_pairs(pairs, self.padding_mode))
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not torch.jit.is_scripting():
+            self._follow(weight)
         return ops.conv(input, self._route_for(input, weight), weight, bias, self.groups)
 
 

@@ -12,7 +12,7 @@ class _Helper(Padded):
         nn.Module.__init__(self)
         self.use(layout)
 
-    def replan(self) -> None:
+    def replan(self, weight: Tensor | None = None) -> None:
         self.use(vars(self)["_layout"])
 
 

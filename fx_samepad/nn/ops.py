@@ -6,7 +6,7 @@ tensor or on an amount.
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from . import provenance
 from .route import Route, amounts_for, checked, fill_for
@@ -110,7 +110,25 @@ def avg_pool(x: Tensor, route: Route, count_include_pad: bool, divisor: int | No
     if len(amounts) == 0 or count_include_pad or divisor is not None:
         y = _average(_pad(x, amounts, route), route, count_include_pad, divisor)
         return _cropped(y, route)
-    # The op counts an explicit pad, so divide by the share of each window that is real.
+    if _may_be_float(x):
+        return _average_of_real_cells(x, amounts, route)
+    if x.is_quantized:
+        y = _average_of_real_cells(x.dequantize(), amounts, route)
+        return torch.quantize_per_tensor(y, x.q_scale(), x.q_zero_point(), x.dtype)
+    # torch truncates an average of integers. Rounding must not take a whole one below itself.
+    y = _average_of_real_cells(x.double(), amounts, route)
+    return torch.where((y - y.round()).abs() < 1e-6, y.round(), y).to(x.dtype)
+
+
+def _may_be_float(x: Tensor) -> bool:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if isinstance(x, fx.Proxy):  # its dtype is not known
+            return True
+    return x.is_floating_point()
+
+
+def _average_of_real_cells(x: Tensor, amounts: list[int], route: Route) -> Tensor:
+    """The op counts an explicit pad, so divide by the share of each window that is real."""
     ones = torch.ones_like(x.narrow(-1 - len(route.kernel), 0, 1))
     share = _average(_pad(ones, amounts, route), route, True, None)
     return _average(_pad(x, amounts, route), route, True, None) / share

@@ -136,13 +136,30 @@ def checked(x: Tensor, route: Route) -> Tensor:
     mismatch = 0
     for wanted in route.required:
         mismatch += (_size(x, wanted.dim) + (wanted.period - wanted.value)) % wanted.period
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if _is_fixed_at_zero(mismatch):
+            return x
     return require_zero(x, mismatch, route.complaint)
 
 
+def _is_fixed_at_zero(mismatch: int) -> bool:
+    """Whether an export or a compile is for these remainders alone, and so needs no check."""
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(mismatch == 0)
+
+
 def require_zero(x: Tensor, mismatch: int, complaint: str) -> Tensor:
-    """Fail unless `mismatch` is zero. jit.trace and ONNX drop the assertion but keep the index."""
+    """Fail unless `mismatch` is zero.
+
+    jit.trace, ONNX and OpenVINO drop the assertion, but keep a view that cannot be taken. Two of
+    its sizes are wrong, since OpenVINO would work out a single one from the others.
+    """
     torch._assert(mismatch == 0, complaint)
-    return x.unsqueeze(0).select(0, mismatch)
+    first = x.size(0)
+    return x.unflatten(0, [1 + mismatch, first + mismatch]).select(0, 0).narrow(0, 0, first)
 
 
 def fill_for(x: Tensor, fill: float) -> float:
@@ -155,6 +172,6 @@ def fill_for(x: Tensor, fill: float) -> float:
         return 0.0
     if fill != -math.inf:
         return fill
-    if x.is_floating_point():
+    if x.is_floating_point() or x.is_quantized:
         return -math.inf
     return 0.0 if x.dtype == torch.uint8 else -(2.0 ** (8 * x.element_size() - 1))

@@ -1,6 +1,6 @@
 """Transposed convolution layers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -8,14 +8,12 @@ from torch import Tensor, fx, nn
 from ..core.geometry import PadTable, Window
 from ..core.plan import Plan
 from . import adjoint
-from .arguments import Ints, Padding, extended, forbid, geometry_of, per_axis
+from .arguments import Ints, Padding, extended, forbid, integers
 from .base import Replanned
 from .route import encode
 
 
 class _ConvTranspose(Replanned):
-    _rank: ClassVar[int]
-
     def __init__(
         self,
         in_channels: int,
@@ -39,24 +37,25 @@ class _ConvTranspose(Replanned):
         self.padding: Any = chosen or self.padding
         self.replan()
 
-    def replan(self) -> None:
-        state, rank = vars(self), self._rank
-        geometry = geometry_of(state["kernel_size"], state["stride"], state["dilation"], rank)
-        extra = per_axis(self.output_padding, rank, "output_padding")
+    def replan(self, weight: Tensor | None = None) -> None:
+        state, rank, geometry = vars(self), self._rank, self._geometry(weight)
+        extra = integers(self.output_padding, rank, "output_padding")
         chosen = extended(self.padding, rank)
         if chosen:
             forbid("output_padding", any(extra), chosen)
             route = adjoint.route_of(geometry, chosen)
         else:
-            padding = per_axis(self.padding, rank, "padding")
+            padding = integers(self.padding, rank, "padding")
             plan = Plan(padding, PadTable(()), output_padding=extra)
             route = encode(list(map(Window, *geometry)), plan)
         state["_route"] = route
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        route, weight, bias = self._route, self.weight, self.bias
+        weight, bias = self.weight, self.bias
         if not torch.jit.is_scripting():
+            self._follow(weight)
             output_size = _unless_defaulted(output_size)
+        route = self._route
         if output_size is None:
             return adjoint.planned(input, route, weight, bias, self.groups)
         kernel, stride, dilation = route.kernel, route.stride, route.dilation
