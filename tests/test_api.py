@@ -60,7 +60,6 @@ def strided():
             "rejects",
         ),
         (lambda m: fx_samepad.symbolic_trace(m, specialize_for=()), SamePadError, "rejects"),
-        (lambda m: fx_samepad.export_onnx(m, (images()[0],), dynamo=False), ValueError, "dynamo"),
     ],
 )
 def test_bad_input(call, kind, words):

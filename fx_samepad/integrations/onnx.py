@@ -1,76 +1,187 @@
-"""ONNX export in which a padded convolution or pool is one node."""
+"""ONNX export in which a padded convolution or pool is one node.
+
+convert the module -> capture it as torch would -> rewrite the program -> torch.onnx.export
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import os
+import warnings
+from dataclasses import replace
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as shape_config
+from torch.export import ExportedProgram
 
 from .. import pipeline
-from ..errors import require
-from ..modules.copies import check_convertible, twin
+from ..errors import SamePadError, SamePadWarning, require
+from ..modules.copies import check_convertible, is_compiled, twin
 from ..options import Options
-from ..report import REFUSED, Row
-from ..trees import leaves_of, map_leaves
-from .programs import transform_program
+from ..report import REFUSED, Row, merged
+from . import onnx_capture
+from .narrowing import narrowed_sizes
+from .onnx_capture import Args, capture
+from .programs import Transformed, transform_program
+
+if TYPE_CHECKING:
+    from torch.onnx import ONNXProgram
+
+__all__ = ["Written", "capture", "export_onnx", "write_onnx"]
+
+Model = nn.Module | ExportedProgram | torch.jit.ScriptFunction
+File = str | os.PathLike[str] | IO[bytes] | None
+
+
+class Written(NamedTuple):
+    program: ONNXProgram | None  # the TorchScript exporter returns none
+    rows: list[Row]
+    notes: list[str]  # what the user has to be warned of, besides refusals
 
 
 def export_onnx(
-    model: nn.Module | ExportedProgram,
-    args: tuple[Any, ...] = (),
-    f: Any = None,
+    model: Model,
+    args: Args | torch.Tensor = (),
+    f: File = None,
+    *,
+    mirror: bool = False,
     **torch_onnx_export_kwargs: Any,
 ) -> Any:
     """`torch.onnx.export` after `transform`, with `auto_pad` or `pads` in place of Pad nodes.
 
-    Returns the `torch.onnx.ONNXProgram`, and writes it to `f` if that is given.
+    It takes torch's arguments and returns what torch does: the `torch.onnx.ONNXProgram`, which is
+    also written to `f` if that is given. `mirror` is as in `transform`.
+
+    A `SamePadWarning` names the constraint if the file is right at only some of the open sizes.
     """
-    options: dict[str, Any] = {"verbose": False, **torch_onnx_export_kwargs}
-    rows: list[Row] = []
-    if not options.pop("dynamo", True):
-        raise ValueError(
-            "export_onnx needs dynamo=True; else use torch.onnx.export(transform(model))"
-        )
+    options = Options(mirror=mirror)
+    written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
+    options.announce(written.rows)
+    for note in written.notes:
+        warnings.warn(note, SamePadWarning, stacklevel=2)
+    return written.program
+
+
+def write_onnx(
+    model: Model,
+    args: Args | torch.Tensor,
+    f: File,
+    options: Options,
+    exporter_options: dict[str, Any],
+) -> Written:
+    """Convert once and export. Refusals are only returned, whatever `options.strict` says."""
     require("onnx", "onnx", "onnxscript")
+    settings = {"verbose": False, **exporter_options}
+    if isinstance(model, ExportedProgram):
+        return _write_program(model, f, options, settings)
+    if _is_out_of_reach(model):
+        reason = "it is scripted or compiled already; export the original"
+        return Written(_stock(model, args, f, settings), [_refusal(model, reason)], [])
+    check_convertible(model)
+    assert isinstance(model, nn.Module)
+    if settings.get("dynamo", True) is not True and not onnx_capture.describes_itself(model):
+        module, rows = _converted(model, options)
+        return Written(_stock(module, args, f, settings), rows, [])
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    return _write_module(model, args, f, options, settings)
+
+
+def _write_module(
+    model: nn.Module, args: Args, f: File, options: Options, settings: dict[str, Any]
+) -> Written:
+    args, settings = onnx_capture.with_own_examples(model, args, settings)
+    request = onnx_capture.read_request(model, args, settings)
+    module, rows = _converted(model, replace(options, mirror=False))
+    try:
+        captured = onnx_capture.capture_as_exporter(module, request)
+    except Exception:
+        captured = None
+    if captured is None:
+        # torch has the last word: its own error, with the report that `report=True` asks for.
+        return Written(_stock(module, args, f, settings), rows, [])
+    onnx_capture.warn_if_training(model, stacklevel=4)
+
+    program, later = _rewritten(captured, replace(options, specialize_for=None), settings)
+    notes = _narrowing_notes(narrowed_sizes(module, program, *request))
+    written = _translate(program, f, settings | {"dynamic_shapes": request.shapes})
+    if settings.get("dynamic_shapes") is not None:
+        notes += _unheeded_axes(written, settings, "dynamic_shapes is given too")
+    return Written(written, merged(rows, later), notes)
+
+
+def _write_program(
+    given: ExportedProgram, f: File, options: Options, settings: dict[str, Any]
+) -> Written:
+    program, rows = _rewritten(given, options, settings)
+    written = _translate(program, f, settings)
+    notes = _unheeded_axes(written, settings, "the model is an ExportedProgram already")
+    return Written(written, rows, notes)
+
+
+def _is_out_of_reach(model: object) -> bool:
+    if isinstance(model, nn.Module):
+        return is_compiled(model)
+    return isinstance(model, torch.jit.ScriptFunction)
+
+
+def _refusal(model: object, reason: str) -> Row:
+    return Row(type(model).__name__, "model", "model", REFUSED, reason=reason)
+
+
+def _converted(model: nn.Module, options: Options) -> tuple[nn.Module, list[Row]]:
+    try:
+        module = twin(model)
+    except SamePadError as error:  # torch needs no copy, and can still export it
+        return model, [_refusal(model, str(error))]
+    return module, pipeline.convert(module, options)
+
+
+def _rewritten(program: ExportedProgram, options: Options, settings: dict[str, Any]) -> Transformed:
     from . import onnx_ops
 
-    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    if not isinstance(model, ExportedProgram):
-        check_convertible(model)
-        module = twin(model)
-        rows = pipeline.convert(module, Options())
-        if axes := options.pop("dynamic_axes", None):
-            options.setdefault("dynamic_shapes", _shapes_of(axes, options.get("input_names"), args))
-        model = capture(module, args, options.get("kwargs"), options.get("dynamic_shapes"))
-    program, later = transform_program(model, Options(), onnx_ops.claim, onnx_ops.fuse_shares)
-    Options().announce(rows if any(row.becomes == REFUSED for row in rows) else later)
-    table = {onnx_ops.WINDOW: onnx_ops.translate} | (
-        options.pop("custom_translation_table", None) or {}
-    )
-    return torch.onnx.export(
-        program, args, f, dynamo=True, custom_translation_table=table, **options
-    )
+    # A claimed site would get past the user's own translation of its op.
+    translated = [str(op) for op in settings.get("custom_translation_table") or ()]
+    if any(name.startswith("aten.") and ("conv" in name or "pool" in name) for name in translated):
+        return transform_program(program, options)
+    return transform_program(program, options, onnx_ops.claim, onnx_ops.fuse_shares)
 
 
-def capture(module: nn.Module, args: tuple[Any, ...], kwargs: Any, shapes: Any) -> ExportedProgram:
-    """`torch.export` as the ONNX exporter calls it: an axis may be a name, and may be 1 long."""
-    shapes = map_leaves(lambda axis: Dim.DYNAMIC if isinstance(axis, str) else axis, shapes)
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+def _translate(program: ExportedProgram, f: File, settings: dict[str, Any]) -> ONNXProgram:
+    """Of `dynamic_shapes`, torch now reads only the names of the axes."""
+    from . import onnx_ops
+
+    table = {
+        onnx_ops.WINDOW: onnx_ops.translate,
+        **(settings.get("custom_translation_table") or {}),
+    }
+    written = _stock(program, (), f, settings | {"custom_translation_table": table})
+    assert written is not None
+    return written
 
 
-def _shapes_of(axes: dict[str, Any], names: list[str] | None, args: tuple[Any, ...]) -> Any:
-    """`dynamic_axes`, which goes by name, as `dynamic_shapes`, which goes by position."""
-    if not names:
-        raise ValueError("dynamic_axes needs input_names; or pass dynamic_shapes")
-    tensors = [leaf for leaf in leaves_of(args) if isinstance(leaf, torch.Tensor)]
-    by_tensor = {}
-    for tensor, name in zip(tensors, names, strict=False):
-        given = axes.get(name, {})
-        by_tensor[id(tensor)] = (
-            given if isinstance(given, dict) else {d: f"{name}_{d}" for d in given}
-        )
-    return map_leaves(lambda leaf: by_tensor.get(id(leaf)) or None, args)
+def _stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXProgram | None:
+    return torch.onnx.export(model, args, f, **settings)
+
+
+def _narrowing_notes(constraints: list[str]) -> list[str]:
+    if not constraints:
+        return []
+    listing = "".join(f"\n  {constraint}" for constraint in constraints)
+    return [
+        f"export narrowed the sizes that were left open. The ONNX file is right only where{listing}"
+        "\nAt other sizes it fails or is silently wrong. Export a file for each kind of size, "
+        "or take the branch on the size out of the model."
+    ]
+
+
+def _unheeded_axes(written: ONNXProgram, settings: dict[str, Any], why: str) -> list[str]:
+    """Where torch ignores `dynamic_axes`, say which of those axes are fixed in the file."""
+    asked = settings.get("dynamic_axes") or {}
+    fixed = []
+    for value in written.model.graph.inputs:
+        for axis in asked.get(value.name) or ():
+            if value.shape is not None and isinstance(value.shape[axis], int):
+                fixed.append(f"{value.name}.size({axis}) == {value.shape[axis]}")
+    if not fixed:
+        return []
+    return [f"dynamic_axes is ignored, since {why}. The ONNX file needs {', '.join(fixed)}."]

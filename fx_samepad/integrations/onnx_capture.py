@@ -1,0 +1,171 @@
+"""The first half of `torch.onnx.export`: reading its arguments, and capturing a module.
+
+The pass has to run between that half and the second, and torch has no hook there. So this file
+calls the exporter's private helpers, and no other file does. They are imported late, since they
+need onnxscript.
+"""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config as shape_config
+
+from ..trees import leaves_of, map_leaves
+
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+Axes = Mapping[int, str] | Sequence[int] | None
+
+
+class Request(NamedTuple):
+    """What to capture. An axis in `shapes` may be a name."""
+
+    args: Args
+    kwargs: Kwargs
+    shapes: Any
+
+
+def describes_itself(model: object) -> bool:
+    """Whether it is a `torch.onnx.ExportableModule`, which older releases of torch lack."""
+    return isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
+
+
+def with_own_examples(
+    model: Any, args: Args, options: dict[str, Any]
+) -> tuple[Args, dict[str, Any]]:
+    """An ExportableModule that is given no inputs supplies them, and whatever else is missing."""
+    if not describes_itself(model) or args or options.get("kwargs"):
+        return args, options
+    args, kwargs = model.example_arguments()
+    filled = options | {"kwargs": kwargs}
+    for name in ("input_names", "output_names", "dynamic_shapes"):
+        if filled.get(name) is None:
+            filled[name] = getattr(model, name)()
+    return args, filled
+
+
+def read_request(model: nn.Module, args: Args, options: dict[str, Any]) -> Request:
+    from torch.onnx._internal.exporter._compat import _get_torch_export_args
+
+    signature = inspect.signature(model.forward)
+    given = options.get("kwargs") or {}
+    positional, kwargs = _get_torch_export_args(args, given)
+    # torch reads a trailing dict as keywords. One that `forward` cannot take so is an input.
+    if not _binds(signature, positional, kwargs or {}):
+        positional, kwargs = args, given
+    request = Request(positional, kwargs or {}, options.get("dynamic_shapes"))
+    if request.shapes is None and options.get("dynamic_axes"):
+        return _with_dynamic_axes(model, request, options)
+    return request
+
+
+def _binds(signature: inspect.Signature, args: Args, kwargs: Kwargs) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _with_dynamic_axes(model: nn.Module, request: Request, options: dict[str, Any]) -> Request:
+    from torch.onnx._internal.exporter._dynamic_shapes import from_dynamic_axes_to_dynamic_shapes
+
+    # The shapes will go by position, so the keywords have to be in the order of the parameters.
+    inputs = inspect.signature(model.forward).bind(*request.args, **request.kwargs).arguments
+    kwargs = {name: request.kwargs[name] for name in inputs if name in request.kwargs}
+    output_names = set(options.get("output_names") or ())
+    input_names = list(options.get("input_names") or ())
+    axes = {
+        name: _named_axes(name, given)
+        for name, given in options["dynamic_axes"].items()
+        if name not in output_names
+    }
+    # torch pairs these entries with the inputs in order, whatever their names are.
+    names = _names_of_leaves(inputs, input_names)
+    if axes.keys() <= set(names):
+        axes, input_names = {name: axes.get(name) for name in names}, names
+    try:
+        shapes, _, _ = from_dynamic_axes_to_dynamic_shapes(
+            model,
+            request.args,
+            kwargs,
+            dynamic_axes=axes,
+            input_names=input_names,
+            output_names=set(),
+        )
+    except Exception as error:
+        raise RuntimeError(
+            f"Failed to convert 'dynamic_axes' to 'dynamic_shapes': it names {list(axes)}, "
+            f"and the inputs are {names}. Correct the names, or pass 'dynamic_shapes'."
+        ) from error
+    # torch also makes the keywords positional, which would misplace one that follows a default.
+    return Request(request.args, kwargs | request.kwargs, shapes)
+
+
+def _named_axes(input_name: str, axes: Axes) -> dict[int, str] | None:
+    if axes is None:
+        return None
+    if isinstance(axes, Mapping):
+        return dict(axes)
+    return {axis: f"{input_name}_{axis}" for axis in axes}
+
+
+def _names_of_leaves(inputs: Mapping[str, object], input_names: list[str]) -> list[str]:
+    """A name for each leaf. `input_names` may stop early, and may pass over flags and numbers."""
+    if len(input_names) >= len(leaves_of(list(inputs.values()))):
+        return input_names
+    unused, names = iter(input_names), []
+    for parameter, value in inputs.items():
+        for index, leaf in enumerate(leaves_of(value)):
+            default = parameter if leaf is value else f"{parameter}_{index}"
+            if default in input_names:
+                default = f"unnamed {default}"
+            names.append(next(unused, default) if isinstance(leaf, torch.Tensor) else default)
+    return names
+
+
+def capture_as_exporter(module: nn.Module, request: Request) -> ExportedProgram:
+    """Try each of the exporter's strategies. If none works, raise the first one's error."""
+    from torch.onnx._internal.exporter._capture_strategies import CAPTURE_STRATEGIES
+    from torch.onnx._internal.exporter._dynamic_shapes import convert_str_to_export_dim
+    from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+
+    shapes, _ = convert_str_to_export_dim(request.shapes)
+    errors = []
+    for strategy in CAPTURE_STRATEGIES:
+        # A model may ask `torch.onnx.is_in_onnx_export()`.
+        run: Callable[..., Any] = set_onnx_exporting_flag(strategy())
+        result = run(module, request.args, request.kwargs, shapes)
+        if result.exported_program is not None:
+            return result.exported_program
+        errors.append(result.exception)
+    raise errors[0]
+
+
+def capture(module: nn.Module, args: Args, kwargs: Kwargs | None, shapes: Any) -> ExportedProgram:
+    """`torch.export` with the exporter's axes, which may be names and may be 1 long.
+
+    This is for a program that is kept as one: it needs no ONNX package, and the model does not
+    take its ONNX branches.
+    """
+    shapes = map_leaves(lambda axis: Dim.DYNAMIC if isinstance(axis, str) else axis, shapes)
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+
+
+def warn_if_training(model: nn.Module, stacklevel: int) -> None:
+    """torch gives this warning for a module, but will see only the program."""
+    if model.training:
+        warnings.warn(
+            "Exporting a model while it is in training mode. "
+            "Call model.eval() first, unless that is intended.",
+            UserWarning,
+            stacklevel=stacklevel + 1,
+        )
