@@ -4,6 +4,7 @@ from . import nn
 from .api import SamePadPass, explain, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
 from .integrations.compile import backend
+from .integrations.export import export
 from .integrations.onnx import export_onnx
 from .integrations.opacus import register_opacus
 from .verify import verify
@@ -14,6 +15,7 @@ __all__ = [
     "SamePadWarning",
     "backend",
     "explain",
+    "export",
     "export_onnx",
     "nn",
     "register_opacus",

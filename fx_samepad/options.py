@@ -61,3 +61,11 @@ class Options:
             )
         message = f"padding code was left as it is:\n{listing}\n{advice}"
         warnings.warn(message, SamePadWarning, stacklevel=depth + 2)
+
+    def caution(self, notes: Iterable[str]) -> None:
+        """Raise or warn, once, about what a runtime will reject or get wrong."""
+        message = "\n".join(dict.fromkeys(notes))
+        if message and self.strict:
+            raise SamePadError(message)
+        if message:
+            warnings.warn(message, SamePadWarning, stacklevel=3)

@@ -40,6 +40,16 @@ def convert(module: nn.Module, options: Options) -> list[Row]:
     return converter.changes.rows(module) + _convert_nested(converter, options)
 
 
+def prepare_export(module: nn.Module) -> list[Row]:
+    """Make a module quick to export. The options are left to the pass on the program."""
+    options = Options()
+    if isinstance(module, fx.GraphModule):
+        return _convert_graph(module, options)
+    converter = Converter(module, options.uneven, by_keyword=True)
+    converter.convert(module)
+    return converter.changes.rows(module) + _convert_nested(converter, options)
+
+
 def trace(
     module: nn.Module, options: Options, concrete_args: dict[str, Any] | None
 ) -> tuple[fx.GraphModule, list[Row]]:

@@ -88,6 +88,15 @@ def merged(earlier: Sequence[Row], later: Sequence[Row]) -> list[Row]:
     return [row for row in earlier if row.name not in superseded] + with_origins(later, earlier)
 
 
+def across_export(of_module: Sequence[Row], of_program: Sequence[Row]) -> list[Row]:
+    """A program shows the pads that its module still had, and not those that were folded."""
+    folded = [row for row in of_module if row.becomes == "symmetric"]
+    refused = [row for row in of_module if row.becomes == REFUSED]
+    rows = merged(folded, with_origins(of_program, of_module))
+    order = {row.name: index for index, row in enumerate(of_module)}
+    return sorted(merged(rows, refused), key=lambda row: order.get(row.name, len(order)))
+
+
 def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
     """The rows, with what an earlier stage found each site to be."""
     was = {row.name: row.was for row in earlier if row.op != FLIP}

@@ -125,3 +125,24 @@ def test_nothing_moves_out_of_no_grad(forward):
     model = Apply(forward, conv=nn.Conv2d(2, 2, 3), up=nn.ConvTranspose2d(2, 2, 3))
     (graph,) = compiled_graphs(model, INPUTS[:1], "auto")
     assert count(graph, "pad") == 1
+
+
+def test_a_reset_reaches_the_inner_backend_once():
+    class Inner:
+        resets = 0
+
+        def __call__(self, gm, _):
+            return gm
+
+        def reset(self):
+            self.resets += 1
+
+    torch.compiler.reset()
+    inner = Inner()
+    backend = fx_samepad.backend(inner)
+    for resets in (1, 2):
+        compiled = torch.compile(Subclass(2, 2, 3, 2), backend=backend, dynamic=False)
+        for x in INPUTS[:2]:
+            compiled(x)
+        torch.compiler.reset()
+        assert inner.resets == resets

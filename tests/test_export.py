@@ -1,6 +1,7 @@
 """`transform` on ExportedPrograms, and TorchScript."""
 
 import io
+import itertools
 import subprocess
 import sys
 
@@ -18,10 +19,11 @@ from checks import (
     targets,
 )
 from torch import nn
-from wrappers import Block, PadOnly, Pool, Subclass, pad_same
+from wrappers import AnyRank, Block, PadOnly, Pool, Subclass, pad_same
 
 import fx_samepad
 from benchmarks import zoo
+from fx_samepad import SamePadError
 
 INPUTS = images([(40, 44), (41, 44), (42, 39), (47, 50), (45, 53)])
 
@@ -189,3 +191,101 @@ def test_a_guard_survives_torchscript_and_export(convert):
         assert_same(model, form, images([(40, 44), (20, 26)]))
         with pytest.raises((RuntimeError, AssertionError, torch.jit.Error)):
             form(INPUTS[1])
+
+
+@pytest.mark.parametrize(
+    ("mode", "stem"), [("replicate", "replication"), ("reflect", "reflection")]
+)
+@pytest.mark.parametrize(
+    ("rank", "amounts", "shape"),
+    [
+        (1, (1, 2, 0, 0), (2, 2, 9)),
+        (2, (1, 2, 1, 1, 0, 0), (2, 2, 8, 9)),
+        (2, (1, 2), (2, 8, 9)),
+        (3, (1, 2, 1, 1), (2, 6, 8, 9)),
+    ],
+)
+def test_a_pad_op_of_another_rank_than_the_conv(rank, amounts, shape, mode, stem):
+    conv = getattr(nn, f"Conv{rank}d")(2, 2, 3, 2)
+    model, x = Apply(lambda m, x: m.conv(F.pad(x, amounts, mode)), conv=conv), torch.randn(shape)
+    table = torch.export.default_decompositions()
+    table.pop(getattr(torch.ops.aten, f"{stem}_pad{len(amounts) // 2}d").default, None)
+    result = fx_samepad.transform(export(model, x, None).run_decompositions(table))
+    if x.dim() == rank + 2:  # decomposing puts an `unsqueeze` between an unbatched pad and conv
+        assert f"{stem}_pad{rank}d.default" in targets(result)
+    assert_same(model, result.module(), [x])
+
+
+def strided(rank):
+    return nn.Sequential(AnyRank(getattr(nn, f"Conv{rank}d")(2, 2, 3, 2))).eval()
+
+
+def specialized_program(model, x):
+    program = torch.export.export(model, (x,), dynamic_shapes=([torch.export.Dim.AUTO] * x.dim(),))
+    return fx_samepad.transform(program, specialize_for=(x,)).module()
+
+
+SPECIALIZED = {
+    "layer": lambda model, x: fx_samepad.transform(as_layer(model), specialize_for=(x,)),
+    "module": lambda model, x: fx_samepad.transform(model, specialize_for=(x,)),
+    "graph": lambda model, x: fx_samepad.symbolic_trace(model, specialize_for=(x,)),
+    "program": specialized_program,
+}
+CONSUMERS = {
+    "eager": lambda model, x: model,
+    "jit.script": lambda model, x: torch.jit.script(model),
+    "jit.trace": lambda model, x: torch.jit.trace(model, x),
+    "export": lambda model, x: torch.export.export(
+        model, (x,), dynamic_shapes=([torch.export.Dim.AUTO] * x.dim(),)
+    ).module(),
+}
+
+
+def as_layer(model):
+    conv = model[0].conv
+    layer = getattr(fx_samepad.nn, type(conv).__name__)(2, 2, 3, 2, "same")
+    layer.load_state_dict(conv.state_dict(), assign=True)
+    return nn.Sequential(layer)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("form", "consumer"),
+    [*itertools.product(list(SPECIALIZED)[:3], CONSUMERS), ("program", "eager")],
+)
+def test_a_guard_passes_any_layout_and_stops_any_other_size(form, consumer, rank):
+    model, x = strided(rank), torch.randn(3, 2, *(9, 8, 7)[:rank])
+    fixed = CONSUMERS[consumer](SPECIALIZED[form](model, x), x)
+    larger = torch.randn(4, 2, *(13, 10, 9)[:rank])
+    scattered = torch.randn(larger.shape[::-1]).permute(*reversed(range(x.dim())))
+    inputs = [x, larger, larger[:1], larger[::2], scattered, x[:1].expand_as(x)]
+    if form != "program" and consumer != "export":  # export itself rules out an empty batch
+        inputs.append(larger[:0])
+    for good in inputs:
+        torch.testing.assert_close(fixed(good), model(good))
+    for bad in (larger, larger[:1], larger[:0]):
+        with pytest.raises((RuntimeError, AssertionError, torch.jit.Error, SamePadError)):
+            fixed(bad[..., 1:])
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("form", SPECIALIZED)
+def test_a_guard_keeps_channels_last(form, batch):
+    model, x = strided(2), torch.randn(2, 2, 9, 9)
+    if batch == 1:  # a view loses the stride of an axis of one cell, so the weight has to say it
+        model.to(memory_format=torch.channels_last)
+    fixed, last = SPECIALIZED[form](model, x), x[:batch].to(memory_format=torch.channels_last)
+    assert fixed(last).stride() == model(last).stride()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("form", ["layer", "module"])
+def test_a_guard_vanishes_from_an_export_at_a_fixed_size(form, strict):
+    model, x = strided(2), torch.randn(2, 2, 9, 9)
+    fixed = SPECIALIZED[form](model, x)
+    program = torch.export.export(fixed, (x,), strict=strict)
+    assert targets(program) == ["conv2d.default"]
+    assert_same(model, program.module(), [x])
+    with pytest.raises(Exception, match="was specialized for"):
+        torch.export.export(fixed, (x[..., 1:],), strict=strict)

@@ -6,15 +6,27 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, assert_same_gradients, count, images, is_plain_torch
+from checks import (
+    DIALECTS,
+    Apply,
+    assert_same,
+    assert_same_gradients,
+    count,
+    images,
+    is_plain_torch,
+    pads_run,
+    targets,
+)
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import fx, nn
+from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 from torch.fx.passes.infra.pass_manager import PassManager
-from wrappers import Block, Standardised, Subclass
+from wrappers import Block, Pool, Standardised, Subclass
 
 import fx_samepad
 from fx_samepad import SamePadError, SamePadWarning
@@ -292,3 +304,126 @@ def test_an_uneven_string_keeps_its_copy_of_an_input_that_is_overwritten(uneven)
     gm = rewritten(model, uneven=uneven)
     assert gm.conv.padding == (0, 0)
     assert_same_gradients(model, gm)
+
+
+aten = torch.ops.aten
+# Each leaves out the arguments that ATen has defaults for.
+SHORT_CALLS = {
+    "conv{}d": lambda op, x, w, rank: op(x, w),
+    "max_pool{}d": lambda op, x, w, rank: op(x, [3] * rank),
+    "avg_pool{}d": lambda op, x, w, rank: op(x, [3] * rank),
+}
+
+
+@pytest.mark.parametrize("overloaded", [False, True])
+@pytest.mark.parametrize("name", SHORT_CALLS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_direct_call_of_an_aten_op(rank, name, overloaded):
+    op, fill = getattr(aten, name.format(rank)), -math.inf if "max" in name else 0.0
+    op = op.default if overloaded else op
+
+    def forward(m, x):
+        return SHORT_CALLS[name](op, F.pad(x, (1, 1) * rank, value=fill), m.w, rank)
+
+    model = Apply(forward, w=torch.randn(2, 2, *[3] * rank))
+    inputs = images([(8, 9, 7)[:rank], (9, 7, 6)[:rank]])
+    for gm in (rewritten(model), fx_samepad.symbolic_trace(model)):
+        # avg_pool3d rejects a short input that the explicit pad lets through.
+        assert count(gm, "pad") == (name.format(rank) == "avg_pool3d")
+        assert_same(model, gm, inputs)
+    for dialect in ("module", "dynamo"):
+        assert_same(model, DIALECTS[dialect](model, inputs[0]), inputs)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, x: aten.conv2d(x, m.w, padding="same"),
+        lambda m, x: aten.conv2d.padding(x, m.w, padding="same"),
+        lambda m, x: aten.conv2d(aten.constant_pad_nd(x, [1, 1, 1, 1]), m.w),
+        lambda m, x: aten.conv_transpose2d(x, m.w)[..., 1:-1, 1:-1],
+        lambda m, x: aten.conv_transpose2d.input(x, m.w)[..., 1:-1, 1:-1],
+    ],
+)
+def test_aten_strings_pads_and_crops_fold(call):
+    model = Apply(call, w=torch.randn(2, 2, 3, 3))
+    gm = rewritten(model, strict=True)
+    assert len(targets(gm)) == 1 and "same" not in gm.code
+    assert_same(model, gm)
+
+
+def test_specializing_a_direct_call_of_an_aten_op():
+    def forward(m, x):
+        return aten.conv2d(tensorflow_pad(x, (3, 3), (2, 2), (1, 1)), m.w, None, [2, 2])
+
+    model = Apply(forward, w=torch.randn(2, 2, 3, 3))
+    assert_same(model, rewritten(model, uneven="crop"))
+    gm = rewritten(model, specialize_for=(torch.randn(1, 2, 9, 9),))
+    assert count(gm, "pad") == 0
+    assert_same(model, gm, images([(9, 9), (7, 11)]))
+    with pytest.raises((AssertionError, RuntimeError), match="was specialized for"):
+        gm(torch.randn(1, 2, 8, 9))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_numpy_integers_in_torchs_layers(dialect):
+    one, two, three = np.arange(1, 4)
+    model = nn.Sequential(
+        nn.Conv2d(2, 2, three, padding="same", dilation=two),
+        nn.ZeroPad2d((one,) * 4),
+        nn.Conv2d(2, 2, three, two, groups=two),
+        nn.ConstantPad2d((one,) * 4, -math.inf),
+        nn.MaxPool2d(three, one),
+        nn.AvgPool2d(two),
+    )
+    x = torch.randn(2, 2, 16, 19)
+    if dialect == "dynamo":  # it takes numpy's integers for tensors, and cannot trace the original
+        converted = torch.compile(model, backend=fx_samepad.backend("eager"))
+    else:
+        converted = DIALECTS[dialect](model, x)
+        assert pads_run(converted, x) == 0
+    assert not isinstance(converted, fx.GraphModule) or count(converted, "pad") == 0
+    assert_same(model, converted, [x])
+
+
+@pytest.mark.parametrize("convert", [fx_samepad.transform, fx_samepad.symbolic_trace])
+def test_numpy_integers_in_wrappers(convert):
+    two, three = np.arange(2, 4)
+    model = nn.Sequential(Subclass(2, 2, three, two), Block(three, two), Pool(three, two)).eval()
+    assert_same(model, convert(model, strict=True))
+    x = torch.randn(1, 2, 17, 17)
+    assert pads_run(convert(model, specialize_for=(x,)), x) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "circular"])
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_string_on_a_conv_whose_weight_was_replaced(dialect, mode):
+    """torch pads with zeros for the weight, but in any other mode for `kernel_size`."""
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 3, padding="same", padding_mode=mode)), images()[0]
+    model[0].weight = nn.Parameter(torch.randn(2, 2, 5, 4))
+    converted = DIALECTS[dialect](model, x)
+    assert_same(model, converted, [x])
+    if dialect in ("module", "trace", "fx"):
+        conv = converted.get_submodule("0")
+        assert conv.padding != "same" or type(conv) is fx_samepad.nn.Conv2d
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("mode", ["replicate", "circular"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_string_with_a_mode_that_quantized_convs_reject(rank, mode):
+    theirs, ours = (getattr(home, f"Conv{rank}d") for home in (nn, fx_samepad.nn))
+    shapes = [(theirs, 3, 1), (theirs, 4, 1), (ours, 3, 1), (ours, 3, 2)]
+    convs = [kind(2, 2, k, s, "same", padding_mode=mode) for kind, k, s in shapes]
+    model, x = nn.Sequential(*convs).eval(), torch.randn(2, 2, *(8, 9, 6)[:rank])
+    for gm in (fx_samepad.symbolic_trace(model), rewritten(model[:2])):
+        assert fx_samepad.transform(gm).code == gm.code
+        expected = model[: count(gm, "conv")](x)
+        torch.testing.assert_close(gm(x), expected)
+        prepared = quantize_fx.prepare_fx(gm, get_default_qconfig_mapping("qnnpack"), (x,))
+        prepared(x)
+        quantized = quantize_fx.convert_fx(prepared)
+        kind = getattr(torch.ao.nn.quantized, f"Conv{rank}d")
+        assert sum(type(part) is kind for part in quantized.modules()) == count(gm, "conv")
+        assert (quantized(x) - expected).norm() < 0.1 * expected.norm()

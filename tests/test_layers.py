@@ -1,6 +1,7 @@
 """`fx_samepad.nn` against TensorFlow's recorded results, torch's own layers and brute force."""
 
 import copy
+import functools
 import gzip
 import inspect
 import json
@@ -8,6 +9,7 @@ import math
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from checks import Apply, assert_same, count, export, images, is_plain_torch, pa
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import fx, nn
+from wrappers import KINDS, inputs_for
 
 import fx_samepad
 from fx_samepad import nn as layers
@@ -371,3 +374,162 @@ def test_ceil_mode_stands_in_where_it_is_exact():
 def test_bad_arguments_are_named(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+def exact_averages(x, kernel, stride, pads):
+    """Each window's sum over its count of real cells, truncated as torch does for integers."""
+    amounts = [side for pair in reversed(pads) for side in pair]
+    sums = []
+    for cells in (x, torch.ones_like(x)):
+        windows = F.pad(cells, amounts)
+        for axis in range(2, x.dim()):
+            windows = windows.unfold(axis, kernel, stride)
+        sums.append(windows.flatten(x.dim()).sum(-1))
+    return torch.div(*sums, rounding_mode="trunc")
+
+
+@pytest.mark.parametrize("uneven", ["pad", "crop"])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (4, 1), (3, 2), (7, 3)])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_an_average_of_integers_is_an_integer(rank, kernel, stride, uneven):
+    pool = getattr(layers, f"AvgPool{rank}d")(kernel, stride, "same", uneven=uneven)
+    size = (8, 9, 10)[:rank]
+    pads = reference_pads("same", size, [kernel] * rank, [stride] * rank, [1] * rank)
+    for x in (torch.randint(-99, 99, (2, 2, *size)), torch.full((2, 2, *size), 7)):
+        expected = exact_averages(x, kernel, stride, pads)
+        for form in (pool, torch.jit.script(pool)):
+            torch.testing.assert_close(form(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("uneven", ["pad", "crop"])
+@pytest.mark.parametrize("name", ["AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool2d"])
+def test_pools_take_quantized_input(name, uneven):
+    pool = getattr(layers, name)(4, 2, "same", uneven=uneven)
+    x = torch.randint(-20, 0, (2, 2, 9, 8, 7)[: 2 + int(name[-2])]) / 2
+    y = pool(torch.quantize_per_tensor(x, 0.5, 30, torch.quint8))
+    assert (y.dtype, y.q_scale(), y.q_zero_point()) == (torch.quint8, 0.5, 30)
+    torch.testing.assert_close(y.dequantize(), pool(x), atol=0.251, rtol=0)
+
+
+@pytest.mark.parametrize("padding", ["same", 1])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("op", CLASSES)
+def test_numpy_integers_are_integers(op, rank, padding):
+    x, channels = torch.randn(2, 2, *(8, 9, 6)[:rank]), (2, 2) if "conv" in op else ()
+    build = getattr(layers, f"{CLASSES[op]}{rank}d")
+    kernel, stride = np.int64(3), np.int32(2)
+    given = padding if padding == "same" else np.int64(padding)
+    plain, layer = build(*channels, 3, 2, padding), build(*channels, kernel, stride, given)
+    layer.load_state_dict(plain.state_dict())
+    operands = (plain.weight, plain.bias) if channels else (kernel,)
+    function = getattr(functional, f"{op}{rank}d")
+    torch.testing.assert_close(function(x, *operands, stride, given), plain(x))
+    for form in (layer, fx.symbolic_trace(layer), fx_samepad.symbolic_trace(nn.Sequential(layer))):
+        torch.testing.assert_close(form(x), plain(x))
+
+
+def assign(layer, weight):
+    layer.weight = nn.Parameter(weight)
+
+
+def overwrite(layer, weight):
+    layer.weight.data = weight
+
+
+FIRST_USES = {
+    "eager": lambda model, x: model,
+    "fx": lambda model, x: fx.symbolic_trace(model),
+    "jit.script": lambda model, x: torch.jit.script(model),
+    "jit.trace": lambda model, x: torch.jit.trace(model, x, check_trace=False),
+    "export": lambda model, x: export(model, x, None).module(),
+    "compile": lambda model, x: torch.compile(model, backend="eager"),
+    "transform": lambda model, x: fx_samepad.transform(model),
+    "symbolic_trace": lambda model, x: fx_samepad.symbolic_trace(model),
+}
+
+
+@pytest.mark.parametrize("use", FIRST_USES)
+@pytest.mark.parametrize(("rank", "replace"), [(1, overwrite), (2, assign), (3, overwrite)])
+def test_the_kernel_is_the_weights_whatever_kernel_size_says(rank, replace, use):
+    def build(kernel):
+        kinds = getattr(layers, f"Conv{rank}d"), getattr(layers, f"ConvTranspose{rank}d")
+        return nn.Sequential(*(kind(2, 2, kernel, 2, "same", bias=False) for kind in kinds))
+
+    model, twin = build(3), build((6, 5, 2)[:rank])
+    for layer, other in zip(model, twin, strict=True):
+        replace(layer, other.weight.detach())
+    x = torch.randn(2, 2, *(8, 9, 6)[:rank])
+    torch.compiler.reset()
+    assert_same(twin, FIRST_USES[use](model, x), [x])
+
+
+def test_a_rejected_weight_leaves_the_old_one():
+    conv = layers.Conv1d(2, 2, 3, 2, "same")
+    weight = conv.weight
+    with pytest.raises(ValueError, match="kernel_size"):
+        assign(conv, torch.empty(2, 2, 0))
+    assert conv.weight is weight
+
+
+def lists_passed(model, *args):
+    """The lists among the arguments of each conv or pool in one call."""
+    calls = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if "conv" in func.__name__ or "pool" in func.__name__:
+                calls.append([*args, *(kwargs or {}).values()])
+            return func(*args, **(kwargs or {}))
+
+    with Watching():
+        model(*args)
+    assert calls
+    return [value for call in calls for value in call if isinstance(value, list)]
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("op", CLASSES)
+def test_torch_gets_tuples_as_from_its_own_layers(op, rank):
+    """Profilers hash these arguments, or compare them with tuples."""
+    x, function = torch.randn(2, 2, *(8, 9, 6)[:rank]), getattr(functional, f"{op}{rank}d")
+    operands = (torch.randn(2, 2, *[3] * rank), None) if "conv" in op else (3,)
+    for padding in (*NAMES, 1, ((0, 1),) * rank):
+        layer = build_layer(CLASSES[op], rank, padding)
+        forms = [layer, lambda x, padding=padding: function(x, *operands, 2, padding)]
+        forms += [fx_samepad.transform(layer, uneven=uneven) for uneven in ("pad", "crop")]
+        forms.append(fx_samepad.symbolic_trace(nn.Sequential(layer)))
+        for form in forms:
+            assert lists_passed(form, x) == []
+        if op == "conv_transpose" and padding != 1:
+            size = layer(x).shape
+            assert lists_passed(layer, x, size) == []
+            resize = functools.partial(function, output_size=size)
+            assert lists_passed(resize, x, *operands, 2, padding) == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_torch_gets_tuples_from_converted_modules(kind):
+    model, x = nn.Sequential(KINDS[kind]()).eval(), inputs_for(kind)[0]
+    assert fx_samepad.explain(model).rows
+    for uneven in ("pad", "crop"):
+        assert lists_passed(fx_samepad.transform(model, uneven=uneven), x) == []
+
+
+@pytest.mark.parametrize("padding", ["same", 1])
+def test_our_max_pool1d_stays_ours_and_so_exports_at_any_length(padding):
+    converted = fx_samepad.transform(nn.Sequential(layers.MaxPool1d(3, 1, padding)))
+    assert type(converted[0]) is layers.MaxPool1d
+    inputs = images([(8,), (9,), (14,)])
+    assert_same(nn.MaxPool1d(3, 1, 1), export(converted, inputs[0]).module(), inputs)
+
+
+def test_a_wrapper_that_became_our_max_pool1d_stays_ours():
+    def pool(m, x):
+        return F.max_pool1d(F.pad(x, (1 + x.size(-1) % 2, 1), value=-math.inf), 3, 2)
+
+    model, inputs = nn.Sequential(Apply(pool)), images([(8,), (9,), (14,)])
+    once = fx_samepad.transform(model)
+    for converted in (once, fx_samepad.transform(once)):
+        assert type(converted[0]) is layers.MaxPool1d
+        assert_same(model, converted, inputs)

@@ -3,6 +3,7 @@
 import io
 from collections import Counter
 
+import onnx
 import onnxruntime
 import pytest
 import timm
@@ -14,6 +15,8 @@ from wrappers import KINDS, Subclass, inputs_for
 import fx_samepad
 from benchmarks import zoo
 from fx_samepad import nn as layers
+from fx_samepad.integrations.onnx import write_onnx
+from fx_samepad.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 LARGE = [(96, 96), (97, 130), (110, 75)]
@@ -153,3 +156,32 @@ def test_a_specialized_model_is_never_silently_wrong(convert):
         assert_same(model, run, images([(8, 12), (20, 6)]))
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             run(torch.randn(2, 2, 9, 12))
+
+
+@pytest.mark.parametrize("axis", [torch.export.Dim.AUTO, "t"])
+def test_the_length_of_a_1d_max_pool_stays_open(axis):
+    model = nn.Sequential(layers.MaxPool1d(3, 1, "same")).eval()
+    inputs = [torch.randn(2, 2, length) for length in (8, 11)]
+    program = fx_samepad.export_onnx(model, (inputs[0],), dynamic_shapes=({2: axis},))
+    assert_same(model, runner(program), inputs)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_pool_does_not_rely_on_the_ceil_mode_of_opset_22(traced):
+    model = nn.Sequential(layers.MaxPool2d(2, 3, ((0, 1), (0, 1)))).eval()
+    x = torch.randn(1, 2, 9, 9)
+    if traced:
+        program = fx_samepad.export_onnx(fx_samepad.symbolic_trace(model, uneven="auto"), (x,))
+    else:
+        program = write_onnx(model, (x,), None, Options(uneven="auto"), {}).program
+    onnx.checker.check_model(program.model_proto, full_check=True)
+    assert_same(model, runner(program), [x])
+
+
+def test_mirror_takes_the_place_of_auto_pad():
+    stages = [Subclass(2, 8, 3, 2), Subclass(8, 8, 3, 2), nn.AdaptiveAvgPool2d(1)]
+    model, inputs = nn.Sequential(*stages).eval(), images()
+    program = fx_samepad.export_onnx(model, (inputs[0],), mirror=True, **open_sizes(inputs[0]))
+    convs = [node for node in program.model.graph if node.op_type == "Conv"]
+    assert [list(node.attributes["pads"].value) for node in convs] == [[1, 1, 1, 1]] * 2
+    assert_same(model, runner(program), inputs)

@@ -6,6 +6,7 @@ import os
 import opacus
 import pytest
 import torch
+from checks import Apply
 from opacus.grad_sample import GradSampleModule, GradSampleModuleExpandedWeights
 from torch import distributed, nn
 from wrappers import AnyRank, Block, Standardised, Subclass
@@ -55,6 +56,26 @@ def test_per_sample_gradients_of_transposed_layers():
     model = nn.Sequential(
         layers.ConvTranspose2d(2, 3, 3, 2, "same"), layers.ConvTranspose2d(3, 2, 3, 2, 1, 1)
     )
+    wrapped = GradSampleModule(copy.deepcopy(model), loss_reduction="sum")
+    assert_per_sample_gradients(model, wrapped, torch.randn(3, 2, 4, 5))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_per_sample_gradients_where_torch_would_reject_the_size_that_it_gives(rank):
+    fx_samepad.register_opacus()
+    shape = (2, 2, 2, 1, 1, 2)  # output_padding is past the stride, which the dilation allows
+    theirs = getattr(nn, f"ConvTranspose{rank}d")(*shape, dilation=3)
+    ours = getattr(layers, f"ConvTranspose{rank}d")(*shape, dilation=3)
+    ours.load_state_dict(theirs.state_dict())
+    wrapped = GradSampleModule(ours, loss_reduction="sum")
+    assert_per_sample_gradients(theirs, wrapped, torch.randn(3, 2, *(5, 4, 3)[:rank]))
+
+
+@pytest.mark.parametrize(("padding", "size"), [("same", [7, 10]), ("same", [8, 10]), (1, [8, 9])])
+def test_per_sample_gradients_of_a_call_with_output_size(padding, size):
+    fx_samepad.register_opacus()
+    up = layers.ConvTranspose2d(2, 2, 3, 2, padding)
+    model = Apply(lambda m, x: m.up(x, output_size=size), up=up)
     wrapped = GradSampleModule(copy.deepcopy(model), loss_reduction="sum")
     assert_per_sample_gradients(model, wrapped, torch.randn(3, 2, 4, 5))
 

@@ -15,21 +15,29 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ..api import explain, transform
+from ..api import explain
 from ..errors import SamePadError, describe
+from ..integrations.targets import TARGETS, Target
 from ..modules.copies import sandbox
 from ..modules.rehearsal import run_example
-from ..options import UNEVEN
-from ..verify import verify
+from ..options import UNEVEN, Options
+from ..report import Report
 from . import demo
-from .files import UsageError, build_model, load_program, write
+from .convert import Job, Model, Result, has_open_sizes
+from .inputs import Examples, Input, examples_for, parse_input, parse_opening
+from .models import build_model, load_program
+from .usage import UsageError
+from .weights import load_weights
 
 _TRUST = "loading a .pt2 file can run code, so it must come from a trusted source"
+_NO_WEIGHTS = "The file has the weights that the factory gave. Pass --weights to load your own."
 _EPILOG = f"""\
 examples:
   fx-samepad
   fx-samepad timm:create_model tf_efficientnet_b0 --input 1,3,224,224
-  fx-samepad model.pt2 --output model.onnx
+  fx-samepad timm:create_model tf_efficientnet_b0 --weights b0.safetensors \\
+      --input image=1,3,224,224 --open batch --output b0.onnx
+  fx-samepad model.pt2 --target executorch --output phone.pt2
 
 Note that {_TRUST}.
 exit status: 0 done; 1 a check, --strict or the export failed; 2 a mistake in the command."""
@@ -62,64 +70,118 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", nargs="?", help="package.module:factory or a .pt2 file; by default, a demo")
     add("args", nargs="*", metavar="ARG", help="for the factory: a value, or key=value")
-    add("--input", action="append", type=_shape, metavar="1,3,H,W", help="once for each input")
+    add("--weights", type=Path, metavar="FILE", help="a state_dict or a .safetensors file")
+    add(
+        "--input",
+        action="append",
+        type=parse_input,
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="once for each input, as in 1,3,224,224 or mask=1,64:bool",
+    )
     add("--output", type=Path, metavar="FILE", help="write a .pt2 or .onnx file")
+    add("--o", dest="output", type=Path, help=argparse.SUPPRESS)  # a released abbreviation
     add("--dynamic", action="store_true", help="leave the batch and spatial sizes of FILE open")
+    add(
+        "--open",
+        action="append",
+        default=[],
+        type=parse_opening,
+        metavar="[NAME=]AXES",
+        help="leave these axes open, as in batch or image=2,3",
+    )
+    add("--target", choices=TARGETS, help="the runtime that a .pt2 is for")
+    add("--opset", type=int, metavar="N", help="the opset of an .onnx file")
+    add(
+        "--mirror",
+        action=argparse.BooleanOptionalAction,
+        help="run the graph flipped in place of pads; by default, as the target prefers",
+    )
     add("--uneven", choices=UNEVEN, default="pad", help="how to run a pad that an op cannot hold")
     add("--strict", action="store_true", help="fail if any padding code is left as it was")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    if not all(size.strip().isdecimal() for size in text.split(",")):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1,3,224,224")
-    return tuple(map(int, text.split(",")))
-
-
 def _run(options: argparse.Namespace, outcome: dict[str, Any]) -> None:
+    _check_flags(options)
+    model, examples = _model_and_examples(options)
+    if examples is None and (options.output or options.target):
+        raise UsageError(f"{'--output' if options.output else '--target'} needs --input")
+    if isinstance(model, ExportedProgram):
+        if options.open or (options.dynamic and not has_open_sizes(model)):
+            raise UsageError("a .pt2 keeps the sizes that it was exported with")
+    elif examples and (options.dynamic or options.open):
+        examples = examples.opened(options.open, options.dynamic)
+
+    def keep(result: Result) -> None:
+        outcome.update(report=Report.of(result.rows), warnings=result.notes)
+
+    settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
+    job = Job(model, examples, settings, _target(options), options.opset)
+    try:
+        outcome["verified"] = job.run(options.output, keep)
+    except Exception:
+        if "report" not in outcome:  # what can be converted may show why this failed
+            outcome["report"] = explain(model, uneven=options.uneven)
+        raise
+    if options.output:
+        outcome["output"] = str(options.output)
+        if not (options.weights or isinstance(model, ExportedProgram)):
+            outcome["warnings"].append(_NO_WEIGHTS)
+
+
+def _check_flags(options: argparse.Namespace) -> None:
     output = options.output
+    is_onnx = bool(output) and output.suffix == ".onnx"
     if output and output.suffix not in (".pt2", ".onnx"):
         raise UsageError("--output must end in .pt2 or .onnx")
     if output and not output.parent.is_dir():
         raise UsageError(f"{output.parent}: no such folder")
-    if options.dynamic and not output:
-        raise UsageError("--dynamic needs --output")
-    model, args = _model_and_inputs(options)
-    if output and args is None:
-        raise UsageError("--output needs --input")
-    outcome["report"] = explain(model, uneven=options.uneven)
-    converted = transform(model, uneven=options.uneven, strict=options.strict)
-    if output:
-        outcome["verified"] = write(model, converted, args, output, options.dynamic)
-        outcome["output"] = str(output)
-    else:
-        outcome["verified"] = [] if args is None else verify(model, converted, args)
+    if (options.dynamic or options.open) and not (output or options.target):
+        raise UsageError(f"{'--dynamic' if options.dynamic else '--open'} needs --output")
+    if options.opset is not None and not is_onnx:
+        raise UsageError("--opset needs an --output that ends in .onnx")
+    if options.target and is_onnx:
+        raise UsageError("--target is for a .pt2 file. An .onnx file has one form for all runtimes")
 
 
-def _model_and_inputs(options: argparse.Namespace) -> tuple[Any, Any]:
+def _target(options: argparse.Namespace) -> Target | None:
+    if not (options.target or (options.output and options.output.suffix == ".pt2")):
+        return None
+    target = TARGETS[options.target or "torch"]
+    return target if options.mirror is None else target.with_mirror(options.mirror)
+
+
+def _model_and_examples(options: argparse.Namespace) -> tuple[Model, Examples | None]:
     torch.manual_seed(0)
-    args = tuple(map(torch.randn, options.input)) if options.input else None
-    model: Any
+    model, inputs = _model(options), options.input
     if options.model is None:
-        model, args = demo.build(), args or (torch.randn(demo.INPUT_SHAPE),)
-    elif options.model.endswith(".pt2"):
-        if options.args:
-            raise UsageError("a .pt2 file takes no ARG")
-        model = load_program(Path(options.model))
-        print(f"fx-samepad: note that {_TRUST}", file=sys.stderr)
-        stored, keywords = model.example_inputs or (None, {})
-        args = args or (None if keywords else stored)
+        inputs = inputs or [Input(None, demo.INPUT_SHAPE, torch.float32)]
+    if inputs:
+        examples = examples_for(model, inputs)
+    elif isinstance(model, ExportedProgram) and model.example_inputs:
+        args, kwargs = model.example_inputs
+        examples = Examples((*args, *kwargs.values()), keywords=list(kwargs))
     else:
-        model = build_model(options.model, options.args)
-    if args is not None:
-        try:
-            run_example(
-                sandbox(model.module() if isinstance(model, ExportedProgram) else model), args
-            )
-        except SamePadError as error:
-            raise UsageError(str(error)) from error
-    return model, args
+        return model, None
+    try:
+        run_example(sandbox(examples.caller(model)), examples.values)
+    except SamePadError as error:
+        raise UsageError(str(error)) from error
+    return model, examples
+
+
+def _model(options: argparse.Namespace) -> Model:
+    if options.model and options.model.endswith(".pt2"):
+        if options.args or options.weights:
+            raise UsageError("a .pt2 file takes no ARG and no --weights")
+        program = load_program(Path(options.model))
+        print(f"fx-samepad: note that {_TRUST}", file=sys.stderr)
+        return program
+    model = build_model(options.model, options.args) if options.model else demo.build()
+    if options.weights:
+        load_weights(model, options.weights)
+    return model
 
 
 @contextlib.contextmanager
@@ -140,6 +202,8 @@ def _show(outcome: dict[str, Any], as_json: bool) -> None:
         print(f"fx-samepad: error: {outcome['error']}", file=sys.stderr)
     if report is None:
         return
+    for warning in outcome.get("warnings", ()):
+        print(f"fx-samepad: warning: {warning}", file=sys.stderr)
     if as_json:
         print(json.dumps(report.to_dict() | outcome, indent=2))
         return

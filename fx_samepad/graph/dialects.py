@@ -66,7 +66,9 @@ _CONSTANT_PAD = PadOp({"input": None, "pad": None, "value": 0}, "constant")
 PAD_OPS: dict[object, PadOp] = {
     # Dynamo records the builtin behind F.pad.
     **dict.fromkeys((F.pad, torch._C._nn.pad, aten.pad, aten.pad.default), _PAD),
-    **dict.fromkeys((torch.constant_pad_nd, aten.constant_pad_nd.default), _CONSTANT_PAD),
+    **dict.fromkeys(
+        (torch.constant_pad_nd, aten.constant_pad_nd, aten.constant_pad_nd.default), _CONSTANT_PAD
+    ),
 }
 # ATen's pads of one mode and one number of axes.
 FIXED_RANK_PADS: dict[tuple[str, int], Target] = {}

@@ -136,8 +136,8 @@ class AtenEmitter(Emitter):
         """`require_zero`, in ops that a decomposed program may hold."""
         self.call(aten._assert_scalar.default, mismatch == 0, complaint)
         first, *rest = (self._extent(dim) for dim in range(-self._value(None).dim(), 0))
-        split = self.call(aten.view.default, x, [1 + mismatch, first + mismatch, *rest])
-        return self.call(aten.slice.Tensor, self.call(aten.select.int, split, 0, 0), 0, 0, first)
+        split = self.call(aten.view.default, x, [first + mismatch, 1 + mismatch, *rest])
+        return self.call(aten.slice.Tensor, self.call(aten.select.int, split, 1, 0), 0, 0, first)
 
     def _extent(self, dim: int) -> Size:
         """One size of the source: a number if the program fixes it."""

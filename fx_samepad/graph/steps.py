@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor, fx, nn
@@ -25,6 +25,14 @@ from .site import Site
 Example = Callable[[fx.Node], tuple[int, ...]]
 
 
+class Prices(NamedTuple):
+    """What the mirror weighs, beside the cells that each pad and each flip copies."""
+
+    each_copy: int = 0
+    size_dependence: int = 0  # of a pad that varies with the size, or of a guard
+    counts_constant_pads: bool = True
+
+
 @dataclass(frozen=True)
 class Context:
     """What the planner is told about a graph."""
@@ -34,6 +42,8 @@ class Context:
     examples: Sequence[Example] = ()  # one for each time that `specialize_for` ran it
     name: Callable[[fx.Node], str] = site_name
     mirror: bool = False
+    prices: Prices = field(default_factory=Prices)
+    whole_pads: bool = False  # an op takes in all of its pad or none of it
     # The tensors behind a program's placeholders. None if stored tensors must stay the user's own.
     lifted: Mapping[fx.Node, Tensor] | None = None
 
@@ -76,6 +86,8 @@ def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
         holds_for = describe_residues(residues)
         known |= _window_counts_pinned_by(residues, task)
 
+    if context.whole_pads and task.fold == "part":
+        task = replace(task, fold="whole")
     croppable = site.kernel_known and not (site.needs_copy or call.arguments.get("return_indices"))
     uneven = context.uneven if croppable else "pad"
     ceil_mode = bool(call.arguments.get("ceil_mode"))

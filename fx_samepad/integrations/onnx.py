@@ -6,8 +6,7 @@ convert the module -> capture it as torch would -> rewrite the program -> torch.
 from __future__ import annotations
 
 import os
-import warnings
-from dataclasses import replace
+from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,19 +14,18 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from .. import pipeline
-from ..errors import SamePadError, SamePadWarning, require
+from ..errors import SamePadError, require
 from ..modules.copies import check_convertible, is_compiled, twin
 from ..options import Options
-from ..report import REFUSED, Row, merged
+from ..report import REFUSED, Row, across_export
 from . import onnx_capture
 from .narrowing import narrowed_sizes
-from .onnx_capture import Args, capture
+from .onnx_capture import Args
 from .programs import Transformed, transform_program
+from .targets import ONNX
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
-
-__all__ = ["Written", "capture", "export_onnx", "write_onnx"]
 
 Model = nn.Module | ExportedProgram | torch.jit.ScriptFunction
 File = str | os.PathLike[str] | IO[bytes] | None
@@ -57,8 +55,7 @@ def export_onnx(
     options = Options(mirror=mirror)
     written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
     options.announce(written.rows)
-    for note in written.notes:
-        warnings.warn(note, SamePadWarning, stacklevel=2)
+    options.caution(written.notes)
     return written.program
 
 
@@ -69,7 +66,7 @@ def write_onnx(
     options: Options,
     exporter_options: dict[str, Any],
 ) -> Written:
-    """Convert once and export. Refusals are only returned, whatever `options.strict` says."""
+    """Convert once and export."""
     require("onnx", "onnx", "onnxscript")
     settings = {"verbose": False, **exporter_options}
     if isinstance(model, ExportedProgram):
@@ -80,7 +77,7 @@ def write_onnx(
     check_convertible(model)
     assert isinstance(model, nn.Module)
     if settings.get("dynamo", True) is not True and not onnx_capture.describes_itself(model):
-        module, rows = _converted(model, options)
+        module, rows = _converted(model, lambda module: pipeline.convert(module, options))
         return Written(_stock(module, args, f, settings), rows, [])
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     return _write_module(model, args, f, options, settings)
@@ -91,7 +88,9 @@ def _write_module(
 ) -> Written:
     args, settings = onnx_capture.with_own_examples(model, args, settings)
     request = onnx_capture.read_request(model, args, settings)
-    module, rows = _converted(model, replace(options, mirror=False))
+    module, rows = _converted(model, pipeline.prepare_export)
+    if options.strict:  # before an export that may take minutes
+        options.announce(rows)
     try:
         captured = onnx_capture.capture_as_exporter(module, request)
     except Exception:
@@ -101,20 +100,24 @@ def _write_module(
         return Written(_stock(module, args, f, settings), rows, [])
     onnx_capture.warn_if_training(model, stacklevel=4)
 
-    program, later = _rewritten(captured, replace(options, specialize_for=None), settings)
-    notes = _narrowing_notes(narrowed_sizes(module, program, *request))
+    program, later = _rewritten(captured, options, settings)
+    notes = ONNX.cannot_check(narrowed_sizes(module, program, *request))
     written = _translate(program, f, settings | {"dynamic_shapes": request.shapes})
     if settings.get("dynamic_shapes") is not None:
         notes += _unheeded_axes(written, settings, "dynamic_shapes is given too")
-    return Written(written, merged(rows, later), notes)
+    return Written(written, across_export(rows, later), notes)
 
 
 def _write_program(
     given: ExportedProgram, f: File, options: Options, settings: dict[str, Any]
 ) -> Written:
     program, rows = _rewritten(given, options, settings)
+    notes = []
+    if given.example_inputs is not None:
+        shapes = settings.get("dynamic_shapes")
+        notes += ONNX.cannot_check(narrowed_sizes(None, program, *given.example_inputs, shapes))
     written = _translate(program, f, settings)
-    notes = _unheeded_axes(written, settings, "the model is an ExportedProgram already")
+    notes += _unheeded_axes(written, settings, "the model is an ExportedProgram already")
     return Written(written, rows, notes)
 
 
@@ -128,12 +131,14 @@ def _refusal(model: object, reason: str) -> Row:
     return Row(type(model).__name__, "model", "model", REFUSED, reason=reason)
 
 
-def _converted(model: nn.Module, options: Options) -> tuple[nn.Module, list[Row]]:
+def _converted(
+    model: nn.Module, convert: Callable[[nn.Module], list[Row]]
+) -> tuple[nn.Module, list[Row]]:
     try:
         module = twin(model)
     except SamePadError as error:  # torch needs no copy, and can still export it
         return model, [_refusal(model, str(error))]
-    return module, pipeline.convert(module, options)
+    return module, convert(module)
 
 
 def _rewritten(program: ExportedProgram, options: Options, settings: dict[str, Any]) -> Transformed:
@@ -161,17 +166,6 @@ def _translate(program: ExportedProgram, f: File, settings: dict[str, Any]) -> O
 
 def _stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXProgram | None:
     return torch.onnx.export(model, args, f, **settings)
-
-
-def _narrowing_notes(constraints: list[str]) -> list[str]:
-    if not constraints:
-        return []
-    listing = "".join(f"\n  {constraint}" for constraint in constraints)
-    return [
-        f"export narrowed the sizes that were left open. The ONNX file is right only where{listing}"
-        "\nAt other sizes it fails or is silently wrong. Export a file for each kind of size, "
-        "or take the branch on the size out of the model."
-    ]
 
 
 def _unheeded_axes(written: ONNXProgram, settings: dict[str, Any], why: str) -> list[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import math
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -15,8 +14,8 @@ from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import ArgumentSpec, InputKind
 
 from ..errors import SamePadError
-from ..graph.dialects import FIXED, aten, read_call, recorded
-from ..graph.emit import STANDS_FOR, Emitter, erase_orphans, redirect
+from ..graph.dialects import FIXED, recorded
+from ..graph.emit import STANDS_FOR
 from ..graph.fakes import refresh
 from ..graph.rewrite import Claim, graphs_in, rewrite
 from ..graph.steps import Context, Example
@@ -27,6 +26,13 @@ from ..report import Row
 from ..trees import leaves_of
 from .lifted import lifted_tensors, mirrored_state
 from .pt2e import record_origins
+from .respell import (
+    drop_settled_guards,
+    move_pads_to_their_ops,
+    spell_ceil_in_integers,
+    spell_out_remainders,
+)
+from .targets import TORCH, Target
 
 
 class Transformed(NamedTuple):
@@ -39,20 +45,26 @@ def transform_program(
     options: Options,
     claim: Claim | None = None,
     finish: Callable[[fx.GraphModule], None] = lambda gm: None,
+    target: Target = TORCH,
 ) -> Transformed:
     """A consumer may `claim` sites, and `finish` each graph once its sites are written."""
     args = options.specialize_for
     examples = [] if args is None else [_example(program, args)]
     context = Context(options.uneven, recorded=True, examples=examples, mirror=options.mirror)
+    context = replace(context, prices=target.prices, whole_pads=target.whole_pads)
     gm = twin(program.graph_module)
     _fix_borders(program, gm)
-    if sum(_move_pads_to_their_ops(part) for part in graphs_in(gm)):
+    for part in graphs_in(gm):
+        drop_settled_guards(part)
+    if sum(move_pads_to_their_ops(part) for part in graphs_in(gm)):
         refresh(gm)
     rows = []
     for part in graphs_in(gm):
         own = replace(context, lifted=lifted_tensors(program, gm)) if part is gm else context
         rows += rewrite(part, own, claim=claim, refresh=lambda: refresh(gm))
-        _spell_ceil_in_integers(part)
+        spell_ceil_in_integers(part)
+        if not target.has_remainder:
+            spell_out_remainders(part)
         finish(part)
         record_origins(part)
     refresh(gm)
@@ -106,58 +118,19 @@ def _with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram
     return result
 
 
-def _move_pads_to_their_ops(gm: fx.GraphModule) -> int:
-    """Decomposing adds a dim between a pad and a 1-D pool or an unbatched conv. Returns a count.
-
-    pool2d(unsqueeze(pad(x, [0, 1]), -2))   ->   pool2d(pad(unsqueeze(x, -2), [0, 1]))
-    """
-    moved = 0
-    for pad in gm.graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
-        lift = next(iter(pad.users), pad)
-        if lift.target is not aten.unsqueeze.default or (len(pad.users), len(lift.users)) != (1, 1):
-            continue
-        rank = recorded(lift).dim()
-        dims_behind = rank - 1 - lift.args[1] % rank
-        is_apart = dims_behind >= len(pad.args[1]) // 2
-        if is_apart and read_call(gm, *lift.users) and FIXED not in pad.meta | lift.meta:
-            lift.replace_all_uses_with(pad)
-            lift.update_arg(0, pad.args[0])
-            pad.update_arg(0, lift)
-            lift.append(pad)
-            moved += 1
-    return moved
-
-
-def _spell_ceil_in_integers(gm: fx.GraphModule) -> None:
-    """A program with `math.ceil` cannot be saved, and later sizes may still be computed with it."""
-    for node in gm.graph.find_nodes(op="call_function", target=math.ceil):
-        ratio = node.args[0]
-        if getattr(ratio, "target", None) is not operator.truediv:
-            continue
-        size, step = ratio.args
-        whole = isinstance(step, int | float) and step == int(step) > 0
-        if getattr(size, "target", None) is torch.sym_float:
-            size = size.args[0]
-        if whole and isinstance(size, fx.Node) and isinstance(recorded(size), torch.SymInt | int):
-            emitter = Emitter(node, node)
-            with emitter.before(node):
-                spelled = (emitter.proxy(size) + (int(step) - 1)) // int(step)
-            redirect(node, spelled.node)
-            erase_orphans(gm, [node])
-
-
 def _example(program: ExportedProgram, args: tuple[object, ...]) -> Example:
     """Solve for the program's symbols, so that nested graphs get their sizes too."""
     import sympy
 
-    run_example(sandbox(program.module()), args)
+    _, kwargs = program.example_inputs or ((), {})
+    run_example(functools.partial(sandbox(program.module()), **sandbox(kwargs)), args)
     specs = zip(
         program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
     )
     inputs = [recorded(node) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
     equations = [
         symbolic.node.expr - actual
-        for fake, real in zip(inputs, leaves_of(args), strict=False)
+        for fake, real in zip(inputs, leaves_of((args, kwargs)), strict=False)
         for symbolic, actual in zip(_sizes(fake), _sizes(real), strict=False)
         if isinstance(symbolic, torch.SymInt) and symbolic.node.expr.free_symbols
     ]

@@ -48,12 +48,18 @@ from .reach import Reach, is_pad
 
 
 class Converter:
-    """`for_tracing` leaves alone what torch.fx can trace, since the graph pass will fold that."""
+    """`for_tracing` leaves alone what torch.fx can trace, since the graph pass will fold that.
 
-    def __init__(self, root: nn.Module, uneven: str, for_tracing: bool = False) -> None:
+    With `by_keyword` the root keeps the names of its arguments, which a layer would not.
+    """
+
+    def __init__(
+        self, root: nn.Module, uneven: str, for_tracing: bool = False, by_keyword: bool = False
+    ) -> None:
         self.changes = Changes()
         self.callers = Callers(root)
         self._uneven, self._for_tracing = uneven, for_tracing
+        self._keeps_signature = root if by_keyword else None
         self._seen: set[nn.Module] = set()
         self._proofs = Proofs()
         self._planned: dict[tuple[int, bool], tuple[Conversion, type[nn.Module] | None]] = {}
@@ -183,6 +189,8 @@ class Converter:
         if is_library(plain_class(module)) or callers.need_class(module):
             return False
         if callers.use_padding(module) or callers.set_attributes(module):
+            return False
+        if module is self._keeps_signature:
             return False
         was = type(module).__name__
         task = become_layer(module, proof.graphs[0], self._uneven, reach.pads)

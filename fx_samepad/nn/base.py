@@ -1,5 +1,6 @@
 """What every padded layer has: a route that follows its attributes."""
 
+import operator
 from typing import Any, ClassVar
 
 import torch
@@ -45,14 +46,25 @@ class Replanned(nn.Module):
         kernel = weight.shape[2:] if weight is not None and is_whole else state["kernel_size"]
         return geometry_of(kernel, state["stride"], state.get("dilation", 1), self._rank)
 
-    def _follow(self, weight: Tensor) -> None:
+    def _follow(self, weight: Tensor | None) -> None:
         """A write to `weight.data`, or a parametrization, may have changed the kernel's size."""
-        is_readable = not (isinstance(weight, fx.Proxy) or torch.jit.is_tracing())
-        if is_readable and weight.shape[2:] != self._route.kernel:
+        if isinstance(weight, fx.Proxy):
+            weight = self._parameters.get("weight")
+        if weight is None:
+            return
+        kernel: tuple[int, ...] = weight.shape[2:]
+        if torch.jit.is_tracing():  # which makes a tensor of each size
+            kernel = tuple(map(operator.index, kernel))
+        if kernel != self._route.kernel:
             self.replan(weight)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript keeps the route that it finds."""
+        self._follow(self._parameters.get("weight"))
+        return self
+
     def __setattr__(self, name: str, value: Any) -> None:
-        before: Any = vars(self).get(name)
+        before: Any = self._parameters.get(name) if name == "weight" else vars(self).get(name)
         super().__setattr__(name, value)
         is_plain_tensor = name == "weight" and name not in self._parameters  # a hook sets those
         if name in _GEOMETRY and "_route" in vars(self) and not is_plain_tensor:

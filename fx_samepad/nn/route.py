@@ -155,11 +155,12 @@ def require_zero(x: Tensor, mismatch: int, complaint: str) -> Tensor:
     """Fail unless `mismatch` is zero.
 
     jit.trace, ONNX and OpenVINO drop the assertion, but keep a view that cannot be taken. Two of
-    its sizes are wrong, since OpenVINO would work out a single one from the others.
+    its sizes are wrong, since OpenVINO would work out a single one from the others. The batch
+    stays in front: behind the new axis, export would rule out a batch of one.
     """
     torch._assert(mismatch == 0, complaint)
     first = x.size(0)
-    return x.unflatten(0, [1 + mismatch, first + mismatch]).select(0, 0).narrow(0, 0, first)
+    return x.unflatten(0, [first + mismatch, 1 + mismatch]).select(1, 0).narrow(0, 0, first)
 
 
 def fill_for(x: Tensor, fill: float) -> float:

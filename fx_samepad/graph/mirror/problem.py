@@ -17,6 +17,7 @@ from ...core.orient import NEVER, Choice, End, Frame, Label, Link
 from ..arithmetic import Sizes
 from ..dialects import FIXED
 from ..effects import Effects
+from ..steps import Prices
 from .facts import Facts
 from .kernels import Kernel, Store
 from .narrows import is_fitting_crop
@@ -58,6 +59,7 @@ class Problem:
         effects: Effects,
         store: Store,
         sizes: Sizes,
+        prices: Prices,
     ) -> None:
         self.choices: dict[fx.Node, Choice] = {}
         self.stored: dict[Tensor, End] = {}
@@ -68,6 +70,7 @@ class Problem:
         self.crops: dict[fx.Node, int] = {}  # those that are rewritten in a mirror, with their dims
         self.kernels: set[fx.Node] = set()
         self._facts, self._effects, self._store, self._sizes = facts, effects, store, sizes
+        self._prices = prices
         self._frames: dict[fx.Node, Frame] = {}
 
         self.absorbed = _absorbed_pads(graph, windows)
@@ -200,7 +203,7 @@ class Problem:
         for (tensor, _), ends in sharing.items():
             cells = max(self._facts.cells(tensor), 1)
             price = _kernel_price(cells) if tensor in self.kernels else cells
-            self.links.append(Link(price, [self.makers[tensor], *ends]))
+            self.links.append(Link(self._prices.each_copy + price, [self.makers[tensor], *ends]))
 
     def _needs_original(self, read: Read) -> bool:
         """A flip copies, so a write through either tensor would not reach the other."""

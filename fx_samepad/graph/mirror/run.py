@@ -52,7 +52,9 @@ class Mirror:
         sizes = RecordedSizes(self._shapes) if context.recorded else Sizes(self._shapes)
         self._windows = dict(self._window_ops(sites, sizes, effects))
         self._store = Store(gm, gm.graph, context.lifted)
-        problem = Problem(gm.graph, self._windows, self._facts, effects, self._store, sizes)
+        problem = Problem(
+            gm.graph, self._windows, self._facts, effects, self._store, sizes, context.prices
+        )
         self._problem = problem
         self._labels = orient(problem.all_choices(), problem.links, self._offers())
         self._flips = Flips(gm.graph, problem, self._labels)

@@ -110,8 +110,14 @@ class WindowOp:
             before = self.upright.plan.outcome if self.upright else "symmetric"
             if _DIFFICULTY[step.plan.outcome] > _DIFFICULTY[before]:
                 return None
-        cells = self.copied_cells(label)
-        return cells and cells + 1  # a pad also adds cells, so it loses a tie with a flip
+        return self._price_of(self.step(label), self.copied_cells(label))
+
+    def _price_of(self, step: Step | None, cells: int) -> int:
+        prices = self._context.prices
+        copy = cells and cells + 1  # a pad also adds cells, so it loses a tie with a flip
+        if step and (step.guard or not step.plan.outer.is_constant):
+            return prices.size_dependence + copy
+        return prices.each_copy + copy if copy and prices.counts_constant_pads else 0
 
     def copied_cells(self, label: Label) -> int:
         if self.site and self.crops and not label:

@@ -1,0 +1,144 @@
+"""`--input` and `--open`: example tensors, how they reach the model, and which axes may vary."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from .usage import UsageError
+
+_INPUT = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<shape>\d+(?:,\d+)*)(?::(?P<dtype>\w+))?")
+_OPEN = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<axes>(?:batch|-?\d+)(?:,(?:batch|-?\d+))*)")
+
+
+class Input(NamedTuple):
+    name: str | None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def example(self) -> Tensor:
+        """Zeros and ones suit a mask, and are valid as indices."""
+        if self.dtype.is_floating_point or self.dtype.is_complex:
+            return torch.randn(self.shape).to(self.dtype)
+        return torch.randint(2, self.shape).to(self.dtype)
+
+
+class Opening(NamedTuple):
+    name: str | None  # None stands for each input that has the axes
+    axes: tuple[int, ...]
+
+
+def parse_input(text: str) -> Input:
+    parts = _INPUT.fullmatch(text.replace(" ", ""))
+    if parts is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a shape such as 1,3,224,224 or mask=1,64:bool"
+        )
+    dtype = getattr(torch, parts["dtype"] or "float32", None)
+    if not isinstance(dtype, torch.dtype):
+        raise argparse.ArgumentTypeError(f"{parts['dtype']!r} is not a dtype such as int64")
+    return Input(parts["name"], tuple(map(int, parts["shape"].split(","))), dtype)
+
+
+def parse_opening(text: str) -> Opening:
+    parts = _OPEN.fullmatch(text.replace(" ", ""))
+    if parts is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of axes such as batch or x=2,3")
+    axes = parts["axes"].replace("batch", "0").split(",")
+    return Opening(parts["name"], tuple(map(int, axes)))
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The last of `values` go to the model by keyword, one for each of `keywords`."""
+
+    values: tuple[Any, ...]
+    names: Sequence[str | None] = ()
+    keywords: Sequence[str] = ()
+    open_axes: Sequence[set[int]] = ()  # for each input, if any is open
+
+    def split(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        count = len(values) - len(self.keywords)
+        return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
+
+    def caller(self, model: Any) -> Callable[..., Any]:
+        """The model as a function of all the values."""
+        module = model.module() if isinstance(model, ExportedProgram) else model
+        if not self.keywords:
+            return module
+
+        def call(*values: Any) -> Any:
+            args, kwargs = self.split(values)
+            return module(*args, **kwargs)
+
+        return call
+
+    def dynamic_shapes(self) -> tuple[dict[int, str], ...] | None:
+        shapes = [
+            {axis: f"size{index}_{axis}" if axis else "batch" for axis in sorted(axes)}
+            for index, axes in enumerate(self.open_axes)
+        ]
+        return tuple(shapes) or None
+
+    def opened(self, openings: Sequence[Opening], is_dynamic: bool) -> Examples:
+        open_axes = [{0, *range(2, x.dim())} if is_dynamic else set() for x in self.values]
+        for name, axes in openings:
+            chosen = [index for index, own in enumerate(self.names) if name in (None, own)]
+            if not chosen:
+                raise UsageError(f"--open: no --input is named {name}")
+            for axis in axes:
+                ranks = {index: self.values[index].dim() for index in chosen}
+                having = [index for index, rank in ranks.items() if -rank <= axis < rank]
+                if not having:
+                    raise UsageError(f"--open: {name or 'an input'} has no axis {axis}")
+                for index in having:
+                    open_axes[index].add(axis % ranks[index])
+        return replace(self, open_axes=open_axes)
+
+
+def examples_for(model: nn.Module | ExportedProgram, inputs: Sequence[Input]) -> Examples:
+    """An input that is named after a parameter goes to it. The others go in their order."""
+    given = [name for name, _, _ in inputs if name]
+    if len(set(given)) < len(given):
+        raise UsageError("--input: each input needs a name of its own")
+    parameters = _keyword_parameters(model)
+    count = 0  # of those that can go by position
+    for index, spec in enumerate(inputs):
+        if spec.name in parameters and parameters[spec.name] != index:
+            break
+        count += 1
+    if not all(spec.name in parameters for spec in inputs[count:]):
+        raise UsageError(
+            f"--input: {inputs[count].name} is passed by keyword, so each input after it needs "
+            f"one of these names: {', '.join(parameters)}"
+        )
+    order = list(parameters)
+    by_keyword = sorted(inputs[count:], key=lambda spec: order.index(str(spec.name)))
+    for spec in by_keyword:
+        if parameters[str(spec.name)] in range(count):
+            raise UsageError(f"--input: {spec.name} is given by name and by position")
+    ordered = [*inputs[:count], *by_keyword]
+    values = tuple(spec.example() for spec in ordered)
+    return Examples(values, [spec.name for spec in ordered], [str(s.name) for s in by_keyword])
+
+
+def _keyword_parameters(model: nn.Module | ExportedProgram) -> dict[str, int | None]:
+    """The names that the model takes as keywords, each with its position if it has one."""
+    if isinstance(model, ExportedProgram):
+        _, keywords = model.example_inputs or ((), {})
+        return dict.fromkeys(keywords)
+    positions: dict[str, int | None] = {}
+    for index, parameter in enumerate(inspect.signature(model.forward).parameters.values()):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            positions[parameter.name] = index
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            positions[parameter.name] = None
+    return positions

@@ -1,0 +1,121 @@
+"""Constraints that export puts on sizes which the user left open."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import fx_samepad
+from benchmarks import zoo
+from fx_samepad import nn as layers
+from fx_samepad.integrations.narrowing import narrowed_sizes
+from fx_samepad.integrations.onnx_capture import Request, capture_as_exporter
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Pair(nn.Module):
+    def forward(self, x, y):
+        return x + y if y.size(1) % 3 == 0 else x - y
+
+
+def by_parity(x):
+    return x + 1 if x.size(2) % 2 else x
+
+
+def constraints(model, shapes, *args, **kwargs):
+    args = args if args or kwargs else (torch.randn(2, 2, 8, 12),)
+    program = capture_as_exporter(model, Request(args, kwargs, shapes))
+    found = narrowed_sizes(model, program, args, kwargs, shapes)
+    return [bare(line.partition(", which")[0]) for line in found]
+
+
+def bare(text):
+    return "".join(letter for letter in text if letter not in "() ")
+
+
+@pytest.mark.parametrize(
+    ("function", "axis", "expected"),
+    [
+        (by_parity, "h", "h % 2 == 0"),
+        (by_parity, Dim("h"), "h % 2 == 0"),
+        (by_parity, Dim.AUTO, "x.size(2) % 2 == 0"),
+        (lambda x: by_parity(F.avg_pool2d(x, 2)), "h", "h // 2 % 2 == 0"),
+        (lambda x: x * 2 if x.size(2) > 500 else x, "h", "h <= 500"),
+        (lambda x: x * 2 if x.size(2) > 500 else x, Dim("h"), "h <= 500"),
+        (lambda x: x * 2 if x.size(2) == 11 else x, "h", "h != 11"),
+        (lambda x: x / len(range(x.size(2))), Dim.AUTO, "x.size(2) == 8"),
+        (lambda x: x / len(range(x.size(2))), Dim("h"), "h == 8"),
+    ],
+)
+def test_a_constraint_is_named(function, axis, expected):
+    assert constraints(Call(function), ({2: axis, 3: "w"},)) == [bare(expected)]
+
+
+@pytest.mark.parametrize(
+    ("model", "axis"),
+    [
+        (nn.Conv2d(2, 2, 5), "h"),
+        (nn.PixelUnshuffle(2), "h"),
+        (nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), Dim.AUTO),
+        (Call(lambda x: x.clone() if x.size(2) > 9 else x + 0), "h"),
+        (Call(by_parity), 2 * Dim("half")),
+        (Call(by_parity), Dim.STATIC),
+        (Call(lambda x: x * 2 if x.size(2) > 20 else x), Dim("h", max=20)),
+    ],
+)
+def test_what_the_model_or_the_user_rules_out_is_no_narrowing(model, axis):
+    assert constraints(model, ({2: axis},)) == []
+
+
+def test_inputs_that_must_agree_move_together():
+    x = torch.randn(2, 6)
+    shapes = {"x": {1: "a"}, "y": [None, "b"]}
+    assert constraints(Pair(), shapes, y=x, x=x) in (["a%3==0"], ["b%3==0"])
+
+
+def test_trying_sizes_leaves_the_model_and_the_random_numbers_alone():
+    model = nn.Sequential(nn.BatchNorm2d(2), nn.Dropout(), Call(by_parity))
+    x = torch.randn(2, 2, 8, 12)
+    before = torch.get_rng_state()
+    assert constraints(model, ({2: "h"},), x) == ["h%2==0"]
+    assert model[0].num_batches_tracked == 0 and torch.equal(before, torch.get_rng_state())
+
+
+def test_export_onnx_warns_where_the_file_is_wrong():
+    model = nn.Sequential(layers.Conv2d(2, 2, 3, 1, "same"), Call(by_parity)).eval()
+    with pytest.warns(fx_samepad.SamePadWarning, match=r"height % 2\)? == 0.*height=9") as caught:
+        program = fx_samepad.export_onnx(
+            model, torch.randn(2, 2, 8, 12), input_names=["x"], dynamic_axes={"x": {2: "height"}}
+        )
+    assert caught.pop(fx_samepad.SamePadWarning).filename == __file__
+    odd = torch.randn(2, 2, 9, 12)
+    assert not torch.allclose(program(odd)[0], model(odd), atol=1e-3)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_program_whose_guard_onnx_drops_warns(stored):
+    args = (torch.randn(2, 2, 8, 12),)
+    program = torch.export.export(Call(by_parity), args, dynamic_shapes=({2: Dim.AUTO},))
+    if stored:
+        file = io.BytesIO()
+        torch.export.save(program, file)
+        program = torch.export.load(file)
+    with pytest.warns(fx_samepad.SamePadWarning, match=r"h % 2\)? == 0"):
+        fx_samepad.export_onnx(program, dynamic_shapes=({2: "h"},))
+
+
+@pytest.mark.parametrize("name", ["tf_efficientnet_b0", "mobilenet_v2"])
+def test_converted_classifiers_are_not_narrowed(name):
+    model = fx_samepad.transform(zoo.build(name))
+    assert constraints(model, ({0: "b", 2: "h", 3: "w"},), torch.randn(1, 3, 96, 96)) == []
