@@ -26,10 +26,6 @@ class Converted(NamedTuple):
         return sum(count for name, count in self.ops.items() if "pad" in name)
 
 
-def _example(program: ExportedProgram) -> tuple:
-    return program.example_inputs[0]
-
-
 def executorch(program: ExportedProgram) -> Converted:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
@@ -79,7 +75,12 @@ def litert(program: ExportedProgram) -> Converted:
     import litert_torch
     from ai_edge_litert.interpreter import Interpreter
 
-    edge = litert_torch.convert(program.module(), _example(program))
+    # It takes only a module, which it exports again.
+    (x,), _ = program.example_inputs
+    (given,) = [n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs]
+    sizes = enumerate(given.meta["val"].shape)
+    axes = {axis: torch.export.Dim.AUTO for axis, size in sizes if not isinstance(size, int)}
+    edge = litert_torch.convert(program.module(), (x,), dynamic_shapes=(axes,) if axes else None)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tflite")
         edge.export(str(path))

@@ -76,6 +76,7 @@ def _monai():
 
 BUILDERS = {
     "tf_efficientnet_b0": lambda: _timm("tf_efficientnet_b0"),
+    "tf_efficientnet_lite0": lambda: _timm("tf_efficientnet_lite0"),
     "tf_mobilenetv3_small_100": lambda: _timm("tf_mobilenetv3_small_100"),
     "tf_mixnet_s": lambda: _timm("tf_mixnet_s"),
     "tf_efficientnet_cc_b0_4e": lambda: _timm("tf_efficientnet_cc_b0_4e"),

@@ -5,10 +5,13 @@ import subprocess
 import sys
 import zipfile
 
+import onnx
+import onnxruntime
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, export, images
+from checks import Apply, assert_same, count, export, images, proofs_made
 from torch import nn
 from wrappers import Subclass
 
@@ -87,6 +90,12 @@ def test_mistakes_get_one_line(tmp_path, capfd):
         ["wrappers:halves", "3"],
         [*WRAPPER[:-1], "1,5,16,16"],
         [*WRAPPER, "--dynamic"],
+        [*WRAPPER, "--weights", str(tmp_path / "missing.pt")],
+        [*WRAPPER, "--weights", str(tmp_path / "cut.pt2")],
+        [*WRAPPER, "--opset", "20"],
+        [*WRAPPER, "--target", "coreml", "--output", "model.onnx"],
+        [*WRAPPER, "--open", "7", "--output", "model.pt2"],
+        [*WRAPPER, "--open", "mask=0", "--output", "model.pt2"],
         [*WRAPPER, "--output", "model.txt"],
         [*WRAPPER, "--output", str(tmp_path / "no" / "model.pt2")],
         [*WRAPPER[:-2], "--output", "model.pt2"],
@@ -94,3 +103,123 @@ def test_mistakes_get_one_line(tmp_path, capfd):
         assert main(words) == 2, words
         (line,) = capfd.readouterr().err.splitlines()
         assert line.startswith("fx-samepad: error: ")
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = Subclass(2, 2, 3, 2), nn.BatchNorm2d(2)
+        self.again = self.conv
+
+    def forward(self, image, scale=None, classes=None):
+        y = self.norm(self.conv(image))
+        return y if classes is None else y * classes[:, :, None, None]
+
+
+def trained():
+    model = Gated()
+    model(torch.randn(4, 2, 8, 8) * 3)
+    nn.init.normal_(model.conv.weight)
+    return model.eval()
+
+
+def prefixed(prefix, model):
+    return {prefix + key: value for key, value in model.state_dict().items()}
+
+
+GATED = ["test_cli:Gated", "--input", "1,2,16,16"]
+SAVERS = {
+    "bare.pt": lambda model, path: torch.save(model.state_dict(), path),
+    "parallel.pth": lambda model, path: torch.save(nn.DataParallel(model).state_dict(), path),
+    "trainer.ckpt": lambda model, path: torch.save(
+        {"epoch": 3, "best": torch.ones(1), "state_dict": prefixed("model.", model)}, path
+    ),
+    "nested.pt": lambda model, path: torch.save({"model": prefixed("module.", model)}, path),
+    "tied.safetensors": lambda model, path: safetensors.torch.save_model(model, path),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_weights_as_people_save_them(name, tmp_path, capsys):
+    model, output = trained(), tmp_path / "model.pt2"
+    SAVERS[name](model, str(tmp_path / name))
+    assert main([*GATED, "--weights", str(tmp_path / name), "--output", str(output)]) == 0
+    assert "factory" not in capsys.readouterr().err
+    assert_same(model, torch.export.load(output).module(), [torch.randn(1, 2, 16, 16)])
+
+
+def test_a_file_without_weights_says_so(tmp_path, capsys):
+    assert main([*GATED, "--output", str(tmp_path / "model.pt2")]) == 0
+    assert "the weights that the factory gave" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda state: state.pop("norm.bias"), "it lacks norm.bias"),
+        (lambda state: state.update(head=torch.ones(1)), "the model has no head"),
+        (lambda state: state.update({"norm.bias": torch.ones(3)}), "mismatch for norm.bias"),
+        (lambda state: state.update(config=Gated()), "could run code"),
+        (lambda state: state.clear(), "has no state_dict"),
+    ],
+)
+def test_weights_that_do_not_fit_are_named(change, words, tmp_path, capsys):
+    state = trained().state_dict()
+    change(state)
+    torch.save(state, tmp_path / "weights.pt")
+    assert main([*GATED, "--weights", str(tmp_path / "weights.pt")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--open", "batch"], [["batch", 2, 16, 16], ["batch", 2]]),
+        (["--open", "pixels=-1"], [[1, 2, 16, "size0_3"], [1, 2]]),
+        (["--dynamic", "--mirror"], [["batch", 2, "size0_2", "size0_3"], ["batch", 2]]),
+    ],
+)
+def test_names_dtypes_and_open_axes_reach_the_onnx_file(flags, expected, tmp_path, capsys):
+    inputs = ["--input", "pixels=1,2,16,16", "--input", "classes=1,2:int64"]
+    output = ["--output", str(tmp_path / "model.onnx"), "--opset", "21", "--json"]
+    assert main(["test_cli:Gated", *inputs, *flags, *output]) == 0
+    assert len(json.loads(capsys.readouterr().out)["verified"]) > 1
+    pixels, classes = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()
+    assert (pixels.name, classes.name, classes.type) == ("pixels", "classes", "tensor(int64)")
+    assert [pixels.shape, classes.shape] == expected
+    assert onnx.load(tmp_path / "model.onnx").opset_import[0].version == 21
+
+
+def test_a_program_with_only_its_batch_open(tmp_path):
+    assert main([*WRAPPER, "--open", "batch", "--output", str(tmp_path / "model.pt2")]) == 0
+    run = torch.export.load(tmp_path / "model.pt2").module()
+    assert run(torch.randn(5, 2, 16, 16)).shape == (5, 2, 8, 8)
+    with pytest.raises((AssertionError, RuntimeError)):
+        run(torch.randn(1, 2, 18, 16))
+
+
+@pytest.mark.parametrize(
+    ("flags", "pads"),
+    [
+        (["--target", "coreml"], 0),
+        (["--target", "openvino", "--no-mirror"], 1),
+        (["--target", "torch"], 1),
+    ],
+)
+def test_a_target(flags, pads, tmp_path):
+    assert main([*WRAPPER, "--dynamic", "--output", str(tmp_path / "model.pt2"), *flags]) == 0
+    assert count(torch.export.load(tmp_path / "model.pt2"), "pad") == pads
+
+
+def test_the_mirror_with_no_file(capsys):
+    assert main(["--mirror", "--json"]) == 0
+    outcome = json.loads(capsys.readouterr().out)
+    assert outcome["copied_cells"] and outcome["verified"]
+
+
+@pytest.mark.parametrize("name", [None, "model.pt2", "model.onnx"])
+def test_it_converts_once(name, tmp_path):
+    with proofs_made() as proofs:
+        assert main([*WRAPPER, *(["--output", str(tmp_path / name)] if name else [])]) == 0
+    assert len(proofs) == 1

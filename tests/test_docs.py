@@ -14,6 +14,7 @@ from fx_samepad.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LITERT_PAGE = ROOT / "docs" / "runtimes.md"
 RELEASED = sorted((ROOT / "tests" / "data" / "format_1").glob("*.txt"))
 
 
@@ -27,8 +28,15 @@ def blocks(page):
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    run_examples(page, capsys)
+
+
+def run_examples(page, capsys, with_litert=False):
+    """LiteRT has an environment of its own, where test_litert.py runs its recipe."""
     scope = {"__name__": "example"}
     for language, code in blocks(page):
+        if "import litert_torch" in code and not with_litert:
+            continue
         if language == "text":
             assert capsys.readouterr().out.split() == code.split()
             continue

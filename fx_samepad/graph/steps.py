@@ -28,9 +28,10 @@ Example = Callable[[fx.Node], tuple[int, ...]]
 class Prices(NamedTuple):
     """What the mirror weighs, beside the cells that each pad and each flip copies."""
 
-    each_copy: int = 0
-    size_dependence: int = 0  # of a pad that varies with the size, or of a guard
-    counts_constant_pads: bool = True
+    flip: int = 0
+    outer_flip: int = 0  # of an input or an output
+    constant_pad: int | None = 0  # None if it is free, cells and all
+    varying_pad: int = 0  # or a guard
 
 
 @dataclass(frozen=True)

@@ -88,10 +88,12 @@ def export_for(
             options.announce(rows)
         with _blaming(rows):
             program = capture(module, *inputs, shapes)
+    if program.range_constraints and target.at_open_sizes:
+        target = target.at_open_sizes
     if target.decomposed:
         program = program.run_decompositions({})
     options = replace(options, mirror=target.mirror)
-    program, later = transform_program(program, options, target=target)
+    program, later = transform_program(program, options, target=target, earlier=rows)
     notes = target.cannot_express(later)
     if not target.keeps_guards and (shapes is not None or program.range_constraints):
         notes += target.cannot_check(narrowed_sizes(module, program, *inputs, shapes))

@@ -114,8 +114,8 @@ def _write_program(
     program, rows = _rewritten(given, options, settings)
     notes = []
     if given.example_inputs is not None:
-        shapes = settings.get("dynamic_shapes")
-        notes += ONNX.cannot_check(narrowed_sizes(None, program, *given.example_inputs, shapes))
+        (args, kwargs), shapes = given.example_inputs, settings.get("dynamic_shapes")
+        notes += ONNX.cannot_check(narrowed_sizes(None, program, args, kwargs, shapes))
     written = _translate(program, f, settings)
     notes += _unheeded_axes(written, settings, "the model is an ExportedProgram already")
     return Written(written, rows, notes)

@@ -24,6 +24,7 @@ from ..modules.rehearsal import run_example
 from ..options import Options
 from ..report import Row
 from ..trees import leaves_of
+from .adapt import adapt
 from .lifted import lifted_tensors, mirrored_state
 from .pt2e import record_origins
 from .respell import (
@@ -46,8 +47,12 @@ def transform_program(
     claim: Claim | None = None,
     finish: Callable[[fx.GraphModule], None] = lambda gm: None,
     target: Target = TORCH,
+    earlier: Sequence[Row] = (),
 ) -> Transformed:
-    """A consumer may `claim` sites, and `finish` each graph once its sites are written."""
+    """A consumer may `claim` sites, and `finish` each graph once its sites are written.
+
+    `earlier` has the rows of the module, if that was converted before it was exported.
+    """
     args = options.specialize_for
     examples = [] if args is None else [_example(program, args)]
     context = Context(options.uneven, recorded=True, examples=examples, mirror=options.mirror)
@@ -61,7 +66,12 @@ def transform_program(
     rows = []
     for part in graphs_in(gm):
         own = replace(context, lifted=lifted_tensors(program, gm)) if part is gm else context
-        rows += rewrite(part, own, claim=claim, refresh=lambda: refresh(gm))
+        found = rewrite(part, own, claim=claim, refresh=lambda: refresh(gm))
+        if target.adapter:
+            refresh(gm)
+            changed = adapt(part, target.adapter, [*found, *earlier])
+            found = [changed.pop(row, row) for row in found] + list(changed.values())
+        rows += found
         spell_ceil_in_integers(part)
         if not target.has_remainder:
             spell_out_remainders(part)

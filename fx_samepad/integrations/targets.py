@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from ..graph.steps import Prices
 from ..report import Row
+from .adapt import Adapter, crop_after_transposed, pad_before_average, same_as_string
 
 # More than the cells that any graph copies, so that a count of ops decides before the cells do.
-_ONE_OP = 2**50
+_OP = 2**46
 
 
 @dataclass(frozen=True)
@@ -19,28 +20,31 @@ class Target:
     prices: Prices = field(default_factory=Prices)
     whole_pads: bool = False  # it knows TensorFlow's pad only whole, before an unpadded op
     has_remainder: bool = True  # it takes `%` on sizes
-    has_varying_pads: bool = True
+    rejects: tuple[str, ...] = ()  # what a site may not become
     decomposed: bool = False  # it takes only what `run_decompositions` returns
+    adapter: Adapter | None = None
     keeps_guards: bool = False  # it rejects a size that export ruled out
+    at_open_sizes: Target | None = None  # the row for a program with any open size
 
     def with_mirror(self, mirror: bool) -> Target:
         """A user who asks for the mirror wants it in place of constant pads too."""
-        prices = self.prices._replace(counts_constant_pads=True)
-        return replace(self, mirror=mirror, prices=prices)
+        prices = self.prices
+        if prices.constant_pad is None:
+            prices = prices._replace(constant_pad=prices.flip)
+        at_open_sizes = self.at_open_sizes and self.at_open_sizes.with_mirror(mirror)
+        return replace(self, mirror=mirror, prices=prices, at_open_sizes=at_open_sizes)
 
     def cannot_express(self, rows: Iterable[Row]) -> list[str]:
         """A sentence on each site that its converter will reject."""
-        varying = [row for row in rows if row.becomes == "size-dependent pad"]
-        way_out = (
-            "Export at a fixed size, or at multiples of the total stride, as in "
-            "32 * Dim('blocks'), or pass specialize_for."
-        )
+        way_out = "Export at a fixed size"
+        if "constant pad" not in self.rejects:
+            way_out += ", or at multiples of the total stride, as in 32 * Dim('blocks')"
         if not self.mirror:
-            way_out += " mirror=True may remove the pad too."
+            way_out += ", or try mirror=True"
         return [
-            f"{self.title} takes no pad that varies with the input size, and {row.name} keeps "
-            f"one: {row.pads}. {way_out}"
-            for row in ([] if self.has_varying_pads else varying)
+            f"{self.title} takes no {row.becomes}, and {row.name} keeps one: {row.pads}. {way_out}."
+            for row in rows
+            if row.becomes in self.rejects
         ]
 
     def cannot_check(self, constraints: Sequence[str]) -> list[str]:
@@ -60,18 +64,38 @@ TORCH = Target("torch", keeps_guards=True)
 ONNX = Target("ONNX")  # `export_onnx` writes it
 TARGETS = {
     "torch": TORCH,
-    # XNNPACK takes a constant pad. A flip and a varying pad each end a delegate.
-    "executorch": Target("ExecuTorch", True, Prices(_ONE_OP, _ONE_OP + _ONE_OP // 1024, False)),
+    # XNNPACK takes a constant pad. A varying pad or a flip ends a delegate, unless the flip is at
+    # an end of the graph. So one flip there is better than a varying pad, and two are worse.
+    "executorch": Target(
+        "ExecuTorch",
+        mirror=True,
+        prices=Prices(flip=10 * _OP, outer_flip=6 * _OP, constant_pad=None, varying_pad=11 * _OP),
+        adapter=pad_before_average,
+    ),
     "coreml": Target(
         "Core ML",
-        True,
-        Prices(0, _ONE_OP, False),
+        mirror=True,
+        prices=Prices(constant_pad=None, varying_pad=_OP),
         has_remainder=False,
-        has_varying_pads=False,
+        rejects=("size-dependent pad",),
         decomposed=True,
+        adapter=same_as_string,
     ),
-    "openvino": Target("OpenVINO", True, Prices(0, 0, False), has_remainder=False),
-    "litert": Target("LiteRT", whole_pads=True),
+    "openvino": Target(
+        "OpenVINO", mirror=True, prices=Prices(constant_pad=None), has_remainder=False
+    ),
+    "litert": Target(
+        "LiteRT",
+        whole_pads=True,
+        adapter=crop_after_transposed,
+        at_open_sizes=Target(
+            "LiteRT at open sizes",
+            mirror=True,
+            prices=Prices(constant_pad=_OP, varying_pad=_OP),
+            has_remainder=False,
+            rejects=("constant pad", "size-dependent pad"),
+        ),
+    ),
 }
 
 

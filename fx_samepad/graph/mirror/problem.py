@@ -203,7 +203,9 @@ class Problem:
         for (tensor, _), ends in sharing.items():
             cells = max(self._facts.cells(tensor), 1)
             price = _kernel_price(cells) if tensor in self.kernels else cells
-            self.links.append(Link(self._prices.each_copy + price, [self.makers[tensor], *ends]))
+            is_outer = tensor.op == "placeholder" or any(u.op == "output" for u in tensor.users)
+            price += self._prices.outer_flip if is_outer else self._prices.flip
+            self.links.append(Link(price, [self.makers[tensor], *ends]))
 
     def _needs_original(self, read: Read) -> bool:
         """A flip copies, so a write through either tensor would not reach the other."""

@@ -116,8 +116,8 @@ class WindowOp:
         prices = self._context.prices
         copy = cells and cells + 1  # a pad also adds cells, so it loses a tie with a flip
         if step and (step.guard or not step.plan.outer.is_constant):
-            return prices.size_dependence + copy
-        return prices.each_copy + copy if copy and prices.counts_constant_pads else 0
+            return prices.varying_pad + copy
+        return prices.constant_pad + copy if copy and prices.constant_pad is not None else 0
 
     def copied_cells(self, label: Label) -> int:
         if self.site and self.crops and not label:

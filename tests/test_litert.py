@@ -1,0 +1,53 @@
+"""LiteRT's own converter and interpreter. `make test-litert` gives them their environment."""
+
+import pytest
+import torch
+from checks import assert_same
+from runtime_cases import CONVS, EVEN, ODD, OPEN, SITES, between_convs, images_of, three_strided
+from test_docs import LITERT_PAGE, run_examples
+
+import fx_samepad
+from benchmarks import zoo
+from benchmarks.converters import litert
+
+
+def converted(model, x, **options):
+    return litert(fx_samepad.export(model, (x,), target="litert", **options))
+
+
+@pytest.mark.parametrize("shape", [EVEN, ODD])
+@pytest.mark.parametrize("site", SITES)
+def test_it_is_never_worse(site, shape):
+    model, (x,) = between_convs(SITES[site]()), images_of(shape)
+    before, after = litert(torch.export.export(model, (x,))), converted(model, x)
+    assert after.pads <= before.pads and after.ops.total() <= before.ops.total()
+    assert_same(model, after.run, [x])
+    if site in CONVS:
+        assert set(after.ops) <= {"transpose", "conv_2d", "depthwise_conv_2d"}
+
+
+def test_a_ported_classifier_has_no_pad():
+    model, x = zoo.build("tf_mobilenetv3_small_100"), torch.randn(1, 3, 96, 97)
+    after = converted(model, x)
+    assert after.pads == 0
+    assert_same(model, after.run, [x], 2e-3)
+
+
+def test_at_open_sizes_the_mirror_takes_the_place_of_pads():
+    model, inputs = between_convs(three_strided()), images_of(EVEN, ODD)
+    assert_same(model, converted(model, inputs[0], dynamic_shapes=OPEN).run, inputs)
+
+
+def test_the_pad_that_it_is_said_to_reject():
+    model, (x,) = between_convs(SITES["even kernel"]()), images_of(EVEN)
+    with pytest.warns(fx_samepad.SamePadWarning, match="no constant pad, and 1 keeps one"):
+        program = fx_samepad.export(model, (x,), dynamic_shapes=OPEN, target="litert")
+    with pytest.raises(ValueError, match="padding"):
+        litert(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_recipe(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_examples(LITERT_PAGE, capsys, with_litert=True)
+    assert (tmp_path / "model.tflite").exists()
