@@ -5,7 +5,7 @@ BIN := .venv/bin
 MODEL_TESTS := $(addprefix tests/test_,models.py mirror_models.py quantization.py runtimes.py)
 LITERT := .venv/litert
 
-.PHONY: demo test test-models test-litert lint bench notebooks
+.PHONY: demo test test-models test-litert lint bench runtimes notebooks
 
 demo: .venv/.runtime
 	$(BIN)/fx-samepad
@@ -26,6 +26,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks
+
+runtimes: $(LITERT)/.installed
+	$(LITERT)/bin/python -m benchmarks.runtimes
 
 notebooks: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb

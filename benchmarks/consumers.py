@@ -1,6 +1,6 @@
 """Models against consumers, before and after: `python -m benchmarks.consumers [--quick]`.
 
-It rewrites the table in docs/consumers.md. An artefact made at 96x96 is run at 97x130.
+It rewrites the first table in docs/consumers.md. An artefact made at 96x96 is run at 97x130.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import logging
 import re
 import signal
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -89,29 +90,46 @@ CONSUMERS = {
 }
 
 
-def attempt(consumer: Any, model: nn.Module, after: bool) -> str:
+def outcome_within(seconds: int, work: Callable[[], Any]) -> Any:
+    """What `work` returns, or the words for a cell if it fails or takes too long."""
+
     def stop(*_: Any) -> None:
         raise OutOfTime
 
-    x, other = torch.randn(1, 3, 96, 96), torch.randn(1, 3, 97, 130)
     signal.signal(signal.SIGALRM, stop)
-    signal.alarm(10 * CAP if after else CAP)
+    signal.alarm(seconds)
     try:
-        artefact = consumer(model, x, after)
-        if isinstance(artefact, str):
-            return artefact
-        expected, actual = model(other), artefact(other)
+        return work()
     except OutOfTime:
-        return f"over {CAP} s"
+        return f"over {seconds} s"
     except Exception:
         return "fails"
     finally:
         signal.alarm(0)
-    close = (
-        actual.shape == expected.shape
-        and (actual - expected).abs().max() <= 5e-3 * expected.abs().max()
-    )
-    return "ok" if close else "**wrong**"
+
+
+def agrees(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    return bool((actual - expected).abs().max() <= 5e-3 * expected.abs().max())
+
+
+def attempt(consumer: Any, model: nn.Module, after: bool) -> str:
+    x, other = torch.randn(1, 3, 96, 96), torch.randn(1, 3, 97, 130)
+
+    def make_and_run() -> str:
+        artefact = consumer(model, x, after)
+        if isinstance(artefact, str):
+            return artefact
+        return "ok" if agrees(artefact(other), model(other)) else "**wrong**"
+
+    return outcome_within(10 * CAP if after else CAP, make_and_run)
+
+
+def rewrite_table(index: int, text: str) -> None:
+    page = PAGE.read_text()
+    table = list(re.finditer(r"(?m)(^\|.*\n)+", page))[index]
+    PAGE.write_text(f"{page[: table.start()]}{text}\n{page[table.end() :]}")
 
 
 def main() -> None:
@@ -133,7 +151,7 @@ def main() -> None:
     text = tabulate(rows, "keys", "github")
     print(text)
     if not quick:
-        PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", lambda _: f"{text}\n", PAGE.read_text(), count=1))
+        rewrite_table(0, text)
 
 
 if __name__ == "__main__":
