@@ -1,5 +1,6 @@
 """LiteRT's own converter and interpreter. `make test-litert` gives them their environment."""
 
+import litert_torch
 import pytest
 import torch
 from checks import assert_same
@@ -26,11 +27,26 @@ def test_it_is_never_worse(site, shape):
         assert set(after.ops) <= {"transpose", "conv_2d", "depthwise_conv_2d"}
 
 
-def test_a_ported_classifier_has_no_pad():
+def test_a_ported_classifier_keeps_only_the_pad_of_its_input():
     model, x = zoo.build("tf_mobilenetv3_small_100"), torch.randn(1, 3, 96, 97)
-    after = converted(model, x)
-    assert after.pads == 0
+    program = fx_samepad.export(model, (x,), target="litert")
+    after = litert(program)
+    assert after.pads == 1
     assert_same(model, after.run, [x], 2e-3)
+
+    channels_last = litert_torch.to_channel_last_io(program.module(), args=[0])
+    assert (
+        litert(torch.export.export(channels_last, (x.permute(0, 2, 3, 1).contiguous(),))).pads == 0
+    )
+
+
+@pytest.mark.parametrize("site", ["even kernel", "even average"])
+def test_open_sizes_are_never_worse(site):
+    model, inputs = between_convs(SITES[site]()), images_of(EVEN, ODD)
+    before = litert(torch.export.export(model, (inputs[0],), dynamic_shapes=OPEN))
+    after = converted(model, inputs[0], dynamic_shapes=OPEN)
+    assert after.ops.total() <= before.ops.total()
+    assert_same(model, after.run, inputs)
 
 
 def test_at_open_sizes_the_mirror_takes_the_place_of_pads():
@@ -39,10 +55,10 @@ def test_at_open_sizes_the_mirror_takes_the_place_of_pads():
 
 
 def test_the_pad_that_it_is_said_to_reject():
-    model, (x,) = between_convs(SITES["even kernel"]()), images_of(EVEN)
-    with pytest.warns(fx_samepad.SamePadWarning, match="no constant pad, and 1 keeps one"):
+    model, (x,) = between_convs(SITES["layer"]()), images_of(EVEN)
+    with pytest.warns(fx_samepad.SamePadWarning, match="no size-dependent pad, and 1 keeps one"):
         program = fx_samepad.export(model, (x,), dynamic_shapes=OPEN, target="litert")
-    with pytest.raises(ValueError, match="padding"):
+    with pytest.raises(RuntimeError, match="floordiv"):
         litert(program)
 
 

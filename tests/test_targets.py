@@ -89,6 +89,15 @@ def test_a_site_that_a_target_cannot_express_fails_strict():
         )
 
 
+def test_litert_gets_no_crop_whose_size_it_would_fix():
+    model = nn.Sequential(SITES["crop"]())
+    with pytest.warns(SamePadWarning, match="padding of 0.up only at a fixed size"):
+        program = fx_samepad.export(
+            model, tuple(images_of(EVEN)), dynamic_shapes=OPEN, target="litert"
+        )
+    assert not count(program, "slice")
+
+
 def test_a_target_that_drops_guards_names_the_narrowed_sizes():
     model = Apply(lambda _, x: x + 1 if x.size(2) % 2 else x * 2)
     args, shapes = tuple(images_of(EVEN)), ({2: Dim.AUTO},)
@@ -133,3 +142,14 @@ def test_nothing_of_a_guard_is_left_at_a_fixed_size(route):
     program = ROUTES[route](model, x)
     assert not [name for name in targets(program) if any(word in name for word in GUARD_OPS)]
     assert_same(model, program.module(), [x])
+
+
+@pytest.mark.parametrize("stride", [2, 3])
+def test_multiples_of_the_stride_leave_no_pad_that_varies(stride):
+    model = nn.Sequential(Subclass(2, 2, 3, stride), Subclass(2, 2, 5, stride))
+    block = stride**2
+    shapes = ({2: block * Dim("rows", min=2, max=64), 3: block * Dim("columns", min=2, max=64)},)
+    inputs = images_of((1, 2, 4 * block, 5 * block), (1, 2, 7 * block, 2 * block))
+    program = fx_samepad.export(model, (inputs[0],), dynamic_shapes=shapes)
+    assert not count(program, "mod")
+    assert_same(model, program.module(), inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 from collections.abc import Callable
@@ -72,8 +73,12 @@ class Job:
         return module, pipeline.convert(module, self.options)
 
     def _to_program(self, examples: Examples, target: Target, path: Path | None) -> Result:
-        request = examples.split(examples.values), examples.dynamic_shapes()
-        program, rows, notes = export_for(target, self.model, *request, self.options, capture)
+        values, larger, export = examples.values, _with_larger_batch(examples), capture
+        # A runtime's converter traces the program again, and would fix a batch of one.
+        if larger and not target.keeps_guards and _takes(examples.caller(self.model), larger):
+            values, export = larger.values, functools.partial(capture, may_be_one=False)
+        request = examples.split(values), examples.dynamic_shapes()
+        program, rows, notes = export_for(target, self.model, *request, self.options, export)
         if path:
             torch.export.save(program, path)
             program = torch.export.load(path)

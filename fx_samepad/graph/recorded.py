@@ -12,7 +12,7 @@ from torch import fx
 from ..core.expr import Expr, Size, Var, size_of
 from ..core.geometry import AxisPad, Pair
 from ..core.periodic import Periodic
-from ..core.sizes import Undecidable, explore
+from ..core.sizes import Undecidable, Unprovable, explore
 from .arithmetic import UNKNOWN, Sizes
 from .dialects import recorded
 from .shapes import Shapes
@@ -78,6 +78,26 @@ class RecordedSizes(Sizes):
             joined = functools.reduce(lambda a, b: Expr(op, (a, b)), rest, first)
             self._translated[term] = joined if rest else Expr(op, (first,))
         return self._translated[term]
+
+    def remainder(self, tensor: fx.Node, dim: int, period: int) -> int | None:
+        """What a size leaves at every input, as one of `32 * Dim("blocks")` does modulo 2."""
+        try:
+            found = {int(case.constant(self.of(tensor, dim) % period)) for case in explore()}
+        except Unprovable:
+            return None
+        return found.pop() if len(found) == 1 else None
+
+    def narrowed(self, axis: AxisPad, source: fx.Node) -> AxisPad:
+        """One pair in place of the table, if the program admits no size that takes another."""
+        remainders = {}
+        for size, period in axis.cycles:
+            remainder = (
+                None if size.dim == "rank" else self.remainder(source, int(size.dim), period)
+            )
+            if remainder is None:
+                return axis
+            remainders[size] = remainder
+        return Periodic.constant(axis.at(remainders))
 
     def by_own_size(self, pair: Sequence[Size], source: fx.Node, dim: int, hint: int) -> AxisPad:
         """Key one axis's pads by a size of the padded tensor, and not by the program's input."""

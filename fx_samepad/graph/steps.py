@@ -77,6 +77,8 @@ def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
     sizes = RecordedSizes(shapes) if context.recorded else Sizes(shapes)
     known = _fixed_sizes(site, sizes) if context.recorded else {}
     lengths = tuple(known.values()) if len(known) == call.rank else None
+    if isinstance(sizes, RecordedSizes):
+        known = _fixed_remainders(site, sizes) | known
     if context.examples:
         lengths = context.examples[0](site.source)[-call.rank :]
 
@@ -131,6 +133,17 @@ def _fixed_sizes(site: Site, sizes: Sizes) -> dict[Var, int]:
         size = sizes.of(site.source, int(var.dim))
         if isinstance(size, int):
             known[var] = size
+    return known
+
+
+def _fixed_remainders(site: Site, sizes: RecordedSizes) -> dict[Var, int]:
+    """The sizes that stay open, but keep their remainder at the op's stride."""
+    known = {}
+    for var, window in zip(own_sizes(len(site.task.windows)), site.task.windows, strict=True):
+        if window.stride > 1:
+            remainder = sizes.remainder(site.source, int(var.dim), window.stride)
+            if remainder is not None:
+                known[var] = remainder
     return known
 
 

@@ -84,9 +84,11 @@ class Tables:
     def _axis(self, pair: Sequence[object], dim: int, stride: int) -> AxisPad:
         """From the graph's own arithmetic if that will do; else from the sizes recorded on it."""
         try:
-            proved = fit(cells([self._sizes.value(side) for side in pair]))
-            if self._recorded is None or all(size.owner is None for size in proved.sources):
-                return cast(AxisPad, proved)
+            proved = cast(AxisPad, fit(cells([self._sizes.value(side) for side in pair])))
+            if self._recorded is None:
+                return proved
+            if all(size.owner is None for size in proved.sources):
+                return self._recorded.narrowed(proved, self._source)
         except Unprovable:
             if self._recorded is None:
                 raise

@@ -88,15 +88,15 @@ def export_for(
             options.announce(rows)
         with _blaming(rows):
             program = capture(module, *inputs, shapes)
-    if program.range_constraints and target.at_open_sizes:
-        target = target.at_open_sizes
     if target.decomposed:
         program = program.run_decompositions({})
+    narrowed = []
+    # Before the pass, whose own guards every target keeps.
+    if not target.keeps_guards and (shapes is not None or program.range_constraints):
+        narrowed = narrowed_sizes(module, program, *inputs, shapes)
     options = replace(options, mirror=target.mirror)
     program, later = transform_program(program, options, target=target, earlier=rows)
-    notes = target.cannot_express(later)
-    if not target.keeps_guards and (shapes is not None or program.range_constraints):
-        notes += target.cannot_check(narrowed_sizes(module, program, *inputs, shapes))
+    notes = target.cannot_express(later) + target.cannot_check(narrowed)
     return Exported(program, across_export(rows, later), notes)
 
 

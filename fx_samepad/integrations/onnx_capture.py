@@ -149,14 +149,16 @@ def capture_as_exporter(module: nn.Module, request: Request) -> ExportedProgram:
     raise errors[0]
 
 
-def capture(module: nn.Module, args: Args, kwargs: Kwargs | None, shapes: Any) -> ExportedProgram:
+def capture(
+    module: nn.Module, args: Args, kwargs: Kwargs | None, shapes: Any, may_be_one: bool = True
+) -> ExportedProgram:
     """`torch.export` with the exporter's axes, which may be names and may be 1 long.
 
     This is for a program that is kept as one: it needs no ONNX package, and the model does not
     take its ONNX branches.
     """
     shapes = map_leaves(lambda axis: Dim.DYNAMIC if isinstance(axis, str) else axis, shapes)
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with shape_config.patch(backed_size_oblivious=may_be_one):  # type: ignore[attr-defined]
         return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ..graph.steps import Prices
 from ..report import Row
-from .adapt import Adapter, crop_after_transposed, pad_before_average, same_as_string
+from .adapt import NO_FORM, Adapter, crop_after_transposed, pad_before_average, same_as_string
 
 # More than the cells that any graph copies, so that a count of ops decides before the cells do.
 _OP = 2**46
@@ -20,32 +20,36 @@ class Target:
     prices: Prices = field(default_factory=Prices)
     whole_pads: bool = False  # it knows TensorFlow's pad only whole, before an unpadded op
     has_remainder: bool = True  # it takes `%` on sizes
-    rejects: tuple[str, ...] = ()  # what a site may not become
+    takes_varying_pads: bool = True
     decomposed: bool = False  # it takes only what `run_decompositions` returns
     adapter: Adapter | None = None
     keeps_guards: bool = False  # it rejects a size that export ruled out
-    at_open_sizes: Target | None = None  # the row for a program with any open size
 
     def with_mirror(self, mirror: bool) -> Target:
         """A user who asks for the mirror wants it in place of constant pads too."""
         prices = self.prices
         if prices.constant_pad is None:
             prices = prices._replace(constant_pad=prices.flip)
-        at_open_sizes = self.at_open_sizes and self.at_open_sizes.with_mirror(mirror)
-        return replace(self, mirror=mirror, prices=prices, at_open_sizes=at_open_sizes)
+        return replace(self, mirror=mirror, prices=prices)
 
     def cannot_express(self, rows: Iterable[Row]) -> list[str]:
         """A sentence on each site that its converter will reject."""
-        way_out = "Export at a fixed size"
-        if "constant pad" not in self.rejects:
-            way_out += ", or at multiples of the total stride, as in 32 * Dim('blocks')"
+        way_out = (
+            "Export at a fixed size, or at multiples of the total stride, as in 32 * Dim('blocks')"
+        )
         if not self.mirror:
             way_out += ", or try mirror=True"
-        return [
-            f"{self.title} takes no {row.becomes}, and {row.name} keeps one: {row.pads}. {way_out}."
-            for row in rows
-            if row.becomes in self.rejects
-        ]
+        notes = []
+        for row in rows:
+            if row.becomes == "size-dependent pad" and not self.takes_varying_pads:
+                keeps = f"{row.name} keeps one: {row.pads}"
+                notes.append(f"{self.title} takes no {row.becomes}, and {keeps}. {way_out}.")
+            elif row.reason == NO_FORM:
+                notes.append(
+                    f"{self.title} takes the padding of {row.name} only at a fixed size. "
+                    "Export at one."
+                )
+        return notes
 
     def cannot_check(self, constraints: Sequence[str]) -> list[str]:
         """A sentence on the sizes that were left open, and that the program does not cover."""
@@ -77,7 +81,7 @@ TARGETS = {
         mirror=True,
         prices=Prices(constant_pad=None, varying_pad=_OP),
         has_remainder=False,
-        rejects=("size-dependent pad",),
+        takes_varying_pads=False,
         decomposed=True,
         adapter=same_as_string,
     ),
@@ -86,15 +90,12 @@ TARGETS = {
     ),
     "litert": Target(
         "LiteRT",
+        mirror=True,
+        prices=Prices(constant_pad=None, varying_pad=_OP),
         whole_pads=True,
+        has_remainder=False,
+        takes_varying_pads=False,
         adapter=crop_after_transposed,
-        at_open_sizes=Target(
-            "LiteRT at open sizes",
-            mirror=True,
-            prices=Prices(constant_pad=_OP, varying_pad=_OP),
-            has_remainder=False,
-            rejects=("constant pad", "size-dependent pad"),
-        ),
     ),
 }
 
