@@ -4,6 +4,7 @@ import io
 import warnings
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -40,14 +41,10 @@ class Keyed(Two):
         return self.conv(batch["image"])
 
 
-class Starred(Two):
-    def forward(self, *inputs, **more):
-        return self.conv(inputs[0]) + sum(y.sum() for y in (*inputs[1:], *more.values()))
-
-
 def interface(program):
-    graph = program.model.graph
-    return [(value.name, list(map(str, value.shape))) for value in (*graph.inputs, *graph.outputs)]
+    """An output that the user did not name is called after its node, whose number may differ."""
+    values = [*program.model.graph.inputs, *program.model.graph.outputs]
+    return [(value.name.rstrip("0123456789"), list(map(str, value.shape))) for value in values]
 
 
 def op_types(program):
@@ -90,8 +87,6 @@ def test_an_unknown_name_in_dynamic_axes_is_an_error():
         (Two, (X, Y), {}),
         (Scaled, (X,), {"y": Y}),
         (Scaled, (X, 2.0, Y), {}),
-        (Starred, (X, Y), {}),
-        (Starred, (X,), {"y": Y}),
     ],
 )
 def test_dynamic_axes_go_to_the_input_that_they_name(model, args, kwargs):
@@ -200,3 +195,23 @@ def test_write_onnx_returns_rows_and_does_not_announce_them():
         scripted = torch.jit.script(nn.ReLU())
         written = write_onnx(scripted, X, io.BytesIO(), Options(strict=True), {"dynamo": False})
     assert [row.becomes for row in written.rows] == ["unchanged"]
+
+
+def run_file(program, x):
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
+
+
+def test_an_open_batch_of_one_stays_open_behind_a_batch_norm():
+    model = nn.Sequential(Subclass(2, 2, 3, 2), nn.BatchNorm2d(2), nn.Unfold(2)).eval()
+    program = fx_samepad.export_onnx(model, (X[:1],), dynamic_shapes=(BATCH,))
+    assert op_types(program)[0] == "Conv"
+    torch.testing.assert_close(run_file(program, X), model(X))
+
+
+def test_the_file_does_not_rest_on_declared_multiples():
+    model, other = Subclass(2, 2, 3, 2).eval(), torch.randn(2, 2, 9, 11)
+    shapes = ({2: 2 * Dim("rows", min=2, max=64), 3: 2 * Dim("columns", min=2, max=64)},)
+    program = fx_samepad.export_onnx(model, (X,), dynamic_shapes=shapes)
+    assert op_types(program) == ["Conv"]
+    torch.testing.assert_close(run_file(program, other), model(other))

@@ -125,3 +125,11 @@ def test_a_guard_holds_in_openvino(route, tmp_path):
     assert_same(model, run, [x, other])
     with pytest.raises(RuntimeError, match=r"(?i)reshape|shape"):
         run(odd)
+
+
+def test_core_ml_takes_the_crop_of_a_transposed_convolution():
+    model = between_convs(fx_samepad.nn.ConvTranspose2d(2, 2, 3, 2, "same"))
+    inputs = images_of(EVEN, ODD)
+    program = fx_samepad.export(model, (inputs[0],), dynamic_shapes=OPEN, target="coreml")
+    assert_same(model, program.module(), inputs)
+    assert CONVERTERS["coreml"](program).pads == 0

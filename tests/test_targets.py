@@ -153,3 +153,34 @@ def test_multiples_of_the_stride_leave_no_pad_that_varies(stride):
     program = fx_samepad.export(model, (inputs[0],), dynamic_shapes=shapes)
     assert not count(program, "mod")
     assert_same(model, program.module(), inputs)
+
+
+class WithoutGradients(nn.Sequential):
+    @torch.no_grad()
+    def forward(self, x):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_forward_under_no_grad(target):
+    model, (x,) = WithoutGradients(Subclass(2, 2, 5, 2)), images_of(EVEN)
+    program = fx_samepad.export(model, (x,), target=target)
+    assert_same(model, reloaded(program), [x])
+
+
+def test_openvino_does_not_rest_on_multiples_that_it_cannot_check():
+    model, (x, odd) = three_strided(), images_of((1, 2, 32, 40), (1, 2, 33, 35))
+    shapes = ({2: 8 * Dim("rows", min=2, max=64), 3: 8 * Dim("columns", min=2, max=64)},)
+    program = fx_samepad.export(model, (x,), dynamic_shapes=shapes, target="openvino")
+    assert not count(program, "pad")
+    assert_same(model, program.module(check_guards=False).forward, [x, odd])
+
+
+def test_a_model_that_cannot_be_copied_is_exported_with_a_warning():
+    model, (x,) = nn.Sequential(nn.Conv2d(2, 2, 3, padding="same")), images_of(EVEN)
+    scope = {"model": model}
+    exec("def hook(*_):\n    model.training", scope)
+    model[0].register_forward_hook(scope["hook"])
+    with pytest.warns(SamePadWarning, match="cannot be copied"):
+        program = fx_samepad.export(model, (x,))
+    assert_same(model, program.module(), [x])

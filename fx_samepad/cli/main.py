@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         mistake = isinstance(error, UsageError | ImportError | OSError)
         status = 2 if mistake else 1
         outcome["error"] = (
-            str(error) if mistake or isinstance(error, SamePadError) else describe(error)
+            str(error) if mistake or isinstance(error, SamePadError) else _root_cause(error)
         )
     _show(outcome, options.json)
     return status
@@ -169,6 +169,14 @@ def _model_and_examples(options: argparse.Namespace) -> tuple[Model, Examples | 
     except SamePadError as error:
         raise UsageError(str(error)) from error
     return model, examples
+
+
+def _root_cause(error: BaseException) -> str:
+    """torch's exporters wrap the error that matters, and give its details on the next lines."""
+    while isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ is not None:
+        error = error.__cause__
+    details = [line.strip() for line in str(error).splitlines() if line.lstrip()[:2] == "- "]
+    return " ".join([describe(error), *details[:1]])
 
 
 def _model(options: argparse.Namespace) -> Model:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import pickle
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -46,7 +47,8 @@ def load_weights(model: nn.Module, path: Path) -> None:
 def _read(path: Path) -> object:
     if not path.is_file():
         raise UsageError(f"{path}: no such file")
-    is_safetensors = path.suffix == ".safetensors"
+    with path.open("rb") as file:  # safetensors begins with a length, and then JSON
+        is_safetensors = file.read(10)[8:] == b'{"' or path.suffix == ".safetensors"
     if is_safetensors:
         require("safetensors", "safetensors")
     try:
@@ -56,9 +58,12 @@ def _read(path: Path) -> object:
             return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if named := re.search(r"GLOBAL (\S+) was not an allowed", str(error)):
+            cause = f"holds a {named[1]}, whose loading could run code"
+        else:
+            cause = "is damaged, or in a pickle protocol that torch cannot load safely"
         raise UsageError(
-            f"{path} is damaged, or holds objects whose loading could run code. "
-            "Save the model's state_dict() alone."
+            f"{path} {cause}. Save the model's state_dict() alone, with torch.save's defaults."
         ) from error
     except Exception as error:
         raise UsageError(f"{path} cannot be read as weights: {describe(error)}") from error

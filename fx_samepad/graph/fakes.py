@@ -19,18 +19,29 @@ def has_guarded_sizes(gm: fx.GraphModule) -> bool:
     return hasattr(gm, GUARD_MODULE) or any("grapharg" in node.meta for node in placeholders)
 
 
+def sizes_may_be_one(may: bool) -> contextlib.AbstractContextManager[object]:
+    """Otherwise an op may take an open size that is 1 in the example to be 1 always."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=may)  # type: ignore[attr-defined]
+
+
 def refresh(gm: fx.GraphModule) -> None:
     """Give new nodes their values, and later nodes the shorter shapes that follow from them."""
     values = [recorded(node) for node in gm.graph.nodes]
     mode: Any = next((v.fake_mode for v in values if hasattr(v, "fake_mode")), None)
-    is_aten_graph = any(is_aten(node.target) for node in gm.graph.nodes)
+    # Under `no_grad` or autocast, all of a program's ops may be in a graph inside it.
+    graphs = [part.graph for part in gm.modules() if isinstance(part, fx.GraphModule)]
+    is_aten_graph = any(is_aten(node.target) for graph in graphs for node in graph.nodes)
     if mode is None or not (is_aten_graph or has_guarded_sizes(gm)):
         return
     key = "val" if any("val" in node.meta for node in gm.graph.nodes) else "example_value"
     # The caller's program shares this shape environment; a new guard would specialize it too.
     quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    sizes = [size for value in values for size in getattr(value, "shape", ())]
+    has_one = any(isinstance(size, torch.SymInt) and size.node.hint == 1 for size in sizes)
     # The Python dispatcher has the meta kernels that keep sizes symbolic.
-    with mode, quiet, enable_python_dispatcher(), torch.no_grad():
+    with mode, quiet, enable_python_dispatcher(), torch.no_grad(), sizes_may_be_one(has_one):
         _propagate(gm, key)
 
 

@@ -28,21 +28,31 @@ from .tables import Stays, Tables, is_computed
 
 
 def find(
-    root: nn.Module, graph: fx.Graph, *, recorded: bool = False, every_op: bool = False
+    root: nn.Module,
+    graph: fx.Graph,
+    *,
+    recorded: bool = False,
+    multiples: bool = True,
+    every_op: bool = False,
 ) -> Findings:
     """The sites of a graph, in its order.
 
-    `recorded` says that the sizes recorded on the nodes hold for every input. With `every_op`,
-    an op with plain padding is a site too.
+    `recorded` says that the sizes recorded on the nodes hold for every input, and `multiples` is
+    as in `RecordedSizes`. With `every_op`, an op with plain padding is a site too.
     """
-    return _Finder(root, graph, recorded, every_op).run()
+    shapes = Shapes(root, graph)
+    return _Finder(
+        shapes, graph, RecordedSizes(shapes, multiples) if recorded else None, every_op
+    ).run()
 
 
 class _Finder:
-    def __init__(self, root: nn.Module, graph: fx.Graph, recorded: bool, every_op: bool) -> None:
-        self._root, self._graph, self._every_op = root, graph, every_op
-        self._shapes, self._effects = Shapes(root, graph), Effects(root, graph)
-        self._recorded = RecordedSizes(self._shapes) if recorded else None
+    def __init__(
+        self, shapes: Shapes, graph: fx.Graph, recorded: RecordedSizes | None, every_op: bool
+    ) -> None:
+        self._root, self._graph, self._every_op = shapes.root, graph, every_op
+        self._shapes, self._effects = shapes, Effects(shapes.root, graph)
+        self._recorded = recorded
         self._sizes = self._recorded or Sizes(self._shapes)
         self._calls = Counter(node.target for node in graph.find_nodes(op="call_module"))
         self._sites: dict[fx.Node, Site] = {}

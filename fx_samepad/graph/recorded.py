@@ -42,10 +42,14 @@ _PERIODS_TRIED = (2, 3, 4, 5, 6, 7, 8, 16, 32)
 
 
 class RecordedSizes(Sizes):
-    """Names each size by the symbols of the program's inputs."""
+    """Names each size by the symbols of the program's inputs.
 
-    def __init__(self, shapes: Shapes) -> None:
+    `multiples` says that an input which was declared as `32 * Dim("blocks")` will be one.
+    """
+
+    def __init__(self, shapes: Shapes, multiples: bool = True) -> None:
         super().__init__(shapes)
+        self._multiples = multiples
         self._translated: dict[object, Size] = {}
 
     def of(self, tensor: fx.Node, dim: int) -> Size:
@@ -81,11 +85,17 @@ class RecordedSizes(Sizes):
 
     def remainder(self, tensor: fx.Node, dim: int, period: int) -> int | None:
         """What a size leaves at every input, as one of `32 * Dim("blocks")` does modulo 2."""
+        size, found = self.of(tensor, dim), set()
+        if not (self._multiples or isinstance(size, int)):
+            return None
         try:
-            found = {int(case.constant(self.of(tensor, dim) % period)) for case in explore()}
+            for case in explore():
+                found.add(int(case.constant(size % period)))
+                if len(found) > 1:
+                    return None
         except Unprovable:
             return None
-        return found.pop() if len(found) == 1 else None
+        return found.pop()
 
     def narrowed(self, axis: AxisPad, source: fx.Node) -> AxisPad:
         """One pair in place of the table, if the program admits no size that takes another."""

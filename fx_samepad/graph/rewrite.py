@@ -53,7 +53,7 @@ def rewrite(
     for round_number in range(_MOST_ROUNDS if repeatable else 1):
         if round_number and refresh:
             refresh()
-        found = find(gm, gm.graph, recorded=context.recorded)
+        found = find(gm, gm.graph, recorded=context.recorded, multiples=context.multiples)
         steps = [plan_step(site, found.shapes, context) for site in found.sites]
         may_free_more = _may_free_more(found)
         mirror = Mirror(gm, steps, context) if context.mirror and round_number == 0 else None

@@ -40,6 +40,7 @@ class Context:
 
     uneven: str = "pad"
     recorded: bool = False  # the sizes recorded on its nodes hold for every input
+    multiples: bool = True  # and so do the remainders that their declared multiples imply
     examples: Sequence[Example] = ()  # one for each time that `specialize_for` ran it
     name: Callable[[fx.Node], str] = site_name
     mirror: bool = False
@@ -74,7 +75,7 @@ def plan_step(site: Site, shapes: Shapes, context: Context) -> Step:
 
 def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
     name = context.name(site.node)
-    sizes = RecordedSizes(shapes) if context.recorded else Sizes(shapes)
+    sizes = RecordedSizes(shapes, context.multiples) if context.recorded else Sizes(shapes)
     known = _fixed_sizes(site, sizes) if context.recorded else {}
     lengths = tuple(known.values()) if len(known) == call.rank else None
     if isinstance(sizes, RecordedSizes):

@@ -12,7 +12,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from .. import pipeline
-from ..modules.copies import check_convertible, twin
+from ..errors import SamePadError
+from ..modules.copies import check_convertible, is_compiled, twin
 from ..options import Options
 from ..report import REFUSED, Row, across_export
 from .narrowing import narrowed_sizes
@@ -26,6 +27,7 @@ _FOR_TORCH = {
     "preserve_module_call_signature": "preserve_module_call_signature",
     "prefer_deferred_runtime_asserts_over_guards": "prefer_deferred_runtime_asserts_over_guards",
 }
+COMPILED = "it is scripted or compiled already; export the original"
 
 
 class Exported(NamedTuple):
@@ -81,9 +83,7 @@ def export_for(
     if isinstance(model, ExportedProgram):
         program = model
     else:
-        check_convertible(model)
-        module = twin(model)
-        rows = pipeline.prepare_export(module)
+        module, rows = converted_twin(model, pipeline.prepare_export)
         if options.strict:  # before an export that may take minutes
             options.announce(rows)
         with _blaming(rows):
@@ -98,6 +98,26 @@ def export_for(
     program, later = transform_program(program, options, target=target, earlier=rows)
     notes = target.cannot_express(later) + target.cannot_check(narrowed)
     return Exported(program, across_export(rows, later), notes)
+
+
+def converted_twin(
+    model: nn.Module, convert: Callable[[nn.Module], list[Row]]
+) -> tuple[nn.Module, list[Row]]:
+    """Where no twin can be made, the model itself and a refusal: torch can still export it."""
+    if isinstance(model, nn.Module) and is_compiled(model):
+        return model, [refusal(model, COMPILED)]
+    check_convertible(model)
+    try:
+        module = twin(model)
+    except SamePadError as error:
+        cause = str(error).partition(". Pass inplace")[0]
+        advice = "Export transform(model, inplace=True) instead"
+        return model, [refusal(model, f"{cause}. {advice}")]
+    return module, convert(module)
+
+
+def refusal(model: object, reason: str) -> Row:
+    return Row(type(model).__name__, "model", "model", REFUSED, reason=reason)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ convert the module -> capture it as torch would -> rewrite the program -> torch.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,11 +13,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from .. import pipeline
-from ..errors import SamePadError, require
-from ..modules.copies import check_convertible, is_compiled, twin
+from ..errors import require
+from ..modules.copies import check_convertible, is_compiled
 from ..options import Options
-from ..report import REFUSED, Row, across_export
+from ..report import Row, across_export
 from . import onnx_capture
+from .export import COMPILED, converted_twin, refusal
 from .narrowing import narrowed_sizes
 from .onnx_capture import Args
 from .programs import Transformed, transform_program
@@ -72,12 +72,16 @@ def write_onnx(
     if isinstance(model, ExportedProgram):
         return _write_program(model, f, options, settings)
     if _is_out_of_reach(model):
-        reason = "it is scripted or compiled already; export the original"
-        return Written(_stock(model, args, f, settings), [_refusal(model, reason)], [])
+        return Written(_stock(model, args, f, settings), [refusal(model, COMPILED)], [])
     check_convertible(model)
     assert isinstance(model, nn.Module)
     if settings.get("dynamo", True) is not True and not onnx_capture.describes_itself(model):
-        module, rows = _converted(model, lambda module: pipeline.convert(module, options))
+        if options.mirror and not isinstance(model, torch.fx.GraphModule):
+            raise ValueError(
+                "with dynamo=False, mirror=True needs a traced model. "
+                "Export symbolic_trace(model, mirror=True), or leave dynamo=False out."
+            )
+        module, rows = converted_twin(model, lambda module: pipeline.convert(module, options))
         return Written(_stock(module, args, f, settings), rows, [])
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     return _write_module(model, args, f, options, settings)
@@ -88,7 +92,7 @@ def _write_module(
 ) -> Written:
     args, settings = onnx_capture.with_own_examples(model, args, settings)
     request = onnx_capture.read_request(model, args, settings)
-    module, rows = _converted(model, pipeline.prepare_export)
+    module, rows = converted_twin(model, pipeline.prepare_export)
     if options.strict:  # before an export that may take minutes
         options.announce(rows)
     try:
@@ -127,28 +131,14 @@ def _is_out_of_reach(model: object) -> bool:
     return isinstance(model, torch.jit.ScriptFunction)
 
 
-def _refusal(model: object, reason: str) -> Row:
-    return Row(type(model).__name__, "model", "model", REFUSED, reason=reason)
-
-
-def _converted(
-    model: nn.Module, convert: Callable[[nn.Module], list[Row]]
-) -> tuple[nn.Module, list[Row]]:
-    try:
-        module = twin(model)
-    except SamePadError as error:  # torch needs no copy, and can still export it
-        return model, [_refusal(model, str(error))]
-    return module, convert(module)
-
-
 def _rewritten(program: ExportedProgram, options: Options, settings: dict[str, Any]) -> Transformed:
     from . import onnx_ops
 
     # A claimed site would get past the user's own translation of its op.
     translated = [str(op) for op in settings.get("custom_translation_table") or ()]
     if any(name.startswith("aten.") and ("conv" in name or "pool" in name) for name in translated):
-        return transform_program(program, options)
-    return transform_program(program, options, onnx_ops.claim, onnx_ops.fuse_shares)
+        return transform_program(program, options, target=ONNX)
+    return transform_program(program, options, onnx_ops.claim, onnx_ops.fuse_shares, ONNX)
 
 
 def _translate(program: ExportedProgram, f: File, settings: dict[str, Any]) -> ONNXProgram:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as shape_config
 
+from ..graph.fakes import sizes_may_be_one
 from ..trees import leaves_of, map_leaves
 
 Args = tuple[object, ...]
@@ -158,7 +158,7 @@ def capture(
     take its ONNX branches.
     """
     shapes = map_leaves(lambda axis: Dim.DYNAMIC if isinstance(axis, str) else axis, shapes)
-    with shape_config.patch(backed_size_oblivious=may_be_one):  # type: ignore[attr-defined]
+    with sizes_may_be_one(may_be_one):
         return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
 
 

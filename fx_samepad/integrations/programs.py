@@ -28,6 +28,7 @@ from .adapt import adapt
 from .lifted import lifted_tensors, mirrored_state
 from .pt2e import record_origins
 from .respell import (
+    count_from_the_end,
     drop_settled_guards,
     move_pads_to_their_ops,
     spell_ceil_in_integers,
@@ -56,7 +57,9 @@ def transform_program(
     args = options.specialize_for
     examples = [] if args is None else [_example(program, args)]
     context = Context(options.uneven, recorded=True, examples=examples, mirror=options.mirror)
-    context = replace(context, prices=target.prices, whole_pads=target.whole_pads)
+    context = replace(
+        context, prices=target.prices, whole_pads=target.whole_pads, multiples=target.uses_multiples
+    )
     gm = twin(program.graph_module)
     _fix_borders(program, gm)
     for part in graphs_in(gm):
@@ -72,6 +75,8 @@ def transform_program(
             changed = adapt(part, target.adapter, [*found, *earlier])
             found = [changed.pop(row, row) for row in found] + list(changed.values())
         rows += found
+        if target.slices_from_the_end:
+            count_from_the_end(part)
         spell_ceil_in_integers(part)
         if not target.has_remainder:
             spell_out_remainders(part)

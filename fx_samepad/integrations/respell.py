@@ -87,6 +87,19 @@ def spell_ceil_in_integers(gm: fx.GraphModule) -> None:
             erase_orphans(gm, [node])
 
 
+def count_from_the_end(gm: fx.GraphModule) -> None:
+    """y[..., : y.size(-1) - 1]   ->   y[..., :-1]"""
+    for node in gm.graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        stop = node.args[3] if len(node.args) > 3 else None
+        if not isinstance(stop, fx.Node) or not isinstance(recorded(stop), torch.SymInt):
+            continue
+        spare = recorded(node.args[0]).shape[node.args[1]] - recorded(stop)
+        cells = spare.node.expr if isinstance(spare, torch.SymInt) else spare
+        if getattr(cells, "is_Integer", True) and cells >= 0:
+            node.update_arg(3, -int(cells) or 2**63 - 1)
+            erase_orphans(gm, [stop])
+
+
 def spell_out_remainders(gm: fx.GraphModule) -> None:
     """n % 2   ->   n - 2 * (n // 2)"""
     for node in gm.graph.find_nodes(op="call_function", target=operator.mod):

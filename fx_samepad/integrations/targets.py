@@ -21,6 +21,10 @@ class Target:
     whole_pads: bool = False  # it knows TensorFlow's pad only whole, before an unpadded op
     has_remainder: bool = True  # it takes `%` on sizes
     takes_varying_pads: bool = True
+    # Pads may rest on `32 * Dim("blocks")`. Only torch checks that, so a runtime that takes the
+    # pads for every size gets those.
+    uses_multiples: bool = True
+    slices_from_the_end: bool = False  # it takes no computed end of a slice
     decomposed: bool = False  # it takes only what `run_decompositions` returns
     adapter: Adapter | None = None
     keeps_guards: bool = False  # it rejects a size that export ruled out
@@ -65,7 +69,7 @@ class Target:
 
 
 TORCH = Target("torch", keeps_guards=True)
-ONNX = Target("ONNX")  # `export_onnx` writes it
+ONNX = Target("ONNX", uses_multiples=False)  # `export_onnx` writes it
 TARGETS = {
     "torch": TORCH,
     # XNNPACK takes a constant pad. A varying pad or a flip ends a delegate, unless the flip is at
@@ -82,11 +86,16 @@ TARGETS = {
         prices=Prices(constant_pad=None, varying_pad=_OP),
         has_remainder=False,
         takes_varying_pads=False,
+        slices_from_the_end=True,
         decomposed=True,
         adapter=same_as_string,
     ),
     "openvino": Target(
-        "OpenVINO", mirror=True, prices=Prices(constant_pad=None), has_remainder=False
+        "OpenVINO",
+        mirror=True,
+        prices=Prices(constant_pad=None),
+        has_remainder=False,
+        uses_multiples=False,
     ),
     "litert": Target(
         "LiteRT",

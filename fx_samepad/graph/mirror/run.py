@@ -41,7 +41,9 @@ class Mirror:
     def __init__(self, gm: fx.GraphModule, steps: Sequence[Step], context: Context) -> None:
         self._gm, self._context = gm, context
         self._upright = {step.site.node: step for step in steps}
-        found = find(gm, gm.graph, recorded=context.recorded, every_op=True)
+        found = find(
+            gm, gm.graph, recorded=context.recorded, multiples=context.multiples, every_op=True
+        )
         self._shapes, effects = found.shapes, Effects(gm, gm.graph)
         sites = {site.node: site for site in found.sites if site.call}
         self._facts: Facts = RecordedFacts(gm)

@@ -7,15 +7,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch import fx
-
 from ...core.expr import size_of
 from ...core.geometry import Window
 from ...core.guard import Residue
 from ...core.mirror import mirrored
 from ...core.orient import UPRIGHT, Frame, Label
 from ...core.plan import plan
-from ...core.sizes import Unprovable, explore
 from ...report import UNDER_GUARDS, describe_residues, guard_for
 from ..dialects import FIXED, Call
 from ..recorded import RecordedSizes
@@ -178,23 +175,11 @@ class WindowOp:
         """Its input's sizes modulo the strides, where the program's guards fix those."""
         if self._windows is None or self.call.kind == "conv_transpose":
             return {}
-        sizes, known = RecordedSizes(self._shapes), {}
+        sizes, known = RecordedSizes(self._shapes, self._context.multiples), {}
         for dim, window in enumerate(self._windows, -self.call.rank):
             if window.stride > 1:
-                known[dim] = _remainder(sizes, self.source, dim, window.stride)
+                known[dim] = sizes.remainder(self.source, dim, window.stride)
         return {dim: remainder for dim, remainder in known.items() if remainder is not None}
-
-
-def _remainder(sizes: RecordedSizes, tensor: fx.Node, dim: int, period: int) -> int | None:
-    size, found = sizes.of(tensor, dim), set()
-    try:
-        for case in explore():
-            found.add(int(case.constant(size % period)))
-            if len(found) > 1:
-                return None
-    except Unprovable:
-        return None
-    return found.pop()
 
 
 def _subsets(axes: Label) -> Iterator[Label]:
