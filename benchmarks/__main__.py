@@ -12,7 +12,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from . import layers, models, overhead, runtime
+from . import codec_costs, layers, models, overhead, runtime
 from .timing import Record, Setup
 
 SUITES = {
@@ -21,6 +21,7 @@ SUITES = {
         *(models.inference, models.training, models.memory, models.inductor),
         *(models.inductor_training, runtime.onnx_runtime),
         *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.guards, overhead.export),
+        *(codec_costs.codecs, codec_costs.codec_export),
     )
 }
 

@@ -28,7 +28,7 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _python(code: str, timeout: float | None = None) -> float:
+def in_fresh_process(code: str, timeout: float | None = None) -> float:
     """Run code that prints one number, in a fresh process."""
     root = Path(__file__).parent.parent
     command = [sys.executable, "-W", "ignore", "-c", code]
@@ -59,7 +59,7 @@ def the_pass(setup: Setup) -> Iterator[Record]:
         growth = statistics.median(large / small for small, large in pairs)
         yield {"measure": f"{name}: time of 1,000 wrappers over 100", "value": round(growth, 1)}
     code = "import time, torch; t = time.time(); import fx_samepad; print(time.time() - t)"
-    took = statistics.median(_python(code) for _ in rounds)
+    took = statistics.median(in_fresh_process(code) for _ in rounds)
     yield {"measure": "import fx_samepad after torch, seconds", "value": round(took, 2)}
 
 
@@ -103,7 +103,7 @@ def export(setup: Setup) -> Iterator[Record]:
     check_agreement({"original": model(x), "loaded": torch.export.load(file).module()(x)})
 
     def timed(subject: str, timeout: float | None = None) -> float:
-        return _python(
+        return in_fresh_process(
             "from benchmarks.overhead import *\n"
             f"model, twin = zoo.with_twin({name!r})\n"
             f"print(seconds(lambda: export_dynamic({subject})))",

@@ -1,6 +1,7 @@
 """Run the pass over public models: `python -m benchmarks.sweep [--quick] [GROUP ...]`.
 
-Each model is converted, refused or wrong. The exit status is 1 if any is wrong.
+Each model is converted, refused or wrong. The exit status is 1 if any is wrong, or if a real run
+gives a pad to an op that the report has no row for.
 """
 
 import argparse
@@ -21,8 +22,10 @@ from tqdm import tqdm
 
 import fx_samepad
 
-from . import zoo
+from . import codec_zoo, zoo
+from .census import take_census, without_a_row
 
+CODECS = codec_zoo.CODECS | codec_zoo.VAES
 Builders = dict[str, Callable[[], nn.Module]]
 _LARGEST = 70e6
 
@@ -96,6 +99,7 @@ def _torchvision() -> Builders:
 
 
 GROUPS = {
+    "codecs": lambda: {name: codec.build for name, codec in CODECS.items()},
     "timm-tf": functools.partial(_timm, True),
     "timm-other": functools.partial(_timm, False),
     "others": _others,
@@ -123,6 +127,12 @@ def _accepted(model: nn.Module) -> list[torch.Tensor]:
     raise RuntimeError("the model takes none of the sizes tried")
 
 
+def _lengthened(shape: tuple[int, ...]) -> list[torch.Tensor]:
+    """Sounds at each remainder. A VAE takes only multiples of its stride."""
+    steps = range(7) if len(shape) == 3 else (0, 8)
+    return [torch.randn(*shape[:-1], shape[-1] + step) for step in steps]
+
+
 def _matches(expected: list[Any], model: nn.Module, inputs: list[torch.Tensor]) -> bool:
     leaves = torch.utils._pytree.tree_leaves
     pairs = zip(leaves(expected), leaves([model(x) for x in inputs]), strict=True)
@@ -142,8 +152,9 @@ def _calls(graphs: list[nn.Module], word: str) -> int:
 
 
 @torch.no_grad()
-def examine(model: nn.Module) -> dict[str, Any]:
-    inputs = _accepted(model)
+def examine(name: str, model: nn.Module) -> dict[str, Any]:
+    inputs = _lengthened(CODECS[name].shape) if name in CODECS else _accepted(model)
+    model.eval()
     expected = [model(x) for x in inputs]
     report = fx_samepad.explain(model)
     reasons = {row.reason for row in report if row.becomes == "unchanged"}
@@ -155,9 +166,13 @@ def examine(model: nn.Module) -> dict[str, Any]:
     refused = report.to_dict()["counts"]["unchanged"]
     outcome = "refused" if refused else "converted" if len(report) else "no sites"
     outcome = outcome if all(_matches(expected, form, inputs) for form in forms) else "wrong"
+    fed = set().union(*(take_census(model, x).fed for x in inputs[:2]))
     return {
+        "model": name,
         "outcome": outcome,
         "sites": len(report),
+        "fed ops": len(fed),
+        "no row": len(without_a_row(model, fed, [row.name for row in report])),
         "traces": len(forms) > 1,
         "pads": _calls(forms[1:2], "pad"),
         "mirrored pads": _calls(forms[2:], "pad"),
@@ -177,14 +192,16 @@ def main() -> int:
     for group in ["timm-tf"] if options.quick else options.groups or GROUPS:
         builders = GROUPS[group]()
         names = ["tf_mobilenetv3_small_075"] if options.quick else builders
-        rows = [{"model": name} | examine(builders[name]()) for name in tqdm(names, group)]
+        rows = [examine(name, builders[name]()) for name in tqdm(names, group)]
         counts = Counter(row["outcome"] for row in rows)
         print(f"\n{tabulate(rows, 'keys', 'github')}\n")
         traced = [row for row in rows if row["traces"]]
         padless = [sum(not row[key] for row in traced) for key in ("pads", "mirrored pads")]
         print(f"{group}: {dict(counts)}; {len(traced)} trace")
         print(f"{padless[0]} graphs have no pad, and {padless[1]} with mirror=True", flush=True)
-        wrong += counts["wrong"]
+        unreported = sum(row["no row"] for row in rows)
+        print(f"{sum(row['fed ops'] for row in rows)} ops read a pad; {unreported} have no row")
+        wrong += counts["wrong"] + unreported
     return int(wrong > 0)
 
 

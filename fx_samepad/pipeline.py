@@ -14,7 +14,7 @@ from torch import fx, nn
 from .graph.dialects import fetch, module_calls
 from .graph.fakes import has_guarded_sizes, refresh
 from .graph.lower import lower_layers
-from .graph.rewrite import graphs_in, rewrite
+from .graph.rewrite import graphs_in, prepare, rewrite
 from .graph.steps import Context
 from .graph.trace import resolve_annotations
 from .modules.convert import Converter
@@ -79,6 +79,7 @@ def _rewrite(gm: fx.GraphModule, options: Options) -> list[Row]:
     resolve_annotations(gm)
     gm.recompile()
     context = Context(options.uneven, recorded=has_guarded_sizes(gm), mirror=options.mirror)
+    prepare(gm, context.recorded)
     args = options.specialize_for
     examples = [] if args is None else [measure_graph(gm, args)]
     for part in graphs_in(gm):

@@ -13,12 +13,14 @@ from .core.guard import Guard, Residue
 from .core.plan import Plan, Task
 
 REFUSED = "unchanged"
+SIZE_DEPENDENT = "size-dependent pad"
+COMPUTED = "computed"  # the pads of an axis that has no table
 FLIP = "flip"
 EVERY_SIZE = "every size"
 SPECIALIZED = "was specialized for"
 UNDER_GUARDS = "under this program's guards"
 
-_OUTCOMES = ("symmetric", "ceil_mode", "crop", "constant pad", "size-dependent pad", REFUSED)
+_OUTCOMES = ("symmetric", "ceil_mode", "crop", "constant pad", SIZE_DEPENDENT, REFUSED)
 _MOST_RESIDUES_SHOWN = 4
 
 
@@ -77,7 +79,7 @@ def pad_row(name: str, was: str, table: PadTable, reason: str) -> Row:
 
 def as_run_eagerly(row: Row, uneven: str) -> Row:
     """The row of a module's site, which picks its route at each size that it meets."""
-    if uneven == "pad" or row.becomes != "size-dependent pad":
+    if uneven == "pad" or row.becomes != SIZE_DEPENDENT or row.pads == COMPUTED:
         return row
     return replace(row, reason=f"when traced; an eager call follows uneven={uneven!r}")
 
@@ -99,8 +101,28 @@ def across_export(of_module: Sequence[Row], of_program: Sequence[Row]) -> list[R
 
 def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
     """The rows, with what an earlier stage found each site to be."""
-    was = {row.name: row.was for row in earlier if row.op != FLIP}
-    return [row if row.op == FLIP else replace(row, was=was.get(row.name, row.was)) for row in rows]
+    origins = {row.name: row for row in earlier if row.op != FLIP}
+    # An op that a generated `forward` runs is named after the module that has that code.
+    bounded = [row for row in earlier if is_bounded(row)]
+    result = []
+    for row in rows:
+        if row.op != FLIP:
+            row = replace(row, was=origins.get(row.name, row).was)
+            same = [old for old in bounded if f"{old.name}.".startswith(f"{row.name}.")]
+            if same and row.holds_for in (EVERY_SIZE, UNDER_GUARDS):
+                row = replace(row, holds_for=same[0].holds_for)
+        result.append(row)
+    return result
+
+
+def is_bounded(row: Row) -> bool:
+    return "<=" in row.holds_for or ">=" in row.holds_for
+
+
+def within(row: Row, bounds: Sequence[object]) -> Row:
+    """The row of a site whose proof holds only for some sizes of its module's arguments."""
+    others = [] if row.holds_for == EVERY_SIZE else [row.holds_for]
+    return replace(row, holds_for=", ".join([*map(str, bounds), *others])) if bounds else row
 
 
 @dataclass(frozen=True, repr=False)

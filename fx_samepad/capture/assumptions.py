@@ -26,7 +26,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..nn.hooks import is_observed
+from ..nn.hooks import has_hooks, is_observed
+from ..nn.values import has_values
 from .library import home_of
 
 Check = Callable[[nn.Module], bool]
@@ -173,8 +174,9 @@ class Assumptions:
             condition = test.format(*map(name_of, sources))
             lines.append(f"if not ({condition}): return False")
         source = _TEMPLATE.format(checks="\n        ".join([*lines, "return True"]))
-        helpers = {helper.__name__: helper for helper in (is_observed, shape_of, is_wrapped_by_fx)}
-        return define(source, helpers | self.constants.by_name)["holds"]
+        helpers = (has_hooks, has_values, is_observed, shape_of, is_wrapped_by_fx)
+        by_name = {helper.__name__: helper for helper in helpers}
+        return define(source, by_name | self.constants.by_name)["holds"]
 
 
 _TEMPLATE = """\

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from . import shadow
-from .assumptions import Source
+from .assumptions import Source, is_plain, then
 from .bytecode import super_arguments
 from .library import is_library
 from .loans import Loan, class_attribute, real_of
@@ -52,10 +53,25 @@ class Attributes:
             return self.method(proxy, loan, name)
         if isinstance(member, _BUILTIN_DATA):
             return self._data(loan, name)
-        # Such as `functools.cached_property`, which would write to the real object.
+        if type(member) is functools.cached_property and source is not None:
+            return self._not_yet_cached(proxy, loan, name)
+        # It might write to the real object.
         return self._lender.recorder.guess_value(
             f"it reads {name}, which is a {type(member).__name__}"
         )
+
+    def _not_yet_cached(self, proxy: object, loan: Loan, name: str) -> object:
+        """The value is worked out here. By the time of a call, the cache may hold it too."""
+        lender, source = self._lender, loan.source
+        member = class_attribute(type(loan.real), name)
+        value = lender.field(member, self._class_member(loan, name), "func")(proxy)
+        if not is_plain(value):
+            lender.recorder.refuse(f"its cached property {name} is not filled; run it once first")
+            return value
+        lender.children.note_read(loan.real, name)
+        cached = f"{{}}.__dict__.get({name!r}, {lender.constants.name(value)})"
+        lender.assume_equal(value, then(source, cached))
+        return value
 
     def method(self, proxy: object, loan: Loan, name: str) -> Any:
         real, source = loan.real, loan.source

@@ -12,6 +12,7 @@ import functools
 import itertools
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -346,6 +347,15 @@ def was_raised_on_purpose(error: BaseException) -> bool:
         trace = trace.tb_next
     code = trace.tb_frame.f_code
     return steps(code)[_index_at(code, trace.tb_lasti)].action is Action.RAISE
+
+
+def place_of(error: BaseException) -> str:
+    """The last line of the user's code that the error went through; empty if there is none."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if isinstance(frame.f_globals, CapturedGlobals):
+            place = f"line {line} of {frame.f_code.co_qualname}"
+    return place
 
 
 class IdentityWatch:

@@ -22,6 +22,7 @@ from .assumptions import SELF, Assumptions, Source
 from .children import Tree
 from .independence import Independence
 from .lender import Lender
+from .outlook import Outlook
 from .questions import Witness, evaluate
 from .record import TOO_MANY_CASES, Budget, Recorder, Stop
 from .sightings import Sightings
@@ -60,9 +61,12 @@ class Subject:
     assumptions: Assumptions
     sightings: Sightings
     budget: Budget
+    outlook: Outlook
 
     def run(self, case: Case, witness: Witness | None = None) -> Run:
-        recorder = Recorder(self.tree.root, case, self.sightings, self.budget, witness)
+        recorder = Recorder(
+            self.tree.root, case, self.sightings, self.budget, self.outlook, witness
+        )
         lender = Lender(self.tree, recorder, self.assumptions)
         error = None
         try:
@@ -146,7 +150,8 @@ def _explore(subject: Subject) -> list[Run]:
         foreseen = len(pending) * (subject.budget.spent - start) // tried
         if subject.budget.spent + foreseen > subject.budget.units and not independence.has_cuts:
             refusal = refusal or TOO_MANY_CASES
-        if refusal and (glanced or sightings.feeds_window or subject.budget.is_spent):
+        has_learnt_all = sightings.feeds_window or sightings.as_data or subject.budget.is_spent
+        if refusal and (glanced or has_learnt_all):
             break
         if glanced and pending and not sightings.has_padding:
             raise Unprovable("it shows no padding in front of a convolution or pool")
@@ -165,8 +170,14 @@ def _refusal_in(run: Run, sightings: Sightings) -> str:
     rejects = isinstance(error, _REJECTIONS) or bytecode.was_raised_on_purpose(error)
     if refusal or not rejects:  # after a guess, even a `raise` says nothing of the original
         sightings.missed_code = True
-        return refusal or f"it cannot run on symbolic sizes ({describe(error)})"
+        return refusal or _cannot_follow(error)
     return ""
+
+
+def _cannot_follow(error: Exception) -> str:
+    """The error is the stand-ins' fault, and would mean nothing to the user. Its place does."""
+    place = bytecode.place_of(error)
+    return f"{place or 'its code'} needs a real size or tensor, where the proof has only a symbol"
 
 
 def _is_possible(recorder: Recorder) -> bool:
@@ -193,12 +204,12 @@ def _replay(subject: Subject, run: Run) -> None:
         if real.recorder.refusal:
             raise Unprovable(real.recorder.refusal)
         if run.error is not None and type(real.error) is not type(run.error):
-            raise Unprovable(f"it cannot run on symbolic sizes ({describe(run.error)})")
+            raise Unprovable(_cannot_follow(run.error))
         same = transcript(real.recorder, witness) == transcript(run.recorder, witness)
         if run.error is None and (real.error or not same):
             raise Unprovable("it acts differently on real sizes than on symbolic ones")
     if run.error is not None and not checked and not bytecode.was_raised_on_purpose(run.error):
-        raise Unprovable(f"it cannot run on symbolic sizes ({describe(run.error)})")
+        raise Unprovable(_cannot_follow(run.error))
 
 
 def _witness(situation: Situation, region: Region, distance: int, var: Var) -> Size:

@@ -1,8 +1,8 @@
 """What captured code does with the module's tree: the children that it calls, the tensors it uses.
 
-A pad module is run, so that its pad is seen. A call of any other child is recorded. Of torch's own
-layers the proof knows what they return; any other child is unseen code, which may return anything
-and may change whatever it can reach.
+A pad module is run, so that its pad is seen, and so is a child that the outlook enters. A call of
+any other child is recorded. Of torch's own layers the proof knows what they return; any other child
+is unseen code, which may return anything and may change whatever it can reach.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ..core.spell import spell_pads
@@ -32,6 +32,7 @@ from ..nn.hooks import hooks_of, is_observed
 from ..nn.layout import measure
 from . import bytecode
 from .assumptions import SELF, Source, attribute_of
+from .integers import may_hold_sizes
 from .library import is_library
 from .loans import Loan
 from .references import names_assigned, walk, within_reach
@@ -99,6 +100,7 @@ class Children:
         self._late_reads: set[tuple[int, str]] = set()  # holders and names, after an unseen call
         self._refreshed: set[int] = set()  # the layers whose hooks have replaced their weights
         self._recorder.on_attribute_use = self._note_use
+        self._recorder.integers.on_floats = self._assume_default_dtype
 
     @property
     def ran_unseen_code(self) -> bool:
@@ -141,7 +143,29 @@ class Children:
         if source != place.source:
             self._lender.assume("{0} is {1}", source, place.source)
         meaning = Meaning(self._recorder, place.path, Certainty.TENSOR, place.holder)
+        with self._recorder.paused():
+            holds_sizes = (
+                may_hold_sizes(tensor) and place.path not in self._recorder.outlook.as_data
+            )
+        if holds_sizes:
+            on_use = functools.partial(self._assume_values, tensor, place)
+            return self._recorder.integers.stored(tensor, meaning, on_use)
         return self._recorder.token(meaning)
+
+    def _assume_values(self, tensor: torch.Tensor, place: Place) -> None:
+        self.note_read(place.holder, place.path)
+        self.note_read(tensor, place.path)
+        self._recorder.sightings.reads_integers = True
+        if self._lender.is_first_time(("values", place.source, self.ran_unseen_code)):
+            with self._recorder.paused():
+                dtype, values = tensor.dtype, tuple(tensor.flatten().tolist())
+            test = f"has_values({{0}}, {self._lender.constants.name(dtype)}, {values})"
+            self._lender.assume(test, place.source)
+
+    def _assume_default_dtype(self) -> None:
+        """Dividing integer tensors gives floats of that dtype."""
+        source = self._lender.constant(torch.get_default_dtype).then("{}()")
+        self._lender.assume_equal(torch.get_default_dtype(), source)
 
     def _assume_shape(self, tensor: torch.Tensor, source: Source | None) -> None:
         with self._recorder.paused():
@@ -196,6 +220,8 @@ class Children:
 
         self._lender.lend(module, place.source)
         self.note_read(place.holder, place.path)  # it may have been read before an earlier call
+        if place.path in self._recorder.outlook.entered:
+            return self._enter(proxy, module, place, args, kwargs)
         self._refuse_shared_containers(place.path, [*args, *kwargs.values()])
         if not _is_known(module):
             return self._call_unseen(module, place.path, args, kwargs)
@@ -214,6 +240,25 @@ class Children:
         if vars(module).get("return_indices"):
             certainty = Certainty.SOMETHING
         return self._recorder.call("call_module", place.path, args, kwargs, certainty)
+
+    def _enter(
+        self,
+        proxy: Any,
+        module: nn.Module,
+        place: Place,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        """Run a child's code here. Where its call must stay, the run still shows what it does."""
+        is_converted = user_class(module) is not plain_class(module)
+        has_own_call = type(module).__call__ is not nn.Module.__call__
+        if is_converted or has_own_call or hooks_of(module) or isinstance(module, fx.GraphModule):
+            self._recorder.refuse(f"its child {place.path} has to be called as it is")
+        self._lender.assume("not has_hooks({0})", place.source)
+        with self._recorder.sightings.inside_child(place.path):
+            if is_converted:
+                return self._lender.lend(user_class(module).forward, None)(proxy, *args, **kwargs)
+            return proxy.forward(*args, **kwargs)
 
     def _refuse_shared_containers(self, path: str, operands: list[object]) -> None:
         """Generated code builds a list or dict anew for each call, so it shares no changes."""

@@ -10,7 +10,7 @@ A pad that only some runs make is thus a table with zeros for the others:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -19,12 +19,12 @@ from torch import fx, nn
 from torch.fx.node import Target
 
 from ..core.expr import Expr, Size, Var, flag, is_symbolic
-from ..core.geometry import AxisPad, PadTable
+from ..core.geometry import AxisPad
 from ..core.periodic import cells, fit
-from ..core.sizes import Region, Undecidable, Unprovable, span
+from ..core.sizes import Region, Undecidable, Unprovable, at_least, span
 from ..core.spell import spell_pads
-from ..graph.arithmetic import FUNCTIONS
-from ..graph.dialects import LEAST_RANK, WINDOW_OPS, PadCall, read_call, read_pad
+from ..graph.arithmetic import FUNCTIONS, PORTABLE
+from ..graph.dialects import LEAST_RANK, UNTABLED, WINDOW_OPS, PadCall, read_call, read_pad
 from ..graph.effects import Effects
 from .cases import Run
 from .record import TOO_MANY_CASES
@@ -45,6 +45,12 @@ class Branch(NamedTuple):
 Choice: TypeAlias = Branch | int  # an integer is the index of a graph
 
 
+class Merged(NamedTuple):
+    graphs: tuple[fx.Graph, ...]
+    choice: Choice
+    widest_pad: int  # on one side, among the axes that have a table
+
+
 class _Slot(NamedTuple):
     """Which tensor operand of which step."""
 
@@ -59,6 +65,14 @@ class _Ref:
     to: int | str
 
 
+class _OpenAxis(NamedTuple):
+    """An axis whose pads have no table, and stay as the code computes them."""
+
+    left: Size
+    right: Size
+    reason: str
+
+
 class _Call(NamedTuple):
     op: str
     target: Target
@@ -68,8 +82,8 @@ class _Call(NamedTuple):
 class _Outline:
     """One run as its calls without pads, and the pads by the operand that they reach."""
 
-    def __init__(self, module: nn.Module, run: Run) -> None:
-        self.region, recorder = run.region, run.recorder
+    def __init__(self, module: nn.Module, run: Run, region: Region) -> None:
+        self.region, recorder = region, run.recorder
         self.calls: list[_Call] = []
         self.pads: dict[_Slot, list[PadCall]] = {}
         self.own_padding: dict[int, tuple[Size, ...]] = {}
@@ -110,10 +124,21 @@ def _slots(step: int) -> Iterator[_Slot]:
     return (_Slot(step, position) for position in itertools.count())
 
 
-def merge(module: nn.Module, runs: Sequence[Run]) -> tuple[tuple[fx.Graph, ...], Choice]:
+def merge(
+    module: nn.Module,
+    runs: Sequence[Run],
+    least: Mapping[Var, int] | None = None,
+    open_axes: bool = False,
+) -> Merged:
+    """Sizes below `least` are left out. With `open_axes`, an axis may do without a table."""
     groups: list[list[_Outline]] = []
     for run in runs:
-        outline = _Outline(module, run)
+        region = at_least(run.region, least or {})
+        if region is None and run is runs[0]:  # the cases that had no run rest on this one
+            raise Unprovable(_VARIES)
+        if region is None:
+            continue
+        outline = _Outline(module, run, region)
         group = next((group for group in groups if group[0].calls == outline.calls), None)
         if group is not None:
             group.append(outline)
@@ -123,7 +148,9 @@ def merge(module: nn.Module, runs: Sequence[Run]) -> tuple[tuple[fx.Graph, ...],
             raise Unprovable(_VARIES)
     cases = [(outline.region, index) for index, group in enumerate(groups) for outline in group]
     choice = _choice(cases, _conditions(region for region, _ in cases))
-    return tuple(_Builder(group).graph for group in groups), choice
+    builders = [_Builder(group, open_axes) for group in groups]
+    graphs = tuple(builder.graph for builder in builders)
+    return Merged(graphs, choice, max(builder.widest_pad for builder in builders))
 
 
 def _conditions(regions: Iterator[Region]) -> list[str]:
@@ -155,9 +182,10 @@ def _admits(region: Region, mode: Var, way: int) -> bool:
 class _Builder:
     """The graph of runs that differ only in their pads."""
 
-    def __init__(self, group: list[_Outline]) -> None:
+    def __init__(self, group: list[_Outline], open_axes: bool) -> None:
         self.graph = fx.Graph()
-        self._group = group
+        self.widest_pad = 0
+        self._group, self._open_axes = group, open_axes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._nodes: list[fx.Node] = []
         self._made: dict[object, fx.Node] = {}
@@ -192,13 +220,34 @@ class _Builder:
             amounts = list(pad.amounts) if pad else []
             rows.append(amounts + [0] * (width - len(amounts)))
         starts = range(width - 2, -1, -2)  # `F.pad` has the last axis first
-        axes = tuple(self._table([row[start : start + 2] for row in rows]) for start in starts)
-        table = PadTable(axes, made[0].mode, made[0].fill)
-        if (source, table) not in self._made:
-            fill = [table.fill] if table.mode == "constant" else []
-            args: Any = source, self._spelled(table.axes), table.mode, *fill
-            self._made[source, table] = self.graph.call_function(F.pad, args)
-        return self._made[source, table]
+        axes = tuple(self._axis([row[start : start + 2] for row in rows]) for start in starts)
+        mode, fill = made[0].mode, made[0].fill
+        key = source, axes, mode, fill
+        if key not in self._made:
+            amounts = [side for axis in reversed(axes) for side in self._sides(axis)]
+            args: Any = source, amounts, mode, *([fill] if mode == "constant" else [])
+            self._made[key] = self.graph.call_function(F.pad, args)
+            for axis in axes:
+                if isinstance(axis, _OpenAxis):
+                    self._made[key].meta[UNTABLED] = axis.reason
+        return self._made[key]
+
+    def _axis(self, pairs: Sequence[Sequence[Size]]) -> AxisPad | _OpenAxis:
+        try:
+            table = self._table(pairs)
+        except Unprovable as why:
+            left, right = (_traceable(side) for side in pairs[0])
+            is_one_formula = all(pair == pairs[0] for pair in pairs)
+            if not (self._open_axes and is_one_formula) or left is None or right is None:
+                raise
+            return _OpenAxis(left, right, str(why))
+        self.widest_pad = max(self.widest_pad, *map(max, table.values))
+        return table
+
+    def _sides(self, axis: AxisPad | _OpenAxis) -> list[Size]:
+        if isinstance(axis, _OpenAxis):
+            return [self._arithmetic(axis.left), self._arithmetic(axis.right)]
+        return self._spelled([axis])
 
     def _own_padding(self, step: int) -> list[Size]:
         padding = []
@@ -242,6 +291,20 @@ class _Builder:
         if needed_rank > max(owner.meta[LEAST_RANK], 2):
             raise Unprovable("it reads an axis that inputs of another rank do not have")
         return self.graph.call_method("size", (owner, value.dim))
+
+
+def _traceable(value: Size) -> Size:
+    """The same arithmetic in a form that every tracer keeps; None if there is none."""
+    if not isinstance(value, Expr):
+        is_size = isinstance(value, Var) and isinstance(value.dim, int)
+        return value if is_size or type(value) is int else None
+    operands = tuple(map(_traceable, value.args))
+    if None in operands or value.op not in (*PORTABLE, "neg", "abs", "max", "min"):
+        return None
+    if value.op not in ("max", "min"):
+        return Expr(value.op, operands)
+    total, gap = Expr("add", operands), Expr("abs", (Expr("sub", operands),))
+    return (total + gap if value.op == "max" else total - gap) // 2
 
 
 def _aligned(chains: list[list[PadCall]]) -> list[list[PadCall | None]]:

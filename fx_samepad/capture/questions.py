@@ -14,6 +14,7 @@ from ..core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_i
 from ..core.sizes import Undecidable, Unprovable, span
 from ..graph.arithmetic import FUNCTIONS, PORTABLE, Sizes
 from . import bytecode
+from .lineage import TracedSizes
 from .symbols import Symbol
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class Questions:
         self.mentions: dict[Var, set[int]] = defaultdict(set)  # by the number of marks so far
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
         self._recorder, self._shapes, self._case = recorder, recorder.shapes, recorder.case
-        self._sizes = Sizes(self._shapes, name=self._step_of)
+        kind = TracedSizes if recorder.outlook.traces_sizes else Sizes
+        self._sizes = kind(self._shapes, name=self._step_of)
         self._unpinned: tuple[tuple[int, int] | None, str] | None = None
 
     def mode(self, condition: str) -> bool:
@@ -51,6 +53,7 @@ class Questions:
             return self._case.truth(expr)
         except Undecidable:
             # Such as `h == w`. Follow both ways; they have to agree or fail.
+            self._recorder.sightings.compares_sizes = True
             self.choices.append((expr, self._case.truth(flag(expr))))
             return self.choices[-1][1]
         except Unprovable as why:

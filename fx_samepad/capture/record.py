@@ -19,16 +19,19 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.expr import flag, value_of
 from ..core.sizes import Case
-from ..graph.dialects import read_call, read_pad
+from ..graph.dialects import PAD_OPS, WINDOW_OPS, read_call, read_pad
 from ..graph.shapes import Shapes
 from . import bytecode
+from .integers import Held, Integers, held_by
 from .library import path_of
+from .outlook import Outlook
 from .questions import Questions, Witness
 from .sightings import Sightings
 from .symbols import Opaque, Shape, Symbol
 from .tokens import Certainty, Guess, Meaning, Token
 
 TOO_MANY_CASES = "its proof needs too many cases"
+HOLDS_DATA = "it uses an integer tensor as data"
 
 _MEASURES = frozenset("shape size dim ndim ndimension __len__".split())
 # What a run goes on with when its code reads a tensor's values. None stands for a yes or a no.
@@ -37,6 +40,14 @@ _READS_DATA: dict[str, object] = {
     **{"__int__": 1, "__index__": 1, "item": 1, "__float__": 1.0, "__complex__": 1j},
     **dict.fromkeys("__array__ tolist numpy".split(), (1,)),
 }
+_AS_NUMBER: dict[str, Callable[[Any], object]] = {
+    "item": lambda number: number,
+    "__bool__": bool,
+    "__int__": int,
+    "__index__": operator.index,
+    "__float__": float,
+}
+_TAKE_SIZES = frozenset("narrow view reshape expand".split())
 _OP_UNITS = 5
 _MOST_GUESSES = 8
 _TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag")
@@ -75,6 +86,7 @@ class Recorder(TorchFunctionMode):
         case: Case,
         sightings: Sightings,
         budget: Budget,
+        outlook: Outlook,
         witness: Witness | None = None,
     ) -> None:
         super().__init__()
@@ -82,13 +94,14 @@ class Recorder(TorchFunctionMode):
         self.shapes = Shapes(module, self.graph)
         self.steps: dict[fx.Node, int] = {}  # all nodes but pads and plain attributes
         self.case, self.witness, self.sightings = case, witness, sightings
+        self.outlook = outlook
         self.refusal = ""
         self.marks: list[Mark] = []
         self.inspected: set[fx.Node] = set()  # the values whose size or type was asked for
         self.has_wildcards = False  # there is a stand-in whose value may be None
         self.on_attribute_use: Callable[[Meaning], None] = lambda meaning: None
         self._module, self._budget = module, budget
-        self.questions = Questions(self)
+        self.questions, self.integers = Questions(self), Integers(self)
         self._guesses = 0
         self._paused = False
 
@@ -151,6 +164,11 @@ class Recorder(TorchFunctionMode):
     ) -> Token:
         self.check_context()
         self.spend(_OP_UNITS)
+        with self.paused():
+            computed = self.integers.compute(op, target, args, kwargs or {})
+            if computed is not NotImplemented:
+                return computed
+            args, kwargs = self._with_integers(op, target, args, kwargs or {})
         node = self._add(op, target, args, kwargs)
         with self.paused():
             window = read_call(self._module, node)
@@ -160,6 +178,19 @@ class Recorder(TorchFunctionMode):
             gives_tensor = window and not window.arguments.get("return_indices")
             certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None
         return self.token(Meaning(self, node, certainty or _least_certain(args)))
+
+    def _with_integers(
+        self, op: str, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[Sequence[object], Mapping[str, object]]:
+        """Numbers in place of integer tensors, in the ops whose further arguments are sizes."""
+        name = target if op == "call_method" else getattr(target, "__name__", "")
+        if target is operator.getitem and not any(map(held_by, _indices(args[1]))):
+            name = "narrow"  # only the ends of its slices are tensors
+        if target not in PAD_OPS and target not in WINDOW_OPS and name not in _TAKE_SIZES:
+            return args, kwargs
+        as_numbers = self.integers.as_numbers
+        args = [*args[:1], *map(as_numbers, args[1:])]
+        return args, {key: as_numbers(value) for key, value in kwargs.items()}
 
     def computed_attribute(self, path: str) -> Token:
         """A parametrized tensor, each read of which runs code and so is a step."""
@@ -172,7 +203,9 @@ class Recorder(TorchFunctionMode):
 
     def token(self, meaning: Meaning, kind: type[Any] = Token) -> Any:
         with self.paused():
-            token = torch.empty(0, device="meta").as_subclass(kind)
+            # torch's argument parser takes only the right kind of tensor for an integer.
+            like = meaning.held.example if meaning.held else torch.empty(0)
+            token = torch.empty_like(like, device="meta").as_subclass(kind)
         vars(token)["samepad"] = meaning
         self.has_wildcards |= meaning.certainty is Certainty.ANYTHING
         return token
@@ -196,7 +229,7 @@ class Recorder(TorchFunctionMode):
             if not is_pad and op != "get_attr":
                 self.steps[node] = len(self.steps)
             self.shapes.update()
-            self.sightings.see(node)
+            self.sightings.see(node, self.shapes)
         return node
 
     def _plain(self, value: Any) -> Any:
@@ -230,6 +263,9 @@ class Recorder(TorchFunctionMode):
     def _node_of(self, meaning: Meaning) -> fx.Node:
         if isinstance(meaning.node, fx.Node):
             return meaning.node
+        if meaning.held:
+            self.sightings.as_data |= meaning.held.origins
+            self.give_up(HOLDS_DATA)
         if meaning.node is None:
             reason = "it uses a tensor that is not an attribute of the module"
             return self._node_of(self.guess_value(reason).samepad)
@@ -246,6 +282,9 @@ class Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         is_property = name == "__get__"
         name = func.__self__.__name__ if is_property else name
+        held = held_by(args[0]) if args else None
+        if held and (name in _MEASURES or name in _READS_DATA or is_property):
+            return self._read_held(held, name, func, args, kwargs)
         if name in _MEASURES:
             return self._measure(name, *args, **kwargs)
         if func is torch._assert and args and isinstance(args[0], Symbol | bool):
@@ -260,6 +299,24 @@ class Recorder(TorchFunctionMode):
         if args and hasattr(torch.Tensor, name):
             return self.call("call_method", name, args, kwargs)
         return self.guess_value(f"it calls {name}, which is not one of torch's ops", *args)
+
+    def _read_held(self, held: Held, name: str, func: Any, args: Any, kwargs: Any) -> object:
+        self.check_context()
+        if name in ("tolist", *_AS_NUMBER) and (name == "tolist" or len(held.items) == 1):
+            numbers = self.integers.numbers(held)
+            if name != "tolist":
+                return _AS_NUMBER[name](numbers[0])
+            return numbers if held.example.dim() else numbers[0]
+        if name in _MEASURES or name == "dtype":
+            held.on_use()
+            with self.paused():
+                return func(held.example, *args[1:], **kwargs)
+        path = args[0].samepad.node
+        if name == "device" and isinstance(path, str):
+            return Opaque(
+                self, self._add("call_function", getattr, (self._add("get_attr", path), name)), name
+            )
+        return self._node_of(args[0].samepad)
 
     def _assert(self, condition: Symbol | bool, message: str) -> None:
         """An assertion on sizes like any other, except that it does not stop tracing."""
@@ -281,6 +338,8 @@ class Recorder(TorchFunctionMode):
         )
 
     def length(self, token: Token) -> Symbol | int:
+        if token.samepad.held:
+            return len(token)
         if token.samepad.certainty is not Certainty.TENSOR:
             self.refuse("it takes the length of what may not be a tensor")
         tensor = self._node_of(token.samepad)
@@ -301,6 +360,10 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self._paused = before
+
+
+def _indices(index: object) -> Sequence[object]:
+    return index if type(index) is tuple else [index]
 
 
 def _least_certain(operands: Sequence[object]) -> Certainty:

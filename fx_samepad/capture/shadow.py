@@ -7,6 +7,7 @@ for its opinion. Python's own builtins are never patched.
 from __future__ import annotations
 
 import functools
+import math
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from .bytecode import IdentityTest
+from .integers import held_by
 from .loans import Loan, real_of
 from .record import Recorder
 from .symbols import Opaque, Shape, Symbol
@@ -29,6 +31,7 @@ class _StandsFor(type):
     real: type
 
     def __call__(cls, *args: object, **kwargs: object) -> object:
+        args = tuple(map(_as_number, args))
         if len(args) == 1 and isinstance(args[0], Symbol):
             return args[0].apply(cls.real.__name__, args[0])
         return cls.real(*args, **kwargs)
@@ -38,6 +41,15 @@ class _StandsFor(type):
 
     def __hash__(cls) -> int:
         return hash(cls.real)
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if held_by(value) else value
+
+
+def _rounding(real: Callable[[Any], int]) -> Callable[[Any], int]:
+    """`math.ceil` would take a tensor's value with `float`, which cannot stay symbolic."""
+    return lambda value: real(_as_number(value))
 
 
 def _extreme(real: Callable[..., object]) -> Callable[..., object]:
@@ -71,14 +83,16 @@ FOR_SYMBOLS: dict[int, object] = {
     id(max): _extreme(max),
     id(min): _extreme(min),
     id(len): _length,
+    id(math.ceil): _rounding(math.ceil),
+    id(math.floor): _rounding(math.floor),
 }
 
 
 def real_type(value: object) -> type:
     """The type of what `value` stands for."""
     if isinstance(value, Token):
-        recorder, node, certainty, _ = value.samepad
-        if certainty is not Certainty.TENSOR:
+        recorder, node = value.samepad.recorder, value.samepad.node
+        if value.samepad.certainty is not Certainty.TENSOR:
             recorder.refuse(_UNKNOWN_TYPE)
         if isinstance(node, str):  # it may be a Parameter or not
             recorder.refuse(f"it asks for the type of {node}")

@@ -10,16 +10,18 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from torch import fx, nn
+from torch.nn.modules.conv import _ConvTransposeNd
 
 from ..core.expr import is_symbolic
 from ..graph.dialects import Call, fetch, op_name, read_call, read_pad
-from ..graph.leaves import layer_base
+from ..graph.leaves import WINDOW_MODULES, family, layer_base
+from ..graph.shapes import Shapes, shape_read
 
 _CROPS = ("getitem", "narrow", "pad")
 
 
 class Sightings:
-    """`padders` are the children that are known to return a pad, though their proofs failed."""
+    """`padders` are the children that are known to return a pad, and that are only called."""
 
     def __init__(self, module: nn.Module, padders: Collection[nn.Module]) -> None:
         self.feeds_window = False  # a pad, or padding that is no constant, reaches an op
@@ -32,8 +34,29 @@ class Sightings:
         self.missed_code = False  # a run ended early, or skipped code
         self.feeding_padders: set[str] = set()
         self.pad_layers: set[str] = set()  # the paths of those that were run, and not called
+        self.reads_integers = False  # the values of integer tensors
+        self.compares_sizes = False  # one with another, which no case settles
+        self.slices_by_size = False
+        self.as_data: set[str] = set()  # the integer tensors that turned out to be no sizes
+        # Children by their paths: those whose code was not seen, those of them that were given a
+        # pad or had their result cut, and the entered ones in which a pad from outside met an op.
+        self.unseen: set[str] = set()
+        self.promising: set[str] = set()
+        self.fed: set[str] = set()
         self._module, self._padders = module, padders
+        self._entered: list[str] = []  # at this moment, the outermost first
         self._padded_by: dict[fx.Node, fx.Node] = {}
+        self._whole_pads: set[fx.Node] = set()  # pads, and what has kept their layout
+        self._own_pads: set[fx.Node] = set()  # made outside the entered children, or from such
+        self._upsampled_by: dict[fx.Node, fx.Node] = {}
+
+    @contextlib.contextmanager
+    def inside_child(self, path: str) -> Iterator[None]:
+        self._entered.append(path)
+        try:
+            yield
+        finally:
+            self._entered.pop()
 
     @contextlib.contextmanager
     def inside_pad_module(self) -> Iterator[None]:
@@ -47,19 +70,24 @@ class Sightings:
     def has_padding(self) -> bool:
         return self.feeds_window or self.returns_pad or self.passes_pad_on or self.crops
 
-    def see(self, node: fx.Node) -> None:
+    def see(self, node: fx.Node, shapes: Shapes) -> None:
         operands = [operand for operand in node.all_input_nodes if operand.op != "get_attr"]
         child = fetch(self._module, node.target) if node.op == "call_module" else None
         call, pad = read_call(self._module, node), read_pad(self._module, node)
         origin = self._padded_by.get(operands[0]) if operands else None
-        if op_name(node) in _CROPS and operands:
-            before = read_call(self._module, operands[0])
-            self.crops |= before is not None and before.kind == "conv_transpose"
+        self._see_crop(node, operands, call, child)
+        if child is not None:
+            self._see_child(str(node.target), child, operands)
 
         if call or (child is not None and layer_base(child)):
             self._see_window(call, origin)
+            if origin in self._own_pads:
+                self.fed.update(self._entered[:1])
         elif (pad and pad.amounts) or child in self._padders:
             self._padded_by[node] = node
+            self._whole_pads.add(node)
+            if origin in self._own_pads or not self._entered:
+                self._own_pads.add(node)
             if pad and not self.runs_pad_module:
                 self.calls_pad = True
                 self.computes_pads |= _is_computed(pad.amounts)
@@ -67,8 +95,37 @@ class Sightings:
             self.returns_pad |= any(self._padded_by.get(part) is part for part in operands)
         elif origin is not None and _only_reworks(node, operands):
             self._padded_by[node] = origin
-        if child is not None:
-            self.passes_pad_on |= any(self._padded_by.get(part) is part for part in operands)
+            keeps_layout = pad or op_name(node) in _CROPS or shapes.same_shape_as(node)
+            if keeps_layout and operands[0] in self._whole_pads:
+                self._whole_pads.add(node)
+
+    def _see_child(self, path: str, child: nn.Module, operands: list[fx.Node]) -> None:
+        gets_pad = not self._whole_pads.isdisjoint(operands)
+        self.passes_pad_on |= gets_pad
+        if family(child) in (None, "container"):
+            self.unseen.add(path)
+            # One with no children of its own may call a function.
+            if gets_pad and (_holds(child, tuple(WINDOW_MODULES)) or not child._modules):
+                self.promising.add(path)
+
+    def _see_crop(
+        self, node: fx.Node, operands: list[fx.Node], call: Call | None, child: nn.Module | None
+    ) -> None:
+        is_crop = op_name(node) in _CROPS
+        if is_crop and not shape_read(node):
+            ends: list[object] = []
+            fx.node.map_aggregate(node.args[1:], ends.append)
+            self.slices_by_size |= op_name(node) != "pad" and any(map(is_symbolic, ends))
+        is_transposed = call is not None and call.kind == "conv_transpose"
+        if is_transposed or (child is not None and _holds(child, (_ConvTransposeNd,))):
+            self._upsampled_by[node] = node
+        elif operands and operands[0] in self._upsampled_by and _only_reworks(node, operands):
+            maker = self._upsampled_by[operands[0]]
+            if is_crop:
+                self.crops = True
+                self.promising |= self.unseen & {str(maker.target)}
+            elif not call:
+                self._upsampled_by[node] = maker
 
     def _see_window(self, call: Call | None, origin: fx.Node | None) -> None:
         if origin is not None and origin.op == "call_module":
@@ -79,6 +136,10 @@ class Sightings:
             padding = call.arguments["padding"]
             computed = any(map(is_symbolic, call.per_axis("padding") or ()))
             self.feeds_window |= computed or isinstance(padding, str)
+
+
+def _holds(child: nn.Module, kinds: tuple[type, ...]) -> bool:
+    return any(isinstance(part, kinds) for part in child.modules())
 
 
 def _is_computed(amounts: object) -> bool:

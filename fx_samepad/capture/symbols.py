@@ -201,6 +201,10 @@ class Opaque(_StandIn):
     def __init__(self, recorder: Recorder, node: fx.Node, name: str) -> None:
         self.recorder, self.node, self._name = recorder, node, name
 
+    @property
+    def is_device(self) -> bool:
+        return self._name == "device"
+
     def refuse(self, *_other: object) -> bool:
         return self.recorder.guess(f"it depends on a tensor's {self._name}")
 

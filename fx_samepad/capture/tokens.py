@@ -14,10 +14,14 @@ from torch import fx
 from .bytecode import caller_is_captured, caller_unpacks
 
 if TYPE_CHECKING:
+    from .integers import Held
     from .record import Recorder
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _OTHER_OPERATORS = "lt le gt ge eq ne neg pos invert abs getitem setitem".split()
+
+# torch's parser takes a symbol in `x.expand(n, -1)` for the whole list, and rejects the rest.
+_TAKE_LOOSE_SIZES = "expand repeat tile new_zeros new_ones new_empty".split()
 
 
 class Certainty(enum.Enum):
@@ -35,6 +39,7 @@ class Meaning(NamedTuple):
     node: fx.Node | str | None  # None: a tensor that generated code could not name
     certainty: Certainty
     holder: object = None  # the module of an attribute
+    held: Held | None = None  # its numbers, if it may hold sizes
 
 
 def unpacked(iterable: Iterable[object], count: int) -> tuple[object, ...]:
@@ -60,8 +65,10 @@ class Token(torch.Tensor):
 
     def __iter__(self) -> Iterator[Any]:
         count, recorder = caller_unpacks(), self.samepad.recorder
-        items = self
-        if count is None:
+        items, held = self, self.samepad.held
+        if held:
+            count = len(self)
+        elif count is None:
             recorder.refuse("it loops over a tensor")
         elif self.samepad.certainty is Certainty.ANYTHING:
             items = recorder.call("call_function", unpacked, (self, count))
@@ -98,6 +105,21 @@ def _recording(function: Callable[..., object], reflected: bool = False) -> Call
     return method
 
 
+def _recording_method(name: str) -> Callable[..., Any]:
+    def method(self: Token, *args: object, **kwargs: object) -> Token:
+        recorder = self.samepad.recorder
+        if len(args) > 1:
+            # Under torch.fx a buffer is a real tensor, whose parser does the same with a proxy.
+            is_stored = isinstance(self.samepad.node, str)
+            recorder.questions.untraceable |= is_stored and not isinstance(args[0], int)
+            args = (list(args),)
+        return recorder.call("call_method", name, (self, *args), kwargs)
+
+    return method
+
+
+for _name in _TAKE_LOOSE_SIZES:
+    setattr(Token, _name, _recording_method(_name))
 for _name in (*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC), *_OTHER_OPERATORS):
     setattr(Token, f"__{_name}__", _recording(getattr(operator, f"__{_name}__")))
 for _name in _ARITHMETIC:

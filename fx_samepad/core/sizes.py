@@ -72,6 +72,18 @@ def span(region: Region, var: Var) -> Progression:
     return Progression(var.low, 1, None if var.high is None else var.high - var.low + 1)
 
 
+def at_least(region: Region, least: Mapping[Var, int]) -> Region | None:
+    """The part of `region` in which no size is below its least; None if there is none."""
+    narrowed = dict(region)
+    for var, lowest in least.items():
+        values = span(region, var)
+        head = max(0, -((values.start - lowest) // values.step))
+        if values.length is not None and head >= values.length:
+            return None
+        narrowed[var] = values.cut(head)[0]
+    return narrowed
+
+
 def explore(region: Region | None = None) -> Iterator[Case]:
     """Yield cases until they cover `region`. Asking a case a question may queue more."""
     cases = [dict(region or {})]

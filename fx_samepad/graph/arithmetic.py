@@ -15,7 +15,7 @@ from torch.fx.node import Argument
 from ..core.expr import MAX_RANK, Expr, Size, Var, rank_of, size_of
 from ..core.geometry import Window, windows_of
 from .dialects import Call, op_name, read_call, read_pad
-from .shapes import Shapes, permutation, shape_read, size_read
+from .shapes import Shapes, expanded_shape, permutation, shape_read, size_read
 
 UNKNOWN = Expr("unknown", ())
 # What every tracer and exporter gets right.
@@ -74,12 +74,12 @@ class Sizes:
                 return fixed
             if tensor is self._source:
                 return size_of(None, dim)
-            if earlier := shapes.same_shape_as(tensor) or _narrowed_elsewhere(tensor, dim):
+            if earlier := shapes.same_shape_as(tensor) or _changed_elsewhere(tensor, dim):
                 tensor = earlier
             elif (moved := _before_reordering(tensor, dim, rank)) is not None:
                 tensor, dim = tensor.all_input_nodes[0], moved
-            elif (grown := self._grown(tensor, dim)) is not None:
-                return grown
+            elif (derived := self.derived(tensor, dim)) is not None:
+                return derived
             else:
                 size = size_of(self._name(tensor), dim)
                 return self._own.get(size, size)
@@ -119,12 +119,14 @@ class Sizes:
             return UNKNOWN
         return Expr(name, tuple(map(self.value, node.args)))
 
-    def _grown(self, tensor: fx.Node, dim: int) -> Size:
+    def derived(self, tensor: fx.Node, dim: int) -> Size:
         """The size of a pad's or a transposed convolution's result, from that of its input."""
-        if dim >= 0:
-            return None
         pad = read_pad(self.shapes.root, tensor)
-        if pad and isinstance(pad.amounts, tuple | list):
+        pad = pad if pad and isinstance(pad.amounts, tuple | list) else None
+        if dim >= 0:
+            is_in_front = pad and dim + len(pad.amounts) // 2 < self.shapes.ranks(tensor).start
+            return self.of(pad.input, dim) if pad and is_in_front else None
+        if pad:
             sides = map(self.value, pad.amounts[-2 * dim - 2 : -2 * dim])
             return sum(sides, self.of(pad.input, dim))
         call = read_call(self.shapes.root, tensor)
@@ -151,8 +153,11 @@ def rank_read(node: fx.Node) -> Argument:
     return node.args[0] if by_method or by_property else None
 
 
-def _narrowed_elsewhere(node: fx.Node, dim: int) -> fx.Node | None:
-    """The operand of a `narrow` that leaves `dim` as it is."""
+def _changed_elsewhere(node: fx.Node, dim: int) -> fx.Node | None:
+    """The operand of a `narrow` or an `expand` that leaves `dim` as it is."""
+    sizes = expanded_shape(node) or ()
+    if -len(sizes) <= dim < 0 and sizes[dim] == -1:
+        return node.all_input_nodes[0]
     if node.op != "call_method" or node.target != "narrow" or len(node.args) < 2:
         return None
     cut = node.args[1]

@@ -23,7 +23,7 @@ from .site import Site
 _ENDLESS = 2**62  # ATen writes an open end as a huge number
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """Keep `start:stop` of an axis, read as Python does. None means to the end."""
 
     dim: int
@@ -60,7 +60,7 @@ def _runs(call: Call, sizes: Sizes) -> Iterator[Site]:
     if not all(isinstance(number, int) for number in (*padding, *extra)):
         return
     crops: list[fx.Node] = []
-    cuts: list[_Cut] = []
+    cuts: list[Cut] = []
     while found := _next_crop(crops[-1] if crops else call.node, call, sizes):
         crop, its_cuts = found
         crops.append(crop)
@@ -87,7 +87,7 @@ def _relies_on_copy(crop: fx.Node, effects: Effects) -> bool:
     return copied and len(crop.users) > 1 and effects.disturbs(crop, crop, crop)
 
 
-def _dropped_by_axis(call: Call, cuts: list[_Cut], sizes: Sizes) -> list[Pair] | None:
+def _dropped_by_axis(call: Call, cuts: list[Cut], sizes: Sizes) -> list[Pair] | None:
     pairs = []
     for dim in range(-call.rank, 0):
         pair = _dropped(call.node, dim, cuts, sizes)
@@ -97,12 +97,12 @@ def _dropped_by_axis(call: Call, cuts: list[_Cut], sizes: Sizes) -> list[Pair] |
     return pairs
 
 
-def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list[_Cut]] | None:
+def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list[Cut]] | None:
     """The one user of `tensor` and its cuts, if all that it does is to cut spatial axes."""
     users = [user for user in tensor.users if not (size_read(user) or shape_read(user))]
     if len(users) != 1 or users[0].args[:1] != (tensor,):
         return None
-    cuts = _cuts(users[0], sizes)
+    cuts = cuts_of(users[0], sizes)
     if cuts is None:
         return None
     rank = sizes.shapes.rank(call.node)
@@ -115,7 +115,8 @@ def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list
     return (users[0], cuts) if all(-call.rank <= cut.dim < 0 for cut in cuts) else None
 
 
-def _cuts(node: fx.Node, sizes: Sizes) -> list[_Cut] | None:
+def cuts_of(node: fx.Node, sizes: Sizes) -> list[Cut] | None:
+    """None unless all that the node does is to cut axes of its input."""
     name, rest = op_name(node), [sizes.value(value) for value in node.args[1:]]
     pad = read_pad(sizes.shapes.root, node)
     if pad:
@@ -123,34 +124,34 @@ def _cuts(node: fx.Node, sizes: Sizes) -> list[_Cut] | None:
         if pad.mode != "constant" or not all(type(n) is int and n <= 0 for n in amounts):
             return None
         pairs = enumerate(zip(amounts[::2], amounts[1::2], strict=False))
-        return [_Cut(-1 - index, -left, right or None) for index, (left, right) in pairs]
+        return [Cut(-1 - index, -left, right or None) for index, (left, right) in pairs]
     if node.target is operator.getitem:
         return _index_cuts(node.args[1], sizes)
     if node.kwargs or not rest or not isinstance(rest[0], int):
         return None
     if name == "narrow" and len(rest) == 3:
-        return [_Cut(rest[0], rest[1], Expr("add", (rest[1], rest[2])))]
+        return [Cut(rest[0], rest[1], Expr("add", (rest[1], rest[2])))]
     if name == "slice":
         dim, start, stop, step = rest + [0, None, None, 1][len(rest) :]
         endless = isinstance(stop, int) and stop >= _ENDLESS
-        return [_Cut(dim, start, None if endless else stop)] if step == 1 else None
+        return [Cut(dim, start, None if endless else stop)] if step == 1 else None
     return None
 
 
-def _index_cuts(index: object, sizes: Sizes) -> list[_Cut] | None:
+def _index_cuts(index: object, sizes: Sizes) -> list[Cut] | None:
     parts = index if isinstance(index, tuple) else (index,)
     cuts, offset = [], 0
     for position, part in enumerate(parts):
         if part is Ellipsis:
             offset = -len(parts)
         elif isinstance(part, slice) and part.step in (None, 1):
-            cuts.append(_Cut(position + offset, sizes.value(part.start), sizes.value(part.stop)))
+            cuts.append(Cut(position + offset, sizes.value(part.start), sizes.value(part.stop)))
         else:
             return None
     return cuts
 
 
-def _dropped(output: fx.Node, dim: int, cuts: list[_Cut], sizes: Sizes) -> Pair | None:
+def _dropped(output: fx.Node, dim: int, cuts: list[Cut], sizes: Sizes) -> Pair | None:
     """The cells cut from each end, if they are the same at every size that leaves any."""
     full, found = sizes.of(output, dim), set()
     try:

@@ -25,6 +25,8 @@ FIXED = "samepad_fixed"  # something outside the graph refers to its value
 NAME = "samepad_name"  # the path of the module that it was inlined from
 WAS = "samepad_was"  # what the report is to say that it was
 LEAST_RANK = "samepad_least_rank"  # the code that it was captured from rejects a lower rank
+UNTABLED = "samepad_untabled"  # why an axis of this pad is computed as the user's code did it
+HOLDS_OP = "samepad_holds_op"  # the pad that this module is called with reaches an op inside it
 
 # The submodule with which `ExportedProgram.module()` checks the sizes of its inputs.
 GUARD_MODULE = "_guards_fn"

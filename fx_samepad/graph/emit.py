@@ -208,6 +208,12 @@ def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None)
     new.meta[STANDS_FOR] = (*new.meta.get(STANDS_FOR, ()), old.name, *old.meta.pop(STANDS_FOR, ()))
 
 
+def forget_value(node: fx.Node) -> None:
+    """The node now gives a tensor of another shape or dtype than was recorded."""
+    for key in ("val", "example_value", "tensor_meta"):
+        node.meta.pop(key, None)
+
+
 def _mode_and_fill(table: PadTable) -> tuple[object, ...]:
     if table.mode != "constant":
         return (table.mode,)

@@ -21,9 +21,10 @@ from .arithmetic import Sizes, is_size_arithmetic
 from .crops import find_cropped
 from .dialects import FIXED, WAS, Call, PadCall, is_pinned, read_call, read_pad, site_name
 from .effects import Effects
+from .leftovers import obstacle_to_op, untabled
 from .recorded import RecordedSizes
 from .shapes import Shapes
-from .site import Findings, Site
+from .site import Findings, Site, Untabled
 from .tables import Stays, Tables, is_computed
 
 
@@ -58,6 +59,7 @@ class _Finder:
         self._sites: dict[fx.Node, Site] = {}
         self._crops: set[fx.Node] = set()
         self._refusals: dict[fx.Node, Row] = {}
+        self._untabled: set[fx.Node] = set()
         self._left_out: dict[fx.Node, str] = {}  # why the op behind a pad did not take it in
 
     def run(self) -> Findings:
@@ -73,7 +75,7 @@ class _Finder:
             if pad and pad.amounts and (node in self._left_out or node not in vanishing):
                 self._find_alone(pad)
         sites = [self._sites[node] for node in self._graph.nodes if node in self._sites]
-        return Findings(self._shapes, sites, self._refusals)
+        return Findings(self._shapes, sites, self._refusals, self._untabled)
 
     def _vanishing(self) -> set[fx.Node]:
         """The pads and crops that nothing will read once the ops have taken them in."""
@@ -198,15 +200,18 @@ class _Finder:
         return call.is_observed or (shared and bool(hooks_of(call.module)))
 
     def _find_alone(self, pad: PadCall) -> None:
-        reason = self._left_out.get(pad.node, "")
+        reason = self._left_out.get(pad.node) or obstacle_to_op(pad.node, self._shapes)
         tables = Tables(self._shapes, self._recorded, pad.input)
         try:
             table = tables.of_pad(pad)
-        except Stays:
+        except Stays as why:
+            if reason:
+                row = Row(site_name(pad.node), "pad", "pad", "constant pad", reason=str(why))
+                self._refusals[pad.node] = row
             return
         except Unprovable as why:
             if reason:
-                self._refuse(pad.node, "pad", "computed pad", why)
+                self._note_untabled(pad.node, untabled(pad, self._shapes, why))
             return
         computed = is_computed(pad.amounts)
         awkward = computed and (table.is_constant or not tables.is_portable(pad))
@@ -215,6 +220,16 @@ class _Finder:
             self._sites[pad.node] = Site(
                 None, pad.input, bare_pad(table), was, (pad,), reason=reason, awkward=awkward
             )
+
+    def _note_untabled(self, pad: fx.Node, verdict: Untabled) -> None:
+        """Where an op has taken in the other axes, its row speaks for this pad too."""
+        sites = [site for site in self._sites.values() if site.source is pad and site.pads]
+        for site in sites:
+            self._sites[site.node] = replace(site, untabled=verdict)
+        if not sites:
+            self._refusals[pad] = verdict.noted_in(Row(site_name(pad), "pad", "", ""))
+        if sites or verdict.is_expected:
+            self._untabled.add(pad)
 
     def _refuse(self, node: fx.Node, op: str, was: str, why: Exception) -> None:
         self._refusals[node] = Row(site_name(node), op, was, REFUSED, reason=str(why))

@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 from torch import fx, nn
 
 from ..report import Row
+from . import fakes
 from .dialects import fetch, is_pinned, module_calls, set_input, write_call
 from .emit import emitter_at, erase_orphans, make_functional, redirect
 from .find import find
@@ -30,11 +31,21 @@ from .leaves import Settings, configure, own_copy
 from .mirror.run import Mirror
 from .site import Findings
 from .steps import Context, Step, plan_step
+from .tidy import tidy
 
 # A consumer's own way to write a site. It returns False to leave that one to the usual way.
 Claim = Callable[[Step], bool]
 
 _MOST_ROUNDS = 5
+
+
+def prepare(gm: fx.GraphModule, recorded: bool) -> None:
+    """Tidy a graph and those inside it. This comes before any example is run on them."""
+    changed = [part for part in graphs_in(gm) if tidy(part, part.graph, recorded)]
+    for part in changed:
+        part.recompile()
+    if changed:
+        fakes.refresh(gm)
 
 
 def rewrite(

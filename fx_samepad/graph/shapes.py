@@ -172,6 +172,10 @@ def spelled_shape(node: fx.Node) -> tuple[Any, ...] | None:
     return _listed(node) if op_name(node) in ("view", "reshape") else None
 
 
+def expanded_shape(node: fx.Node) -> tuple[Any, ...] | None:
+    return _listed(node) if op_name(node) == "expand" else None
+
+
 def permutation(node: fx.Node) -> tuple[Any, ...] | None:
     return _listed(node) if op_name(node) == "permute" else None
 

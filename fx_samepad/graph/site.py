@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import fx
 
 from ..core.plan import Plan, Task
-from ..report import Row
+from ..report import COMPUTED, REFUSED, SIZE_DEPENDENT, Row
 from .dialects import Call, PadCall
 from .leaves import Settings
 from .shapes import Shapes
+
+
+class Untabled(NamedTuple):
+    """Why a pad stays as its code computes it. One that `is_expected` is no failure of the pass."""
+
+    reason: str
+    is_expected: bool
+
+    def noted_in(self, row: Row) -> Row:
+        becomes = SIZE_DEPENDENT if self.is_expected else REFUSED
+        return replace(row, was="computed pad", becomes=becomes, pads=COMPUTED, reason=self.reason)
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ class Site:
     kernel_known: bool = True
     awkward: bool = False  # its amounts are spelled in a way that exporters get wrong
     needs_copy: bool = False  # `source` is overwritten while autograd needs the op's input
+    untabled: Untabled | None = None  # `source` is a pad too, of the axes that have no table
 
     @property
     def node(self) -> fx.Node:
@@ -65,4 +78,6 @@ class Site:
 class Findings:
     shapes: Shapes
     sites: list[Site] = field(default_factory=list)
-    refusals: dict[fx.Node, Row] = field(default_factory=dict)
+    refusals: dict[fx.Node, Row] = field(default_factory=dict)  # and other rows of what stays
+    # The pads with no table that are a site's `source`, or that are expected to have none.
+    untabled: set[fx.Node] = field(default_factory=set)

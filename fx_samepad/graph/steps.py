@@ -99,6 +99,8 @@ def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
     row = site_row(name, site.was, task, chosen, holds_for)
     if not site.kernel_known:
         row = replace(row, kernel=None, stride=None, dilation=None)
+    if site.untabled:
+        row = site.untabled.noted_in(row)
     settled = guard is None and _reads_as(site, call, chosen, shapes)
     return Step(site, task, chosen, guard, row, settled)
 

@@ -33,12 +33,20 @@ class Tables:
         self._sizes, self._recorded, self._source = Sizes(shapes, source), recorded, source
 
     def of_pad(self, pad: PadCall, windows: Windows = None) -> PadTable:
-        if not isinstance(pad.amounts, tuple | list) or len(pad.amounts) % 2:
-            raise Unprovable("its amounts are not a list of numbers")
-        if not isinstance(pad.mode, str) or not isinstance(pad.fill, int | float):
-            raise Stays("its fill is computed")
+        _check_plain(pad)
         fill = pad.fill if pad.mode == "constant" else 0.0
         return PadTable(self._axes(pad.amounts, windows), pad.mode, fill)
+
+    def by_axis(self, pad: PadCall, windows: Windows) -> list[AxisPad | None]:
+        """With None for each axis that has no table."""
+        _check_plain(pad)
+        axes: list[AxisPad | None] = []
+        for dim in range(-len(pad.amounts) // 2, 0):
+            try:
+                axes.append(self._axis(pad.amounts, dim, windows))
+            except Unprovable:
+                axes.append(None)
+        return axes
 
     def of_op(self, call: Call, windows: Windows) -> PadTable:
         """What the op pads by itself."""
@@ -74,15 +82,12 @@ class Tables:
         return True
 
     def _axes(self, amounts: Sequence[object], windows: Windows) -> tuple[AxisPad, ...]:
-        axes = []
-        for dim in range(-len(amounts) // 2, 0):
-            pair = amounts[-2 * dim - 2 : -2 * dim]
-            stride = windows[dim].stride if windows and -dim <= len(windows) else 1
-            axes.append(self._axis(pair, dim, stride))
-        return tuple(axes)
+        return tuple(self._axis(amounts, dim, windows) for dim in range(-len(amounts) // 2, 0))
 
-    def _axis(self, pair: Sequence[object], dim: int, stride: int) -> AxisPad:
+    def _axis(self, amounts: Sequence[object], dim: int, windows: Windows) -> AxisPad:
         """From the graph's own arithmetic if that will do; else from the sizes recorded on it."""
+        pair = amounts[-2 * dim - 2 : -2 * dim]
+        stride = windows[dim].stride if windows and -dim <= len(windows) else 1
         try:
             proved = cast(AxisPad, fit(cells([self._sizes.value(side) for side in pair])))
             if self._recorded is None:
@@ -92,8 +97,15 @@ class Tables:
         except Unprovable:
             if self._recorded is None:
                 raise
-        amounts = [self._recorded.value(side) for side in pair]
-        return self._recorded.by_own_size(amounts, self._source, dim, stride)
+        sides = [self._recorded.value(side) for side in pair]
+        return self._recorded.by_own_size(sides, self._source, dim, stride)
+
+
+def _check_plain(pad: PadCall) -> None:
+    if not isinstance(pad.amounts, tuple | list) or len(pad.amounts) % 2:
+        raise Unprovable("its amounts are not a list of numbers")
+    if not isinstance(pad.mode, str) or not isinstance(pad.fill, int | float):
+        raise Stays("its fill is computed")
 
 
 def is_computed(amounts: Sequence[object]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,9 @@ from .dialects import NAME
 from .leaves import is_layer
 
 IsLeaf = Callable[[nn.Module], bool]
+
+# On a class with a generated `forward`: the parameters that were proved only as None.
+ONLY_NONE = "_samepad_only_none"
 
 _ANNOTATIONS: dict[str, object] = {kind.__name__: kind for kind in (Tensor, int, float, bool)}
 _ANNOTATIONS |= dict.fromkeys(("Tensor|None", "Optional[Tensor]"), Tensor | None)
@@ -35,6 +39,8 @@ class _Tracer(fx.Tracer):
         return is_layer(m) or self._is_leaf(m) or super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> object:
+        if is_given_an_option(m, *fx.node.map_aggregate((args, kwargs), _node_of)):
+            return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
         try:
             return super().call_module(m, forward, args, kwargs)
         except Exception:
@@ -51,6 +57,21 @@ class _Tracer(fx.Tracer):
             return forward(*values)
 
         return with_fresh_weights, args
+
+
+def is_given_an_option(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Whether a call passes on an optional input of the graph where only None was proved.
+
+    A trace would take that input to be given, and so follow the user's code for a cache.
+    """
+    names = getattr(type(module), ONLY_NONE, ())
+    given = inspect.signature(module.forward).bind(*args, **kwargs).arguments if names else {}
+    nodes = [given[name] for name in names if isinstance(given.get(name), fx.Node)]
+    return any(node.op == "placeholder" and node.args == (None,) for node in nodes)
+
+
+def _node_of(value: Any) -> Any:
+    return value.node if isinstance(value, fx.Proxy) else value
 
 
 def trace(

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ..graph.fakes import refresh
-from ..graph.rewrite import graphs_in, rewrite
+from ..graph.rewrite import graphs_in, prepare, rewrite
 from ..graph.steps import Context
 from ..options import Options
 
@@ -28,6 +28,7 @@ class Backend:
         return "samepad"
 
     def __call__(self, gm: fx.GraphModule, example_inputs: list[Any], **inner_options: Any) -> Any:
+        prepare(gm, recorded=True)
         parts = graphs_in(gm)
         context = Context(self.settings.uneven, recorded=True, mirror=self.settings.mirror)
         rows = [row for part in parts for row in rewrite(part, context)]

@@ -66,8 +66,12 @@ def narrowed_sizes(
         certain = [each for each in broken if _is_on_remainder(each) or _fixes_a_size(each)]
         if _is_lost(module, program, _resized(inputs, open_sizes, sizes), bool(certain)):
             witnesses |= dict.fromkeys(certain or broken, sizes)
-    named = [_describe(each, witnesses[each]) for each in conditions if each in witnesses]
-    return list(dict.fromkeys(named))
+    # Conditions that the same sizes break mostly say the same. The shortest speaks for them.
+    alike = defaultdict(list)
+    for each in filter(witnesses.__contains__, conditions):
+        key = frozenset((symbol, witnesses[each][symbol]) for symbol in each.free_symbols)
+        alike[key].append(_describe(each, witnesses[each]))
+    return [min(wordings, key=len) for wordings in alike.values()]
 
 
 def _trials(

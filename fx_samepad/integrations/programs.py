@@ -17,7 +17,7 @@ from ..errors import SamePadError
 from ..graph.dialects import FIXED, recorded
 from ..graph.emit import STANDS_FOR
 from ..graph.fakes import refresh
-from ..graph.rewrite import Claim, graphs_in, rewrite
+from ..graph.rewrite import Claim, graphs_in, prepare, rewrite
 from ..graph.steps import Context, Example
 from ..modules.copies import sandbox, twin
 from ..modules.rehearsal import run_example
@@ -66,6 +66,7 @@ def transform_program(
         drop_settled_guards(part)
     if sum(move_pads_to_their_ops(part) for part in graphs_in(gm)):
         refresh(gm)
+    prepare(gm, recorded=True)
     rows = []
     for part in graphs_in(gm):
         own = replace(context, lifted=lifted_tensors(program, gm)) if part is gm else context

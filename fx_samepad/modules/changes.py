@@ -28,12 +28,14 @@ class Changes:
     passed_over: dict[nn.Module, str] = field(default_factory=dict)
     # Proved, and best as they are. The rows are named from the module.
     kept: dict[nn.Module, list[Row]] = field(default_factory=dict)
+    returned: dict[nn.Module, list[Row]] = field(default_factory=dict)  # pads, for a parent's op
     graphs: dict[str, fx.GraphModule] = field(default_factory=dict)  # by path; not yet rewritten
 
     def rows(self, root: nn.Module) -> list[Row]:
         """In the order of the modules. They are written last, once sizes may be known."""
         of_layers: list[Row] = []
         rows: list[Row] = []
+        names: set[str] = set()
         order: dict[str, int] = {}
         for path, module in root.named_modules():
             order[path] = len(order)
@@ -44,18 +46,20 @@ class Changes:
                 kind = type(module).__name__
                 rows.append(Row(name, "module", kind, REFUSED, reason=self.refused[module]))
             else:
-                rows += self._rows_of_code(path, module)
-        # Where a parent runs a layer's op itself, the parent's row says what happens.
-        names = {row.name for row in rows}
+                own = [row for row in self._rows_of_code(path, module) if row.name not in names]
+                rows += own
+                names.update(row.name for row in own if row.op != "pad")
+        # Where a parent runs a child's op itself, the parent's row says what happens.
         rows += [row for row in of_layers if row.name not in names]
         return sorted(rows, key=lambda row: order.get(row.name, 0))
 
     def _rows_of_code(self, path: str, module: nn.Module) -> list[Row]:
         conversion = conversion_of(module)
         if conversion and conversion.recipe.examples:  # specializing has named them in full
-            return conversion.rows
+            return conversion.rows + [replace(r, name=path) for r in self.returned.get(module, [])]
         rows = []
-        for row in conversion.rows if conversion else self.kept.get(module, ()):
+        own = conversion.rows if conversion else self.kept.get(module, [])
+        for row in own + self.returned.get(module, []):
             name = ".".join(filter(None, (path, row.name)))
             rows.append(replace(row, name=name or type(module).__name__))
         return rows

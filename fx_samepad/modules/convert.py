@@ -14,8 +14,9 @@ from torch import fx, nn
 from ..capture.arguments import Kind
 from ..capture.library import is_library
 from ..capture.proof import Proof, forward_of
+from ..core.geometry import PadTable
 from ..core.sizes import Unprovable
-from ..graph.dialects import fetch
+from ..graph.dialects import fetch, read_pad
 from ..graph.leaves import (
     become_torch,
     configure,
@@ -26,10 +27,12 @@ from ..graph.leaves import (
     plain_class,
     window_module,
 )
+from ..graph.tables import is_computed
 from ..nn.arguments import extended
 from ..nn.base import Padded, Replanned
 from ..nn.helpers import Pad
 from ..nn.layout import Layout
+from ..report import Row, pad_row
 from .callers import Callers
 from .changes import Changes, LayerOrigin
 from .copies import is_compiled
@@ -62,6 +65,7 @@ class Converter:
         self._keeps_signature = root if by_keyword else None
         self._seen: set[nn.Module] = set()
         self._proofs = Proofs()
+        self._returned: dict[nn.Module, list[Row]] = {}  # the rows of constant pads, if they matter
         self._planned: dict[tuple[int, bool], tuple[Conversion, type[nn.Module] | None]] = {}
 
     def convert(self, module: nn.Module, path: str = "") -> None:
@@ -150,7 +154,7 @@ class Converter:
             return
         reach = Reach(module)
         holds_padders = not self._proofs.padders.isdisjoint(reach.children)
-        if not (reach.pads or reach.calls_windows or reach.crops_transposed or reach.sets_padding):
+        if not (reach.pads or reach.calls_windows or reach.may_crop or reach.sets_padding):
             if holds_padders and reach.has_windows and not _obstacle(module):
                 self._blame_padders(module, self._proofs.of(module))
             return
@@ -165,6 +169,9 @@ class Converter:
                 raise Unprovable(proof.refusal)
             if not self._become_layer(module, proof, reach):
                 self._generate(module, proof, reach)
+                if rows := _returned_pads(module, proof):
+                    self._returned[module] = rows
+                    self._proofs.padders.add(module)
         except Unprovable as why:
             matters = seen.feeds_window or (seen.missed_code and _may_have_sites(reach))
             self._give_up(module, str(why), matters or _has_string(module))
@@ -175,16 +182,20 @@ class Converter:
         (self.changes.refused if matters else self.changes.passed_over)[module] = reason
 
     def _blame_padders(self, module: nn.Module, proof: Proof) -> None:
-        """An unproved pad matters after all if its parent hands it to a convolution or pool."""
+        """A pad that a child returns matters after all if it goes on to a convolution or pool."""
         for path in proof.sightings.feeding_padders:
             padder = fetch(module, path)
             if padder in self.changes.passed_over:
                 self.changes.refused[padder] = self.changes.passed_over.pop(padder)
+            if padder in self._returned:
+                self.changes.returned[padder] = self._returned[padder]
 
     def _become_layer(self, module: nn.Module, proof: Proof, reach: Reach) -> bool:
         (first, *_), callers = proof.proved, self.callers
         takes_one_tensor = [argument.kind for argument in first.situation] == [Kind.TENSOR]
         if len(proof.graphs) > 1 or not (takes_one_tensor and proof.covers_all):
+            return False
+        if proof.outlook.entered or proof.sightings.reads_integers:  # a layer would check neither
             return False
         if is_library(plain_class(module)) or callers.need_class(module):
             return False
@@ -226,7 +237,8 @@ class Converter:
 
     def _is_needed(self, conversion: Conversion, reach: Reach) -> bool:
         seen = conversion.proof.sightings
-        is_about_padding = reach.has_windows or seen.returns_pad or seen.passes_pad_on
+        is_about_padding = reach.has_windows or seen.has_padding
+        is_about_padding |= conversion.proof.outlook.traces_sizes
         if conversion.hides_from_tracing and (is_about_padding or not reach.children):
             return True
         has_string = _has_string(reach.module)  # torch's class would be a leaf, string and all
@@ -236,6 +248,18 @@ class Converter:
         """The module's own rows speak for the pad layers that it no longer calls."""
         for path in proof.sightings.pad_layers:
             self.changes.layers.pop(fetch(module, path), None)
+
+
+def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
+    """Rows for the constant pads among the results. A computed one has a row already."""
+    rows = []
+    for result in proof.graphs[0].output_node().all_input_nodes:
+        pad = read_pad(module, result)
+        if pad and any(pad.amounts) and not is_computed(pad.amounts) and len(result.users) == 1:
+            pairs = list(zip(pad.amounts[-2::-2], pad.amounts[::-2], strict=True))
+            table = PadTable.of_pairs(pairs, pad.mode, pad.fill)
+            rows.append(pad_row("", "pad", table, "its op is outside the module that pads"))
+    return rows
 
 
 def _has_string(module: nn.Module) -> bool:

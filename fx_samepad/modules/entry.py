@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor, fx
+
+from ..capture.assumptions import shape_of
 
 
 def is_tensor(value: object) -> bool:
@@ -27,6 +32,43 @@ def is_number(value: object, kind: type) -> bool:
 def is_empty(starred: object) -> bool:
     """torch.fx passes a root's `*args` as one proxy, which has no truth value."""
     return not isinstance(starred, fx.Proxy) and not starred
+
+
+def is_within(x: Tensor, dim: int, least: int, most: int | None, complaint: str) -> bool:
+    """Whether a size is one that was proved. A graph cannot fall back, so it gets an assertion."""
+    if isinstance(x, fx.Proxy):
+        size = x.size(dim)
+        for holds in _comparisons(size, least, most):
+            torch._assert(holds, complaint)
+        return True
+    shape = shape_of(x)
+    if not -len(shape) <= dim < len(shape):
+        return False
+    if not torch.compiler.is_exporting():
+        return all(_comparisons(shape[dim], least, most))
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    size = shape[dim]
+    if statically_known_true(size < least) or (most and statically_known_true(size > most)):
+        return False
+    for holds in _comparisons(size, least, most):
+        if not statically_known_true(holds):
+            _assert_without_guard(holds, complaint)
+    return True
+
+
+def _assert_without_guard(holds: Any, complaint: str) -> None:
+    """A guard would narrow the sizes that the user left open, which export rejects."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._assert_scalar(holds, complaint)
+        return
+    with holds.node.shape_env.suppress_guards():
+        torch._assert_scalar(holds, complaint)
+
+
+def _comparisons(size: int, least: int, most: int | None) -> list[bool]:
+    comparisons = [size >= least] if least else []
+    return comparisons if most is None else [*comparisons, size <= most]
 
 
 def is_traced(*arguments: object) -> bool:

@@ -17,14 +17,14 @@ from torch import fx, nn
 
 from ..core.plan import plan
 from ..core.sizes import Unprovable
-from ..graph.dialects import set_input
+from ..graph.dialects import UNTABLED, read_call, read_pad, set_input
 from ..graph.emit import emitter_at, redirect
 from ..graph.find import find
 from ..graph.rewrite import apply
 from ..graph.steps import Context, Step, plan_step
-from ..nn.fold import Fold
+from ..nn.fold import Fold, OpenPad
 from ..nn.layout import Layout
-from ..report import Row, as_run_eagerly
+from ..report import REFUSED, Row, as_run_eagerly
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,12 @@ def rewrite_proved(
     spelled, folded = _copy(graph), _copy(graph)
     steps, rows = _plan(module, spelled, context, uneven, own_pads)
     gains = any(_gains(step, uneven) for step in steps)
+    gains |= any(UNTABLED in node.meta for node in graph.nodes)
     apply(module, spelled, _unsettled(steps), _keep_child)
 
     steps, _ = _plan(module, folded, context, uneven, own_pads)
     apply(module, folded, steps, lambda step: _fold(step, uneven) or _keep_child(step))
+    _skip_empty_pads(module, folded)
     return Rewritten(spelled, folded, rows, gains)
 
 
@@ -60,9 +62,11 @@ def _plan(
 ) -> tuple[list[Step], list[Row]]:
     """The steps are those of a traced call, and the rows those of an eager one."""
     found = find(module, graph)
-    for refusal in found.refusals.values():
-        raise Unprovable(refusal.reason)
     steps, rows = [], []
+    for node, row in found.refusals.items():
+        if row.becomes == REFUSED:
+            raise Unprovable(row.reason)
+        rows.append(replace(row, name=context.name(node)))
     for site in found.sites:
         if site.pads and not own_pads:
             continue
@@ -75,6 +79,20 @@ def _plan(
         else:
             rows.append(steps[-1].row)
     return steps, rows
+
+
+def _skip_empty_pads(module: nn.Module, graph: fx.Graph) -> None:
+    """A pad with no table may come to nothing. An op reads it next, so it need not copy then."""
+    for node in graph.nodes:
+        pad = read_pad(module, node) if UNTABLED in node.meta else None
+        if pad and len(node.users) == 1 and _reads_only(module, next(iter(node.users))):
+            node.target = OpenPad(pad.mode, pad.fill).pad
+            node.args, node.kwargs = (pad.input, pad.amounts), {}
+
+
+def _reads_only(module: nn.Module, user: fx.Node) -> bool:
+    is_fold = isinstance(getattr(user.target, "__self__", None), Fold)
+    return is_fold or read_call(module, user) is not None
 
 
 def _unsettled(steps: Sequence[Step]) -> list[Step]:

@@ -28,10 +28,11 @@ from ..core.sizes import Unprovable
 from ..errors import SamePadError
 from ..graph.leaves import change_class, own_copy, plain_class, subclass
 from ..graph.steps import Context, Example
+from ..graph.trace import ONLY_NONE
 from ..nn.hooks import are_all_observed
-from ..report import Row
+from ..report import COMPUTED, REFUSED, Row, within
 from . import entry
-from .folds import rewrite_proved
+from .folds import Rewritten, rewrite_proved
 from .source import Writer
 
 # The shape of each tensor in one call of one graph, by the name of its node.
@@ -50,6 +51,7 @@ _SCOPE = {
     "samepad_holds_tensors": entry.holds_tensors,
     "samepad_is_number": entry.is_number,
     "samepad_is_empty": entry.is_empty,
+    "samepad_is_within": entry.is_within,
     "samepad_is_traced": entry.is_traced,
 }
 
@@ -92,6 +94,8 @@ class Conversion:
             pads and not seen.calls_pad and all(len(pad.all_input_nodes) == 1 for pad in pads)
         )
         untraceable = any(proved.untraceable for proved in self.proof.proved)
+        if untraceable and (seen.crops or self.proof.outlook.traces_sizes):
+            return True
         return self.recipe.own_pads and (
             seen.computes_pads or (untraceable and not only_fixed_modules)
         )
@@ -118,16 +122,30 @@ def plan_conversion(module: nn.Module, proof: Proof, recipe: Recipe) -> Conversi
         examples = [_example(shapes) for shapes in recipe.examples.get(number, ())]
         context = Context(examples=examples, name=name)
         rewritten.append(rewrite_proved(module, graph, context, recipe.uneven, recipe.own_pads))
-    # The graphs of one module mostly share their sites.
-    sites = functools.reduce(operator.or_, (Counter(part.rows) for part in rewritten))
     return Conversion(
         recipe,
         proof,
         spelled=[part.spelled for part in rewritten],
         folded=[part.folded for part in rewritten],
-        rows=list(sites.elements()),
+        rows=_rows(proof, rewritten),
         gains=any(part.gains for part in rewritten),
     )
+
+
+def _rows(proof: Proof, rewritten: list[Rewritten]) -> list[Row]:
+    """The graphs of one module mostly share their sites. The usual call speaks for those."""
+    rows: list[Row] = []
+    parts = iter(rewritten)
+    for proved in proof.proved:
+        by_mode = [Counter(next(parts).rows) for _ in proved.graphs]
+        sites = functools.reduce(operator.or_, by_mode).elements()
+        known = {row.name for row in rows}
+        has_rows = bool(rows)
+        for row in sites:
+            is_the_same_pad = row.name in known or (has_rows and row.pads == COMPUTED)
+            if not is_the_same_pad or row.becomes == REFUSED:
+                rows.append(within(row, proved.bounds))
+    return rows
 
 
 def _example(shapes: Shapes) -> Example:
@@ -136,7 +154,7 @@ def _example(shapes: Shapes) -> Example:
 
 def generate_class(conversion: Conversion) -> type[nn.Module]:
     recipe, proof = conversion.recipe, conversion.proof
-    writer = Writer(proof.proved)
+    writer = Writer(proof.proved, recipe.user_class.__name__)
     original = "samepad_own_forward" if recipe.own_forward else "samepad_user_class.forward"
     source = writer.write(original, conversion.spelled, conversion.folded)
     scope = {
@@ -152,6 +170,7 @@ def generate_class(conversion: Conversion) -> type[nn.Module]:
     members = {
         "forward": forward,
         "_samepad_scripts": proof.covers_all and writer.is_typed,
+        ONLY_NONE: writer.only_none,
         USER_CLASS: recipe.user_class,
         READS_TRAINING: conversion.hides_from_tracing and conversion.reads_training,
         _CONVERSION: conversion,

@@ -21,7 +21,7 @@ _Code = tuple[type, object]  # a class and its `forward`
 
 class Proofs:
     def __init__(self) -> None:
-        self.padders: set[nn.Module] = set()  # not proved, though they return a pad
+        self.padders: set[nn.Module] = set()  # they return a pad, and are no layers
         self._made: dict[_Code, list[Proof]] = defaultdict(list)
         self._reusable: dict[_Code, list[Proof]] = defaultdict(list)
 

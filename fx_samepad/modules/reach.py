@@ -28,6 +28,7 @@ _TRANSPOSED = frozenset(
     id(op) for op, entry in WINDOW_OPS.items() if entry.kind == "conv_transpose"
 )
 _LARGEST_CONTAINER = 256
+_LARGEST_BLOCK = 24  # modules, in the children of one that may crop
 # Past this many functions the scan has walked into a framework, where it would find everything.
 _MOST_FUNCTIONS = 150
 
@@ -156,13 +157,19 @@ class Reach:
         return "padding" in written and self.has_windows
 
     @property
-    def crops_transposed(self) -> bool:
-        modules = (self.module, *self.children)
-        transposed = not _TRANSPOSED.isdisjoint(self.values) or any(
-            isinstance(module, nn.modules.conv._ConvTransposeNd) for module in modules
-        )
-        slices = "narrow" in self.names or any(summary.slices for summary in self.summaries)
-        return transposed and slices
+    def may_crop(self) -> bool:
+        """Whether it may cut a transposed convolution's output, or cut a residual to size."""
+        if "narrow" not in self.names and not any(summary.slices for summary in self.summaries):
+            return False
+        transposed = nn.modules.conv._ConvTransposeNd
+        if not _TRANSPOSED.isdisjoint(self.values) or any(
+            isinstance(module, transposed) for module in (self.module, *self.children)
+        ):
+            return True
+        parts = [part for child in self.children for part in child.modules()]
+        if len(parts) > _LARGEST_BLOCK or self.names.isdisjoint({"shape", "size"}):
+            return False
+        return any(isinstance(part, nn.modules.conv._ConvNd) for part in parts)
 
 
 def _with_elements(module: nn.Module) -> Iterator[nn.Module]:

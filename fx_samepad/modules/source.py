@@ -47,8 +47,7 @@ def forward(self, {signature}):
 {spelled}
 
 def samepad_choose(self, {signature}):
-    samepad_accepted = {accepted}
-    if not (samepad_accepted and samepad_holds(self)) or samepad_all_observed():
+    if samepad_all_observed() or not (samepad_holds(self) and ({accepted})):
         return {original}(self, {arguments})
     if samepad_is_traced({tensors}):
         return samepad_checked(self, samepad_spelled(self, {arguments}))
@@ -65,9 +64,9 @@ def samepad_folded(self, {signature}):
 class Writer:
     """The objects that the source names end up in `constants`."""
 
-    def __init__(self, proved: Sequence[Proved]) -> None:
+    def __init__(self, proved: Sequence[Proved], class_name: str) -> None:
         self.constants = Constants()
-        self._proved = proved
+        self._proved, self._class_name = proved, class_name
         # For each parameter, what it is in each situation.
         self._arguments = list(zip(*(part.situation for part in proved), strict=True))
 
@@ -93,6 +92,14 @@ class Writer:
         """Whether TorchScript's types for the arguments admit the proved situations alone."""
         return all(_script_type(choices) is not None for choices in self._arguments)
 
+    @property
+    def only_none(self) -> tuple[str, ...]:
+        return tuple(
+            choices[0].name
+            for choices in self._arguments
+            if all(each.kind is Kind.EXACTLY and each.example is None for each in choices)
+        )
+
     def _signature(self) -> str:
         parameters = []
         for choices in self._arguments:
@@ -111,6 +118,13 @@ class Writer:
 
     def _accepts(self, proved: Proved) -> str:
         tests = [self._test(argument) for argument in proved.situation]
+        for bound in proved.bounds:
+            complaint = (
+                f"a trace or export of {self._class_name} holds only for {bound}; "
+                "the module from fx_samepad.transform takes every size"
+            )
+            limits = f"{bound.dim}, {bound.least}, {bound.most}"
+            tests.append(f"samepad_is_within({bound.argument}, {limits}, {complaint!r})")
         return f"({' and '.join(filter(None, tests)) or True})"
 
     def _test(self, argument: Argument) -> str:

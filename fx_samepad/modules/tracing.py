@@ -13,7 +13,7 @@ from ..capture.references import walk
 from ..errors import SamePadError, describe
 from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
-from ..graph.trace import IsLeaf, Untraceable, inline, trace
+from ..graph.trace import IsLeaf, Untraceable, inline, is_given_an_option, trace
 from ..nn.hooks import hooks_of
 from .convert import Converter
 from .generated import READS_TRAINING, conversion_of
@@ -82,18 +82,18 @@ def _trace_with_state(
 def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> SamePadError:
     module = failure.module
     path = next((path for path, part in model.named_modules() if part is module), "")
-    cause = "This has nothing to do with padding."
+    reach = Reach(module)
+    # Of code that pads or crops, nothing says which part stopped the trace.
+    cause = "" if reach.pads or reach.may_crop else "This has nothing to do with padding. "
     if module in converter.changes.refused:
-        cause = "Its padding code could not be converted; explain(model) says why."
+        cause = "Its padding code could not be converted; explain(model) says why. "
     elif module in converter.changes.passed_over:
-        cause = f"It could not be proved either: {converter.changes.passed_over[module]}."
+        cause = f"It could not be proved either: {converter.changes.passed_over[module]}. "
     elif conversion_of(module):
-        cause = (
-            "It runs its own code when its arguments or attributes are not those that were proved."
-        )
+        cause = "It was converted, but runs its own code for arguments or attributes not proved. "
     return SamePadError(
         f"torch.fx cannot trace {path or 'the top-level module'} ({type(module).__name__}): "
-        f"{describe(failure.__cause__ or failure)}\n{cause} "
+        f"{describe(failure.__cause__ or failure)}\n{cause}"
         "fx_samepad.transform(model) converts the padding without tracing."
     )
 
@@ -131,7 +131,8 @@ def inline_converted(gm: fx.GraphModule, converter: Converter) -> None:
         leaf = fetch(gm, path)
         if path in converted and not (hooks_of(leaf) or stays_whole(leaf)):
             for node in nodes:
-                inline(gm, node, stays_whole)
+                if not is_given_an_option(leaf, node.args, node.kwargs):
+                    inline(gm, node, stays_whole)
     called = module_calls(gm.graph)
     for path in converted:
         _strip(gm, path, called)

@@ -3,6 +3,7 @@
 The op's module, if it has one, is not changed, so it stays right for every other caller.
 """
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import adjoint, ops
@@ -37,3 +38,15 @@ class Fold:
             return conv(ops.padded(x, route))
         refresh_weights(conv)
         return self.conv(x, conv.weight, conv.bias, conv.groups)
+
+
+class OpenPad:
+    """A pad whose amounts have no table."""
+
+    def __init__(self, mode: str, fill: float) -> None:
+        self.mode, self.fill = mode, fill
+
+    def pad(self, x: Tensor, amounts: list[int]) -> Tensor:
+        if is_eager(x) and not any(amounts):
+            return x
+        return F.pad(x, amounts, self.mode, self.fill or None)

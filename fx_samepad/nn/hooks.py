@@ -30,6 +30,10 @@ def hooks_of(module: nn.Module) -> list[Hook]:
     return [hook for name in _CALL_HOOKS for hook in getattr(module, name).values()]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks) or is_observed(module)
+
+
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook would notice if the module's input or output changed.
 

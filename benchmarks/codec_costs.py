@@ -1,0 +1,90 @@
+"""Codecs and VAEs, before and after."""
+
+import copy
+import functools
+import statistics
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+import fx_samepad
+
+from . import codec_zoo
+from .census import take_census
+from .codec_zoo import Codec
+from .models import peak_bytes
+from .overhead import in_fresh_process
+from .timing import Record, Setup, against, race
+
+RATIOS = [8, 5, 4, 2]
+LARGE = {
+    "Encodec encoder, 5 s": Codec(
+        lambda: codec_zoo.encodec("Encoder", 32, RATIOS), (1, 1, 120_001)
+    ),
+    "Encodec encoder, 0.1 s": Codec(lambda: codec_zoo.encodec("Encoder", 32, RATIOS), (1, 1, 2560)),
+    "AutoencoderKL encoder, 512x512": Codec(
+        lambda: codec_zoo.image_vae((32, 64, 128, 128), 32), (1, 3, 512, 512)
+    ),
+    "Wan VAE, 9 frames of 96x96": Codec(lambda: codec_zoo.WanVae(24), (1, 3, 9, 96, 96)),
+}
+ENCODERS = {
+    "Encodec": lambda: codec_zoo.encodec("Encoder", ratios=RATIOS),
+    "Mimi": lambda: codec_zoo.mimi("Encoder", ratios=[8, 6, 5, 4]),
+    "SEANet": lambda: codec_zoo.seanet("Encoder", ratios=RATIOS, causal=True),
+}
+
+
+def _copies(model: nn.Module, x: torch.Tensor) -> str:
+    copies = take_census(model, x).copies
+    return f"{len(copies)}, {4 * sum(cells for _, cells in copies) / 1e6:.1f} MB"
+
+
+@torch.no_grad()
+def codecs(setup: Setup) -> Iterator[Record]:
+    """Eager inference with uneven="auto": time and peak memory, relative to the original."""
+    for name, codec in setup.pick(LARGE, {"tiny": codec_zoo.CODECS["SEANet encoder"]}).items():
+        model = codec.build().eval().to(setup.device)
+        x = torch.randn(codec.shape, device=setup.device)
+        converted = fx_samepad.transform(model, uneven="auto", strict=True)
+        forms = {"original": model, "control": copy.deepcopy(model), "converted": converted}
+        runs = {key: functools.partial(form, x) for key, form in forms.items()}
+        record = {"model": name} | against(race(runs, setup, 30), "original")
+        before, after = (peak_bytes(runs[key]) for key in ("original", "converted"))
+        yield record | {
+            "peak MB": f"{before / 1e6:.1f} → {after / 1e6:.1f}",
+            "padded copies": f"{_copies(model, x)} → {_copies(converted, x)}",
+        }
+
+
+def export_encoder(name: str, form: str, exporter: str) -> None:
+    model, x = ENCODERS[name]().eval(), torch.randn(2, 1, 9600)
+    shapes = ({2: torch.export.Dim.DYNAMIC},)
+    if form == "twin":
+        model = codec_zoo.with_constant_pads(model)
+    if exporter == "onnx":
+        export = torch.onnx.export if form == "twin" else fx_samepad.export_onnx
+        export(model, (x,), dynamic_shapes=shapes, verbose=False)
+    else:
+        export = torch.export.export if form == "twin" else fx_samepad.export
+        export(model, (x,), dynamic_shapes=shapes)
+
+
+def codec_export(setup: Setup) -> Iterator[Record]:
+    """Converting and exporting an encoder at open length, against its twin with constant pads."""
+
+    def timed(*case: str) -> float:
+        return in_fresh_process(
+            "from benchmarks.codec_costs import *\n"
+            "from benchmarks.overhead import seconds\n"
+            f"ENCODERS[{case[0]!r}]()\n"  # which imports its package
+            f"print(seconds(lambda: export_encoder(*{case!r})))"
+        )
+
+    for name in setup.pick(ENCODERS, ["SEANet"]):
+        for exporter in setup.pick(("export", "onnx"), ("export",)):
+            rounds = range(setup.pick(3, 1))
+            pairs = [[timed(name, form, exporter) for form in ("twin", "ours")] for _ in rounds]
+            twin, ours = (round(statistics.median(times), 1) for times in zip(*pairs, strict=True))
+            slowdown = round(statistics.median(b / a for a, b in pairs), 2)
+            yield {"model": name, "to": exporter, "twin s": twin, "ours s": ours, "ratio": slowdown}

@@ -1,0 +1,429 @@
+"""Sizes that the code keeps in tensors, as in `torch.ceil(n / self.hop).to(torch.int64)`.
+
+Such a tensor stands for its numbers. Each op on it is run by torch, which settles the result's
+dtype and shape, and its values too if no size is involved. Otherwise the values are written down
+as arithmetic for the prover.
+
+The prover computes exactly, and float32 does not. A value that is a multiple of 1/d, and was
+rounded k times on the way, is within 1/d of the exact one while it stays below 2**24 / (d * k).
+So `ceil` and comparisons agree up to some length, which bounds the proof.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ..core.expr import Expr, Size, Var, is_symbolic, variables_in
+from ..core.sizes import Undecidable, Unprovable, explore, span
+from .outlook import MADE_IN_CODE
+from .symbols import Opaque, Shape, Symbol
+from .tokens import Certainty, Meaning, Token
+
+if TYPE_CHECKING:
+    from .record import Recorder
+
+_INTEGERS = (torch.int32, torch.int64)
+_MOST_ITEMS = 8
+# Arithmetic that is exact only for sizes below this is taken to depend on rounding.
+_USEFUL_LENGTH = 2**16
+
+# By torch's name for a function or method, or by that of an operator: the prover's name.
+_ARITHMETIC = {
+    **{name: name for name in "add sub mul truediv floordiv mod neg abs".split()},
+    **{"div": "truediv", "divide": "truediv", "true_divide": "truediv"},
+    **{"floor_divide": "floordiv", "remainder": "mod", "subtract": "sub", "multiply": "mul"},
+    **{"maximum": "max", "minimum": "min", "max": "max", "min": "min"},
+    **{"clamp_min": "max", "clamp_max": "min"},
+}
+_ROUNDINGS = {"ceil": "ceil", "floor": "floor", "round": "round", "trunc": "int"}
+_COMPARISONS = frozenset("gt lt ge le eq ne".split())
+_CASTS = frozenset("to type long int float double cpu clone detach contiguous".split())
+_MAKERS = frozenset({"tensor", "as_tensor"})
+_REARRANGING = frozenset("getitem flip flatten squeeze unsqueeze view reshape stack cat".split())
+_IN_PLACE = {f"i{name}": name for name in "add sub mul floordiv mod".split()}
+_ON_CONSTANTS = frozenset("sum prod pow all any".split())
+_KNOWN = frozenset({"clamp", *_ARITHMETIC, *_ROUNDINGS, *_IN_PLACE})
+_KNOWN |= _COMPARISONS | _CASTS | _MAKERS | _REARRANGING | _ON_CONSTANTS
+_ALIASING = (_CASTS | _MAKERS | _REARRANGING) - frozenset("clone tensor flip stack cat".split())
+
+_ROUNDS = "its result depends on floating-point rounding"
+
+
+class _NotSizes(Exception):
+    """The op is no arithmetic that this file knows, so its operands are data."""
+
+
+class Item(NamedTuple):
+    """One number. Its exact value is a multiple of 1 / `denominator`."""
+
+    value: Size
+    denominator: int = 1
+    floats: tuple[Item, ...] = ()  # the values on the way that had to fit a float
+    roundings: int = 0
+
+
+@dataclass
+class Held:
+    """What an integer tensor stands for. `example` has its dtype and its shape."""
+
+    example: Tensor
+    items: list[Item]
+    origins: frozenset[str]  # the paths of the tensors that it was computed from
+    is_shared: bool = False  # with the module or with a view, which a write would reach
+    on_use: Callable[[], None] = field(default=lambda: None)
+
+    @property
+    def is_constant(self) -> bool:
+        return not any(is_symbolic(item.value) for item in self.items)
+
+
+def may_hold_sizes(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    is_small = tensor.dim() <= 1 and 0 < tensor.numel() <= _MOST_ITEMS
+    return is_plain and is_small and tensor.dtype in _INTEGERS
+
+
+def held_by(value: object) -> Held | None:
+    return value.samepad.held if isinstance(value, Token) else None
+
+
+class Integers:
+    """Serves one run. It calls torch itself, so the recorder must not be listening."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.longest: dict[Var, int] = {}  # up to which the arithmetic is exact
+        self.on_floats: Callable[[], None] = lambda: None
+        self._recorder = recorder
+
+    def stored(self, tensor: Tensor, meaning: Meaning, on_use: Callable[[], None]) -> Token:
+        with self._recorder.paused():
+            held = _constant(tensor.detach().to("cpu", copy=True), frozenset([str(meaning.node)]))
+        held.is_shared, held.on_use = True, on_use
+        return self._recorder.token(meaning._replace(held=held))
+
+    def compute(self, op: str, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The result of an op on nothing but numbers and such tensors; else NotImplemented."""
+        name = target if op == "call_method" else getattr(target, "__name__", "")
+        if op not in ("call_method", "call_function") or name not in _KNOWN:
+            return NotImplemented
+        # Where a number is kept makes no difference to it.
+        if name == "to":
+            args = [value for value in args if not _is_device(value)]
+        if name in _MAKERS and args and type(args[0]) is Shape:
+            args = [tuple(args[0]), *args[1:]]
+        kwargs = {key: value for key, value in kwargs.items() if key != "device"}
+        origins = self._origins(name, _leaves((args, kwargs)))
+        if not origins:
+            return NotImplemented
+        if name in _IN_PLACE:
+            return self._in_place(_IN_PLACE[name], *args)
+        function = getattr(Tensor, name) if op == "call_method" else target
+        try:
+            held = self._result(name, function, args, kwargs, origins)
+        except _NotSizes:
+            return NotImplemented
+        except Unprovable as why:
+            self._recorder.sightings.as_data |= origins
+            return self._recorder.guess_value(str(why))
+        for operand in filter(None, map(held_by, _leaves((args, kwargs)))):
+            operand.on_use()
+            if name in _ALIASING and operand.example.dtype == held.example.dtype:
+                operand.is_shared = held.is_shared = True
+        if held.example.is_floating_point():
+            self.on_floats()
+        return self._recorder.token(Meaning(self._recorder, None, Certainty.TENSOR, held=held))
+
+    def numbers(self, held: Held) -> list[Any]:
+        """The items as Python has them, with a `Symbol` for each that depends on a size."""
+        held.on_use()
+        self._recorder.questions.untraceable = True
+        kind = float if held.example.is_floating_point() else int
+        kind = bool if held.example.dtype is torch.bool else kind
+        numbers = []
+        for item in held.items:
+            try:
+                self._require_exact([item._replace(roundings=item.roundings + 1)], held.example)
+            except Unprovable as why:
+                self._recorder.refuse(str(why))
+            is_open = is_symbolic(item.value)
+            numbers.append(Symbol(self._recorder, item.value, kind) if is_open else item.value)
+        return numbers
+
+    def as_numbers(self, value: Any) -> Any:
+        """An argument for which torch wants integers, with those in place of such tensors."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self.as_numbers, value))
+        if type(value) is slice:
+            return slice(*map(self.as_numbers, (value.start, value.stop, value.step)))
+        held = held_by(value)
+        if held and len(held.items) == 1 and held.example.dtype in _INTEGERS:
+            return self.numbers(held)[0]
+        return value
+
+    def _origins(self, name: str, operands: list[object]) -> frozenset[str]:
+        """Empty unless all tensors among the operands stand for numbers."""
+        origins: set[str] = set()
+        for value in operands:
+            if held := held_by(value):
+                origins |= held.origins
+            elif not isinstance(value, Symbol | int | float | str | torch.dtype | None):
+                return frozenset()
+        has_sizes = any(isinstance(value, Symbol | int) for value in operands)
+        if name in _MAKERS and has_sizes and len(operands) <= _MOST_ITEMS:
+            origins.add(MADE_IN_CODE)
+        return (
+            frozenset(origins)
+            if origins.isdisjoint(self._recorder.outlook.as_data)
+            else frozenset()
+        )
+
+    def _in_place(self, name: str, target: Token, other: object) -> Any:
+        held = held_by(target)
+        function = getattr(operator, name)
+        if held is None:  # a number, which Python rebinds
+            return self.compute("call_function", function, (target, other), {})
+        result = held_by(self.compute("call_function", function, (target, other), {}))
+        if result is None or held.is_shared:
+            return NotImplemented
+        if (result.example.dtype, result.example.shape) != (held.example.dtype, held.example.shape):
+            return NotImplemented
+        held.example, held.items, held.origins = result.example, result.items, result.origins
+        return target
+
+    def _result(
+        self,
+        name: str,
+        function: Callable[..., object],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        origins: frozenset[str],
+    ) -> Held:
+        with torch.device("cpu"):
+            example = function(*_mapped(args, _example_of), **_mapped(dict(kwargs), _example_of))
+        if not isinstance(example, Tensor) or example.numel() > _MOST_ITEMS:
+            raise _NotSizes
+        if not any(map(_depends_on_sizes, _leaves((args, kwargs)))):
+            return _constant(example, origins)
+        if name in _REARRANGING:
+            items = _rearranged(function, args, kwargs)
+        elif name in _MAKERS or name in _CASTS:
+            items = [self._cast(item, _dtype_of(args[0]), example) for item in _items_of(args[0])]
+        else:
+            items = self._elementwise(name, args, dict(kwargs), example)
+        if example.dtype is torch.int32:
+            for item in items:
+                self._limit(item.value, torch.iinfo(torch.int32).max)
+        # Any numbers serve as an example, but for a zero that is divided by.
+        return Held(torch.ones_like(example), items, origins)
+
+    def _elementwise(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], example: Tensor
+    ) -> list[Item]:
+        rounding = kwargs.pop("rounding_mode", None)
+        if name == "clamp":
+            low, high = (*args[1:], None, None)[:2]
+            ends = {"max": kwargs.pop("min", low), "min": kwargs.pop("max", high)}
+            steps = [(op, [end]) for op, end in ends.items() if end is not None]
+        else:
+            steps = [(_ARITHMETIC.get(name) or _ROUNDINGS.get(name, name), list(args[1:]))]
+        is_reduction = name in ("max", "min") and not (len(args) == 2 and held_by(args[1]))
+        if kwargs or is_reduction or name in _ON_CONSTANTS or example.dim() > 1:
+            raise _NotSizes
+        # A comparison's result does not show in which dtype it was made.
+        worked_in = torch.add(*map(_example_of, args)) if name in _COMPARISONS else example
+        if not worked_in.is_floating_point() and worked_in.dtype not in _INTEGERS:
+            raise _NotSizes
+
+        results = []
+        for index in range(example.numel()):
+            item = _item_at(args[0], index)
+            for op, others in steps:
+                operands = [item, *(_item_at(other, index) for other in others)]
+                if worked_in.is_floating_point():
+                    if rounding or op in ("floordiv", "mod"):
+                        raise Undecidable(_ROUNDS)
+                    item = self._in_floats(op, operands, worked_in, all(map(held_by, args)))
+                else:
+                    item = _in_integers(op, operands, rounding)
+            results.append(item)
+        return results
+
+    def _in_floats(
+        self, op: str, operands: list[Item], worked_in: Tensor, all_tensors: bool
+    ) -> Item:
+        value = Expr(op, tuple(item.value for item in operands))
+        if op in _COMPARISONS or op in _ROUNDINGS.values():
+            self._require_exact(operands, worked_in, ties=op == "round")
+            return Item(value)
+        denominators = [item.denominator for item in operands]
+        denominator = math.prod(denominators) if op == "mul" else math.lcm(*denominators)
+        roundings = sum(item.roundings for item in operands)
+        if op == "truediv":
+            divisor = operands[1].value
+            if is_symbolic(divisor) or divisor == 0:
+                raise Undecidable("it divides by a size")
+            denominator = denominators[0] * abs(Fraction(divisor).numerator)
+            # Unless both are tensors, torch may multiply by the reciprocal: 21 / 7 is then above 3.
+            if not all_tensors and denominator.bit_count() > 1:
+                if not _has_good_reciprocal(divisor, worked_in.dtype):
+                    raise Undecidable(_ROUNDS)
+                roundings += 1
+        floats = [part for item in operands for part in (*item.floats, item)]
+        return Item(value, denominator, tuple(floats), roundings + (denominator.bit_count() > 1))
+
+    def _cast(self, item: Item, before: torch.dtype | None, example: Tensor) -> Item:
+        if before == example.dtype:
+            return item
+        was_float = before.is_floating_point if before else item.denominator != 1
+        if example.is_floating_point():
+            if was_float and item.denominator.bit_count() > 1:
+                raise Undecidable(_ROUNDS)
+            if before and was_float:
+                self._require_exact([item], torch.ones((), dtype=before))
+            self._require_exact([item], example)
+            return item
+        if example.dtype not in _INTEGERS:
+            raise _NotSizes
+        if before and was_float:
+            self._require_exact([item], torch.ones((), dtype=before))
+        return Item(Expr("int", (item.value,)) if was_float else item.value)
+
+    def _require_exact(self, items: Sequence[Item], like: Tensor, ties: bool = False) -> None:
+        """Bound the sizes so that these floats fall on the right side of every integer."""
+        if not like.is_floating_point() or not any(is_symbolic(item.value) for item in items):
+            return
+        denominator = math.lcm(*(item.denominator for item in items))
+        margin = denominator * (1 + ties) * max(1, sum(item.roundings for item in items))
+        whole_numbers = int(2 / torch.finfo(like.dtype).eps)
+        for item in items:
+            for part in (*item.floats, item):
+                # Halves and quarters only have to fit. They are never rounded.
+                is_binary = part.denominator.bit_count() == 1
+                self._limit(
+                    part.value, whole_numbers // (part.denominator if is_binary else margin)
+                )
+
+    def _limit(self, value: Size, largest: int) -> None:
+        self._recorder.spend(2)
+        sizes = variables_in(value)
+        if len(sizes) > 1 or not all(isinstance(size.dim, int) for size in sizes):
+            raise Undecidable("it computes with several sizes in a tensor that could round them")
+        longest = _longest_within(value, largest)
+        if longest is not None:
+            (size,) = sizes
+            self.longest[size] = min(longest, self.longest.get(size, longest))
+
+
+@functools.lru_cache(maxsize=1024)
+def _longest_within(value: Size, largest: int) -> int | None:
+    """Up to which size `abs(value) <= largest`; None if it always is."""
+    failing = []
+    for case in explore():
+        if case.truth(Expr("gt", (value, largest))) or case.truth(Expr("lt", (value, -largest))):
+            failing += [span(case.region, size).start for size in variables_in(value)] or [0]
+    if failing and min(failing) <= _USEFUL_LENGTH:
+        raise Undecidable(_ROUNDS)
+    return min(failing) - 1 if failing else None
+
+
+def _has_good_reciprocal(divisor: float, dtype: torch.dtype) -> bool:
+    """Whether each whole quotient comes out whole: the error is below half a step of any float."""
+    reciprocal = Fraction(torch.tensor(divisor, dtype=dtype, device="cpu").reciprocal().item())
+    return abs(reciprocal * Fraction(divisor) - 1) <= Fraction(torch.finfo(dtype).eps) / 4
+
+
+def _in_integers(op: str, operands: list[Item], rounding: str | None) -> Item:
+    values = tuple(item.value for item in operands)
+    if op in _ROUNDINGS.values():
+        return operands[0]
+    if op != "truediv":
+        return Item(Expr(op, values))
+    return Item(
+        Expr("floordiv", values) if rounding == "floor" else Expr("int", (Expr(op, values),))
+    )
+
+
+def _rearranged(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Item]:
+    """The op is run on the items' positions, and so shows where each one goes."""
+    tensors, rest = _leaves(args[0]), _leaves((args[1:], kwargs))
+    dtypes = {_dtype_of(tensor) for tensor in tensors}
+    if len(dtypes) > 1 or not all(type(value) in (int, type(None)) for value in rest):
+        raise _NotSizes
+    items: list[Item] = []
+
+    def positions(token: Token) -> Tensor:
+        first = len(items)
+        items.extend(_items_of(token))
+        return torch.arange(first, len(items), device="cpu").view(_example_of(token).shape)
+
+    moved = function(_mapped(args[0], positions), *args[1:], **kwargs)
+    return [items[position] for position in moved.flatten().tolist()]
+
+
+def _constant(tensor: Tensor, origins: frozenset[str]) -> Held:
+    values = tensor.flatten().tolist()
+    if tensor.is_complex() or not all(map(math.isfinite, values)):
+        raise _NotSizes
+    return Held(tensor, [_item(value) for value in values], origins)
+
+
+def _item(number: Any) -> Item:
+    if not isinstance(number, Symbol):
+        return Item(number, Fraction(number).denominator)
+    if number.kind is float:
+        raise Undecidable("it puts a fraction of a size into a tensor")
+    return Item(number.expr)
+
+
+def _items_of(value: Any) -> list[Item]:
+    items = []
+    for leaf in _leaves(value):
+        held = held_by(leaf)
+        items += held.items if held else [_item(leaf)]
+    return items
+
+
+def _item_at(operand: object, index: int) -> Item:
+    items = _items_of(operand)
+    return items[index if len(items) > 1 else 0]
+
+
+def _dtype_of(value: object) -> torch.dtype | None:
+    held = held_by(value)
+    return held.example.dtype if held else None
+
+
+def _example_of(value: Any) -> Any:
+    if held := held_by(value):
+        return held.example
+    return value.kind(1) if isinstance(value, Symbol) else value
+
+
+def _depends_on_sizes(value: object) -> bool:
+    held = held_by(value)
+    return not held.is_constant if held else isinstance(value, Symbol)
+
+
+def _is_device(value: object) -> bool:
+    return isinstance(value, torch.device | str) or (type(value) is Opaque and value.is_device)
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    return fx.node.map_aggregate(value, function)
+
+
+def _leaves(value: object) -> list[Any]:
+    leaves: list[Any] = []
+    _mapped(value, leaves.append)
+    return leaves

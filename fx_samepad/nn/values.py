@@ -1,0 +1,48 @@
+"""Reading the numbers in a small integer tensor, whoever is running or tracing the call."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .layout import constant_result
+
+_CHANGED = "an integer tensor that the padding follows was changed after the model was compiled"
+
+
+def has_values(tensor: Tensor, dtype: torch.dtype, values: tuple[int, ...]) -> bool:
+    if tensor.dtype is not dtype:
+        return False
+    if not torch.compiler.is_dynamo_compiling():
+        return _values_of(tensor) == values
+    if _values_of(tensor) != values:
+        return False
+    # Dynamo has no guard on a tensor's values, so the compiled code checks them.
+    for index, value in enumerate(values):
+        torch._assert_async(tensor.reshape(-1)[index] == value, _CHANGED)
+    return True
+
+
+@constant_result
+def _values_of(tensor: Tensor) -> tuple[int, ...] | None:
+    if not torch.compiler.is_compiling() and not isinstance(tensor, FakeTensor):
+        return _listed(tensor)
+    real = _real_tensor(tensor) if isinstance(tensor, FakeTensor) else tensor
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return None if real is None else _listed(real)
+
+
+def _listed(tensor: Tensor) -> tuple[int, ...]:
+    values = tensor.tolist()
+    return tuple(values) if isinstance(values, list) else (values,)
+
+
+def _real_tensor(fake: FakeTensor) -> Tensor | None:
+    """Export swaps a module's buffers for fake ones. Only its converter knows the real ones."""
+    converter = fake.fake_mode.fake_tensor_converter
+    for real, number in converter.meta_converter.describer.lookup_tensor.items():
+        if converter.tensor_memo.get(number) is fake:
+            return real
+    return None
