@@ -13,7 +13,7 @@ _KEEP_THE_PAD = ("__getitem__", "to", "contiguous", "float", "type_as")
 
 class Census(NamedTuple):
     fed: set[str]  # the modules whose convolution or pool was given the result of a pad
-    copies: list[tuple[str, int]]  # the mode of each pad, and the cells of its result
+    copies: list[tuple[str, int]]  # the mode of each pad, or "crop", and the cells of its result
 
 
 class _Watch(TorchFunctionMode):
@@ -32,8 +32,11 @@ class _Watch(TorchFunctionMode):
         is_padding_mode = getattr(module, "padding_mode", "zeros") != "zeros"
         if name == "pad" and not is_padding_mode:
             mode = args[2] if len(args) > 2 else kwargs.get("mode", "constant")
-            self.census.copies.append((mode, result.numel()))
-            self._padded[id(result)] = result
+            amounts = args[1] if len(args) > 1 else kwargs["pad"]
+            is_crop = min(amounts) < 0 and max(amounts) <= 0
+            self.census.copies.append(("crop" if is_crop else mode, result.numel()))
+            if not is_crop:
+                self._padded[id(result)] = result
         elif is_padded and name in _KEEP_THE_PAD:
             self._padded[id(result)] = result
         elif is_padded and name.startswith(_OPS):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -37,7 +38,9 @@ ENCODERS = {
 
 def _copies(model: nn.Module, x: torch.Tensor) -> str:
     copies = take_census(model, x).copies
-    return f"{len(copies)}, {4 * sum(cells for _, cells in copies) / 1e6:.1f} MB"
+    modes = Counter(mode for mode, _ in copies)
+    listing = " + ".join(f"{count} {mode}" for mode, count in modes.items())
+    return f"{listing or 'none'}, {4 * sum(cells for _, cells in copies) / 1e6:.1f} MB"
 
 
 @torch.no_grad()
@@ -53,7 +56,7 @@ def codecs(setup: Setup) -> Iterator[Record]:
         before, after = (peak_bytes(runs[key]) for key in ("original", "converted"))
         yield record | {
             "peak MB": f"{before / 1e6:.1f} → {after / 1e6:.1f}",
-            "padded copies": f"{_copies(model, x)} → {_copies(converted, x)}",
+            "copies": f"{_copies(model, x)} → {_copies(converted, x)}",
         }
 
 

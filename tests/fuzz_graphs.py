@@ -3,6 +3,7 @@
 import linecache
 import math
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -58,8 +59,15 @@ def compare(original, forms, x, gradients=True):
             actual = observe(form, x, parameters)
             torch.testing.assert_close(actual, expected, atol=1e-8, rtol=1e-8, equal_nan=True)
         except Exception as error:
+            if isinstance(form, fx.GraphModule) and is_below_the_bound(error, x):
+                continue
             raise AssertionError(f"{name} differs at {tuple(x.shape)}: {error}") from error
     return True
+
+
+def is_below_the_bound(error, x):
+    bound = re.search(r"holds only for \w+\.size\((-?\d)\) >= (\d+)", str(error))
+    return bool(bound) and x.size(int(bound[1])) < int(bound[2])
 
 
 def outline(model):

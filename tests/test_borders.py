@@ -1,4 +1,4 @@
-"""Pads and crops that something separates from their op: a module, a cast, an axis with no table."""
+"""Pads and crops that are kept from their op by a module, a cast or an axis with no table."""
 
 import functools
 

@@ -158,7 +158,7 @@ def test_attributes_that_a_caller_sets_are_not_frozen():
 
     model = Apply(twice, block=Block())
     assert_same(model, fx_samepad.transform(model, strict=True))
-    with pytest.raises(SamePadError, match=r"cannot trace block(.|\n)*not those that were proved"):
+    with pytest.raises(SamePadError, match=r"cannot trace block(.|\n)*attributes not proved"):
         fx_samepad.symbolic_trace(model)
 
 

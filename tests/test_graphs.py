@@ -365,8 +365,9 @@ def test_specializing_a_direct_call_of_an_aten_op():
         gm(torch.randn(1, 2, 8, 9))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "dynamo"])
 def test_numpy_integers_in_torchs_layers(dialect):
+    """Dynamo takes numpy's integers for tensors, so the backend can only leave such layers."""
     one, two, three = np.arange(1, 4)
     model = nn.Sequential(
         nn.Conv2d(2, 2, three, padding="same", dilation=two),
@@ -377,11 +378,8 @@ def test_numpy_integers_in_torchs_layers(dialect):
         nn.AvgPool2d(two),
     )
     x = torch.randn(2, 2, 16, 19)
-    if dialect == "dynamo":  # it takes numpy's integers for tensors, and cannot trace the original
-        converted = torch.compile(model, backend=fx_samepad.backend("eager"))
-    else:
-        converted = DIALECTS[dialect](model, x)
-        assert pads_run(converted, x) == 0
+    converted = DIALECTS[dialect](model, x)
+    assert pads_run(converted, x) == 0
     assert not isinstance(converted, fx.GraphModule) or count(converted, "pad") == 0
     assert_same(model, converted, [x])
 
@@ -421,7 +419,7 @@ def test_a_string_with_a_mode_that_quantized_convs_reject(rank, mode):
         assert fx_samepad.transform(gm).code == gm.code
         expected = model[: count(gm, "conv")](x)
         torch.testing.assert_close(gm(x), expected)
-        prepared = quantize_fx.prepare_fx(gm, get_default_qconfig_mapping("qnnpack"), (x,))
+        prepared = quantize_fx.prepare_fx(gm, get_default_qconfig_mapping("x86"), (x,))
         prepared(x)
         quantized = quantize_fx.convert_fx(prepared)
         kind = getattr(torch.ao.nn.quantized, f"Conv{rank}d")

@@ -258,3 +258,18 @@ def test_a_branch_on_long_inputs_or_on_the_batch_still_refuses(condition):
         lambda m, x: m.conv(F.pad(x, (1, 2 if condition(x) else 1))), conv=nn.Conv1d(2, 2, 3)
     )
     assert rows(model)[0].becomes == "unchanged"
+
+
+def test_a_pad_for_short_inputs_alone_has_a_row_with_its_bound():
+    def forward(m, x):
+        return m.conv(F.pad(x, (0, 7 - x.size(-1))) if x.size(-1) < 7 else x)
+
+    (row,) = rows(Apply(forward, conv=nn.Conv1d(2, 2, 7)))
+    assert row.holds_for == "x.size(-1) >= 7"
+
+
+def test_a_bounded_pad_that_feeds_no_op_keeps_every_size_in_a_graph():
+    pad = Apply(lambda m, x: F.pad(x, (3, 0), "reflect" if x.size(-1) > 3 else "constant"))
+    assert_same(nn.Sequential(pad), fx_samepad.symbolic_trace(nn.Sequential(pad)), WAVES)
+    (row,) = rows(nn.Sequential(pad, nn.Conv1d(2, 2, 4)))
+    assert row.holds_for == "x.size(-1) >= 4"

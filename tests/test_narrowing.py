@@ -59,7 +59,9 @@ def bare(text):
     ],
 )
 def test_a_constraint_is_named(function, axis, expected):
-    assert constraints(Call(function), ({2: axis, 3: "w"},)) == [bare(expected)]
+    # torch can narrow a named Dim only if the other axes are such Dims too.
+    other = "w" if axis in ("h", Dim.AUTO) else Dim("w")
+    assert constraints(Call(function), ({2: axis, 3: other},)) == [bare(expected)]
 
 
 @pytest.mark.parametrize(

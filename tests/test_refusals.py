@@ -125,7 +125,7 @@ grad_is_on = torch.is_grad_enabled
 UNPROVABLE = {
     "above 600": shifted_if(lambda m, x: x.shape[-1] > 600),
     "at one size": shifted_if(lambda m, x: x.shape[-2] == 77),
-    "small sizes": shifted_if(lambda m, x: x.shape[-1] < 4),
+    "a threshold": shifted_if(lambda m, x: x.shape[-1] < 40),
     "batch": shifted_if(lambda m, x: x.size(0) == 1),
     "empty batch": shifted_if(lambda m, x: len(x) == 0),
     "training": shifted_if(lambda m, x: m.training),
@@ -141,7 +141,7 @@ UNPROVABLE = {
     "random": shifted_if(lambda m, x: random.random() > 2),
     "fixed size": lambda m, x: m.conv(F.pad(x, (0, 700 - x.shape[-1]))),
     "huge stride": lambda m, x: m.conv(F.pad(x, (0, x.shape[-1] % 10**7))),
-    "tensor sizes": lambda m, x: m.conv(F.pad(x, (0, torch.tensor(x.shape[-1]) % 2))),
+    "tensor amounts": lambda m, x: m.conv(F.pad(x, (0, (x.sum() > 0).long()))),
     "bare except": swallows_errors,
     "cache": caches_on_the_module,
     "global cache": caches_in_a_global,

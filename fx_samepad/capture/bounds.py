@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import nn
 
 from ..core.expr import Var
@@ -17,6 +18,7 @@ from ..core.sizes import Unprovable
 from ..graph.dialects import read_call, read_pad
 from .cases import Run
 from .merge import Merged, merge
+from .sightings import Sightings
 
 # An input is short if it is below this, or hardly longer than the pads. A branch further up is
 # part of what the module does, and no graph should raise there.
@@ -57,7 +59,16 @@ def merge_within_bounds(module: nn.Module, runs: Sequence[Run]) -> tuple[Merged,
             raise why from None
         least = found
         merged = merge(module, runs, least, open_axes)
+        if least and not _is_about_padding(merged, runs[0].recorder.sightings):
+            raise why from None
     return merged, _bounds(runs, least)
+
+
+def _is_about_padding(merged: Merged, seen: Sightings) -> bool:
+    """A graph that raises for short inputs is a price, which only a site is worth."""
+    pads = [graph.find_nodes(op="call_function", target=F.pad) for graph in merged.graphs]
+    hands_pad_on = any(pads) and (seen.returns_pad or seen.passes_pad_on)
+    return seen.feeds_window or seen.crops or hands_pad_on
 
 
 def _least_sizes(module: nn.Module, runs: Sequence[Run], open_axes: bool) -> dict[Var, int] | None:

@@ -148,8 +148,13 @@ def _is_lost(
 def _outputs(run: Callable[..., object], inputs: Inputs) -> list[Tensor] | None:
     """None if it rejects the inputs."""
     results = []
+
+    def noting(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        results.append(run(*args, **kwargs))
+        return results[-1]
+
     try:
-        run_example(lambda args, kwargs: results.append(run(*args, **kwargs)), inputs)
+        run_example(noting, inputs)
     except SamePadError:
         return None
     return [leaf for leaf in leaves_of(results[0]) if isinstance(leaf, Tensor)]

@@ -105,6 +105,9 @@ class OpenSizes:
 
     def _assumed(self) -> Iterator[sympy.Basic]:
         for symbol, limits in self._program.range_constraints.items():
+            if limits.lower == limits.upper:
+                yield sympy.Eq(symbol, limits.lower)
+                continue
             if isinstance(limits.lower, sympy.Integer):
                 yield symbol >= limits.lower
             if isinstance(limits.upper, sympy.Integer):

@@ -32,7 +32,7 @@ from ..nn.arguments import extended
 from ..nn.base import Padded, Replanned
 from ..nn.helpers import Pad
 from ..nn.layout import Layout
-from ..report import Row, pad_row
+from ..report import Row, pad_row, within
 from .callers import Callers
 from .changes import Changes, LayerOrigin
 from .copies import is_compiled
@@ -258,7 +258,8 @@ def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
         if pad and any(pad.amounts) and not is_computed(pad.amounts) and len(result.users) == 1:
             pairs = list(zip(pad.amounts[-2::-2], pad.amounts[::-2], strict=True))
             table = PadTable.of_pairs(pairs, pad.mode, pad.fill)
-            rows.append(pad_row("", "pad", table, "its op is outside the module that pads"))
+            row = pad_row("", "pad", table, "its op is outside the module that pads")
+            rows.append(within(row, proof.proved[0].bounds))
     return rows
 
 

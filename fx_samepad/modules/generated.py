@@ -40,6 +40,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 READS_TRAINING = "_samepad_reads_training"  # on a class: tracing it would freeze a mode
 _CONVERSION = "_samepad_conversion"
+_ONLY_SHORT = "only shorter inputs are padded"
 
 _SCOPE = {
     "torch": torch,
@@ -101,6 +102,10 @@ class Conversion:
         )
 
     @property
+    def has_least_size(self) -> bool:
+        return any(bound.least for proved in self.proof.proved for bound in proved.bounds)
+
+    @property
     def reads_training(self) -> bool:
         return any(isinstance(proved.choice, Branch) for proved in self.proof.proved)
 
@@ -139,6 +144,8 @@ def _rows(proof: Proof, rewritten: list[Rewritten]) -> list[Row]:
     for proved in proof.proved:
         by_mode = [Counter(next(parts).rows) for _ in proved.graphs]
         sites = functools.reduce(operator.or_, by_mode).elements()
+        if proved.bounds and not any(by_mode) and proof.sightings.feeds_window:
+            sites = iter([Row("", "pad", "computed pad", "symmetric", reason=_ONLY_SHORT)])
         known = {row.name for row in rows}
         has_rows = bool(rows)
         for row in sites:

@@ -30,6 +30,11 @@ def is_leaf(converter: Converter, module: nn.Module) -> bool:
         # A leaf would miss what its caller sets while the caller is traced.
         return not converter.callers.set_attributes(module)
     conversion = conversion_of(module)
+    if conversion and conversion.has_least_size:
+        # A graph would raise for short inputs, and no row would say so.
+        is_reported = conversion.rows or module in converter.changes.returned
+        if not is_reported:
+            return True
     runs_hooks_once = bool(conversion and conversion.hides_from_tracing and hooks_of(module))
     return runs_hooks_once or getattr(type(module), READS_TRAINING, False)
 
