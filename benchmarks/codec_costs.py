@@ -27,7 +27,8 @@ LARGE = {
     "AutoencoderKL encoder, 512x512": Codec(
         lambda: codec_zoo.image_vae((32, 64, 128, 128), 32), (1, 3, 512, 512)
     ),
-    "Wan VAE, 9 frames of 96x96": Codec(lambda: codec_zoo.WanVae(24), (1, 3, 9, 96, 96)),
+    "Wan VAE, 9 frames of 192x64": Codec(lambda: codec_zoo.WanVae(96), (1, 3, 9, 192, 64)),
+    "Narrow Wan VAE, 9 frames of 96x96": Codec(lambda: codec_zoo.WanVae(24), (1, 3, 9, 96, 96)),
 }
 ENCODERS = {
     "Encodec": lambda: codec_zoo.encodec("Encoder", ratios=RATIOS),

@@ -18,6 +18,7 @@ A transposed convolution takes in the crop behind it:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torch import fx, nn
@@ -41,11 +42,13 @@ _MOST_ROUNDS = 5
 
 def prepare(gm: fx.GraphModule, recorded: bool) -> None:
     """Tidy a graph and those inside it. This comes before any example is run on them."""
-    changed = [part for part in graphs_in(gm) if tidy(part, part.graph, recorded)]
-    for part in changed:
+
+    def record(part: fx.GraphModule) -> None:
         part.recompile()
-    if changed:
         fakes.refresh(gm)
+
+    for part in graphs_in(gm):
+        tidy(part, part.graph, recorded, functools.partial(record, part))
 
 
 def rewrite(

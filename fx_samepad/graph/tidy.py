@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import fx, nn
 
@@ -12,7 +13,7 @@ from ..core.geometry import AxisPad, PadTable
 from ..core.plan import plan, task_for
 from ..core.sizes import Unprovable, explore
 from .arithmetic import Sizes, is_size_arithmetic
-from .crops import cuts_of
+from .crops import Cut, cuts_of
 from .dialects import (
     FIXED,
     PAD_OPS,
@@ -34,17 +35,51 @@ _CASTS = frozenset("to _to_copy type_as float double half bfloat16".split())
 # Export checks a tensor's dtype and device before it casts it.
 _CAST_CHECK = "_assert_tensor_metadata"
 
+Edit = Callable[[], None]
 
-def tidy(root: nn.Module, graph: fx.Graph, recorded: bool = False) -> bool:
-    """Whether anything changed. If so, recorded values have to be refreshed."""
-    changed = False
-    for node in list(graph.nodes):
-        # Each rewrite may open the way for the next.
-        for rewrite in (_drop_whole_slice, _cast_first, _split_by_axis):
-            pad = read_pad(root, node)
-            if pad and pad.amounts and FIXED not in node.meta:
-                changed |= rewrite(root, pad, recorded)
-    return changed
+
+class _Facts:
+    """What is known of a graph before a round of edits. Most graphs need none of it."""
+
+    def __init__(self, root: nn.Module, graph: fx.Graph, recorded: bool) -> None:
+        self.root, self._graph, self._is_recorded = root, graph, recorded
+
+    @functools.cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(self.root, self._graph)
+
+    @functools.cached_property
+    def recorded(self) -> RecordedSizes | None:
+        return RecordedSizes(self.shapes) if self._is_recorded else None
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        return self.recorded or Sizes(self.shapes)
+
+    @functools.cached_property
+    def _effects(self) -> Effects:
+        return Effects(self.root, self._graph)
+
+    def is_undisturbed(self, pad: PadCall, op: fx.Node) -> bool:
+        written = any(self._effects.disturbs(x, pad.node, op) for x in (pad.input, pad.node))
+        return not written and not self._effects.changes_mode(pad.node, op)
+
+
+def tidy(
+    root: nn.Module,
+    graph: fx.Graph,
+    recorded: bool = False,
+    on_change: Callable[[], None] = lambda: None,
+) -> None:
+    """`on_change` records the values of new nodes, which the next round may need."""
+    for check in (_drop_whole_slice, _cast_first, _split_by_axis):
+        facts = _Facts(root, graph, recorded)
+        pads = [read_pad(root, node) for node in graph.nodes if FIXED not in node.meta]
+        edits = [edit for pad in pads if pad and pad.amounts and (edit := check(facts, pad))]
+        for edit in edits:
+            edit()
+        if edits:
+            on_change()
 
 
 def _only_reader(tensor: fx.Node) -> fx.Node | None:
@@ -55,25 +90,27 @@ def _only_reader(tensor: fx.Node) -> fx.Node | None:
     return users[0] if users[0].all_input_nodes[0] is tensor else None
 
 
-def _drop_whole_slice(root: nn.Module, pad: PadCall, recorded: bool) -> bool:
+def _drop_whole_slice(facts: _Facts, pad: PadCall) -> Edit | None:
     """Code that extends short inputs cuts the extension off again, even if there is none.
 
     p = pad(x, [6, 0]);  y = p[..., : p.size(-1) - 0]      ->      y = pad(x, [6, 0])
     """
     user = _only_reader(pad.node)
     if user is None or op_name(user) not in ("getitem", "slice", "narrow"):
-        return False
-    shapes = Shapes(root, user.graph)
-    sizes = RecordedSizes(shapes) if recorded else Sizes(shapes)
-    cuts = cuts_of(user, sizes)
-    if not cuts or not all(_is_whole(c.start, c.stop, sizes.of(pad.node, c.dim)) for c in cuts):
-        return False
-    redirect(user, pad.node)
-    erase_orphans(root, [user], also=[user])
-    return True
+        return None
+    cuts = cuts_of(user, facts.sizes)
+    if not cuts or not all(_is_whole(cut, facts.sizes.of(pad.node, cut.dim)) for cut in cuts):
+        return None
+
+    def edit() -> None:
+        redirect(user, pad.node)
+        erase_orphans(facts.root, [user], also=[user])
+
+    return edit
 
 
-def _is_whole(start: Size, stop: Size, length: Size) -> bool:
+def _is_whole(cut: Cut, length: Size) -> bool:
+    _, start, stop = cut
     if start not in (None, 0):
         return False
     try:
@@ -82,46 +119,54 @@ def _is_whole(start: Size, stop: Size, length: Size) -> bool:
         return False
 
 
-def _cast_first(root: nn.Module, pad: PadCall, _recorded: bool) -> bool:
+def _cast_first(facts: _Facts, pad: PadCall) -> Edit | None:
     """A zero is a zero in every dtype.
 
     y = conv(pad(x, [1, 1]).to(dtype))      ->      y = conv(pad(x.to(dtype), [1, 1]))
     """
     cast = _only_reader(pad.node)
     if cast is None or op_name(cast) not in _CASTS or not is_library_call(cast):
-        return False
+        return None
     op = _only_reader(cast)
-    if op is None or not read_call(root, op) or (pad.mode, pad.fill) != ("constant", 0.0):
-        return False
+    if op is None or not read_call(facts.root, op) or (pad.mode, pad.fill) != ("constant", 0.0):
+        return None
     others: list[fx.Node] = []
     fx.map_arg((cast.args[1:], cast.kwargs), others.append)
     checks = [user for user in pad.node.users if op_name(user) == _CAST_CHECK]
     reads_sizes = len(pad.node.users) > len(checks) + 1
-    if reads_sizes or pad.node in others or not _is_undisturbed(root, pad, op):
-        return False
-    for user in (*checks, cast):
-        user.replace_input_with(pad.node, pad.input)
-    cast.append(pad.node)
-    redirect(cast, pad.node)
-    set_input(pad.node, cast)
-    forget_value(cast)
-    forget_value(pad.node)
-    return True
+    if reads_sizes or pad.node in others or not facts.is_undisturbed(pad, op):
+        return None
+
+    def edit() -> None:
+        source = pad.node.all_input_nodes[0]
+        for user in (*checks, cast):
+            user.replace_input_with(pad.node, source)
+        cast.append(pad.node)
+        redirect(cast, pad.node)
+        set_input(pad.node, cast)
+        forget_value(cast)
+        forget_value(pad.node)
+
+    return edit
 
 
-def _split_by_axis(root: nn.Module, pad: PadCall, recorded: bool) -> bool:
+def _split_by_axis(facts: _Facts, pad: PadCall) -> Edit | None:
     """An axis with no table stays in a pad of its own, and the op can take the others in.
 
     y = conv3d(pad(x, [1, 1, 1, 1, t, 0]))    ->    p = pad(x, [0, 0, 0, 0, t, 0])
                                                     y = conv3d(pad(p, [1, 1, 1, 1, 0, 0]))
     """
     op = _only_reader(pad.node)
-    call = read_call(root, op) if op else None
+    call = read_call(facts.root, op) if op else None
     if call is None or pad.node.target not in PAD_OPS or not pad.node.all_input_nodes[1:]:
-        return False
-    shared = _foldable_share(root, pad, call, recorded)
-    if not any(shared) or not _is_undisturbed(root, pad, call.node):
-        return False
+        return None
+    shared = _foldable_share(facts, pad, call)
+    if not any(shared) or not facts.is_undisturbed(pad, call.node):
+        return None
+    return functools.partial(_split, pad, shared)
+
+
+def _split(pad: PadCall, shared: list[int]) -> None:
     graph = pad.node.graph
     with graph.inserting_before(pad.node):
         rest = [_less(graph, side, cells) for side, cells in zip(pad.amounts, shared, strict=True)]
@@ -131,18 +176,15 @@ def _split_by_axis(root: nn.Module, pad: PadCall, recorded: bool) -> bool:
     _set_amounts(pad.node, shared)
     pad.node.meta.pop(UNTABLED, None)
     set_input(pad.node, first)
-    return True
 
 
-def _foldable_share(root: nn.Module, pad: PadCall, call: Call, recorded: bool) -> list[int]:
+def _foldable_share(facts: _Facts, pad: PadCall, call: Call) -> list[int]:
     """The amounts that the op could take in, if some axis has no table."""
-    shapes = Shapes(root, pad.node.graph)
-    sizes = RecordedSizes(shapes) if recorded else None
-    windows = (sizes or Sizes(shapes)).windows(call)
+    windows = facts.sizes.windows(call)
     if windows is None or not _takes_plain_padding(call) or pad.mode != "constant":
         return []
     try:
-        axes = Tables(shapes, sizes, pad.input).by_axis(pad, windows)
+        axes = Tables(facts.shapes, facts.recorded, pad.input).by_axis(pad, windows)
     except (Stays, Unprovable):
         return []
     if None not in axes:
@@ -167,12 +209,6 @@ def _takes_plain_padding(call: Call) -> bool:
         return False
     is_special = call.arguments.get("ceil_mode") or call.arguments.get("return_indices")
     return not is_special and call.per_axis("padding") == (0,) * call.rank
-
-
-def _is_undisturbed(root: nn.Module, pad: PadCall, op: fx.Node) -> bool:
-    effects = Effects(root, op.graph)
-    written = any(effects.disturbs(tensor, pad.node, op) for tensor in (pad.input, pad.node))
-    return not written and not effects.changes_mode(pad.node, op)
 
 
 def _less(graph: fx.Graph, side: Size, cells: int) -> Size:
