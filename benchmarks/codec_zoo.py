@@ -1,6 +1,5 @@
 """Audio codecs and video VAEs: the real classes, tiny unless a width is given."""
 
-import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -98,12 +97,11 @@ class _ConstantPad(nn.Module):
 
 
 def with_constant_pads(codec: nn.Module) -> nn.Module:
-    """The twin of a causal encoder: it does not pad its input to a whole number of frames."""
-    twin = copy.deepcopy(codec)
-    for path, part in list(twin.named_modules()):
+    """Make a causal encoder its twin, which does not pad to a whole number of frames."""
+    for path, part in list(codec.named_modules()):
         if hasattr(part, "pad_mode"):
-            twin.set_submodule(path, _ConstantPad(part))
-    return twin
+            codec.set_submodule(path, _ConstantPad(part))
+    return codec
 
 
 CENTRED = {"use_causal_conv": False, "norm_type": "time_group_norm"}
