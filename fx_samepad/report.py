@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -18,6 +19,7 @@ COMPUTED = "computed"  # the pads of an axis that has no table
 FLIP = "flip"
 EVERY_SIZE = "every size"
 SPECIALIZED = "was specialized for"
+BOUNDED = "holds only for"
 UNDER_GUARDS = "under this program's guards"
 
 _OUTCOMES = ("symmetric", "ceil_mode", "crop", "constant pad", SIZE_DEPENDENT, REFUSED)
@@ -117,6 +119,10 @@ def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
 
 def is_bounded(row: Row) -> bool:
     return "<=" in row.holds_for or ">=" in row.holds_for
+
+
+def has_least_size(row: Row) -> bool:
+    return bool(re.search(r">= \d|\d <= ", row.holds_for))
 
 
 def within(row: Row, bounds: Sequence[object]) -> Row:

@@ -258,3 +258,51 @@ def test_a_failed_trace_does_not_clear_code_that_pads():
     with pytest.raises(SamePadError) as failure:
         fx_samepad.symbolic_trace(model)
     assert "nothing to do with" not in str(failure.value)
+
+
+BETWEEN = {
+    "type_as": lambda m, p, x: m.conv(p.type_as(x)),
+    "an activation that is written out": lambda m, p, x: m.conv(p * p.sigmoid()),
+    "a transpose and a border": lambda m, p, x: m.child(p.transpose(0, 1)),
+    "six borders": lambda m, p, x: m.deep(p),
+}
+
+
+@pytest.mark.parametrize("case", BETWEEN)
+def test_a_pad_has_one_row_whatever_stands_between(case):
+    def model(amounts):
+        deep = functools.reduce(lambda part, _: nn.Sequential(part), range(5), block())
+        members = {"conv": nn.Conv2d(2, 2, 3), "child": block(), "deep": deep}
+        return Apply(lambda m, x: BETWEEN[case](m, F.pad(x, amounts(x)), x), **members)
+
+    constant = model(lambda x: (1, 1))
+    assert len(rows(constant)) == 1
+    assert_same(constant, fx_samepad.transform(constant, strict=True))
+    with pytest.raises(SamePadError):
+        fx_samepad.transform(model(lambda x: (0, 200 - x.size(-1))), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dim", "amounts"),
+    [(1, lambda n: (200 - n, 0)), (2, lambda n: (n, 0)), (2, lambda n: (0, 200 - n))],
+)
+def test_not_every_pad_of_a_cat_is_a_cache(dim, amounts):
+    def forward(m, x):
+        return m.conv(F.pad(torch.cat([x, m.other(x)], dim), amounts(x.size(-1))))
+
+    model = Apply(forward, conv=nn.Conv1d(4 if dim == 1 else 2, 2, 3), other=nn.Conv1d(2, 2, 1))
+    assert [becomes for _, becomes in rows(model)] == ["unchanged"]
+
+
+def test_a_compiled_child_is_called():
+    converted, graphs = fx_samepad.transform(pads_for(block())), []
+    converted.child.compile(backend=lambda gm, _: graphs.append(gm) or gm)
+    converted(images()[0])
+    assert graphs
+
+
+def test_the_type_of_a_device_is_no_test_of_a_class():
+    def forward(m, x):
+        return m.conv(x) if isinstance(m.conv, Causal) and x.device.type else x
+
+    assert [becomes for _, becomes in rows(Apply(forward, conv=Causal()))] == ["constant pad"]

@@ -273,3 +273,14 @@ def test_a_bounded_pad_that_feeds_no_op_keeps_every_size_in_a_graph():
     assert_same(nn.Sequential(pad), fx_samepad.symbolic_trace(nn.Sequential(pad)), WAVES)
     (row,) = rows(nn.Sequential(pad, nn.Conv1d(2, 2, 4)))
     assert row.holds_for == "x.size(-1) >= 4"
+
+
+def test_a_write_through_a_view_refuses():
+    def forward(m, x):
+        m.both.add_(1)
+        return m.conv(F.pad(x, (1, m.first % 3)))
+
+    model = Apply(forward, conv=nn.Conv1d(2, 2, 3))
+    model.both = torch.tensor([3, 3])
+    model.first = model.both[0]
+    assert rows(model)[0].becomes == "unchanged"

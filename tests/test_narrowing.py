@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import Apply
 from torch import nn
 from torch.export import Dim
 
@@ -121,3 +122,21 @@ def test_a_program_whose_guard_onnx_drops_warns(stored):
 def test_converted_classifiers_are_not_narrowed(name):
     model = fx_samepad.transform(zoo.build(name))
     assert constraints(model, ({0: "b", 2: "h", 3: "w"},), torch.randn(1, 3, 96, 96)) == []
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("route", ["module", "graph", "program", "TorchScript"])
+def test_a_least_size_that_onnx_drops_is_named(route):
+    def forward(m, x):
+        return m.conv(F.pad(x, (2, 2), "replicate" if x.size(-1) < 8 else "constant"))
+
+    model, x = Apply(forward, conv=nn.Conv1d(2, 2, 5)).eval(), torch.randn(2, 2, 20)
+    options = {"dynamic_shapes": ({2: Dim.DYNAMIC},)}
+    if route == "graph":
+        model = fx_samepad.symbolic_trace(model)
+    elif route == "program":
+        model = fx_samepad.export(model, (x,), **options)
+    elif route == "TorchScript":
+        options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {2: "n"}}}
+    with pytest.warns(fx_samepad.SamePadWarning, match=">= 8|8 <= "):
+        fx_samepad.export_onnx(model, (x,), io.BytesIO(), **options)

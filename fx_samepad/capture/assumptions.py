@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..nn.hooks import has_hooks, is_observed
+from ..nn.hooks import is_intercepted, is_observed
 from ..nn.values import has_values
 from .library import home_of
 
@@ -174,7 +174,7 @@ class Assumptions:
             condition = test.format(*map(name_of, sources))
             lines.append(f"if not ({condition}): return False")
         source = _TEMPLATE.format(checks="\n        ".join([*lines, "return True"]))
-        helpers = (has_hooks, has_values, is_observed, shape_of, is_wrapped_by_fx)
+        helpers = (is_intercepted, has_values, is_observed, shape_of, is_wrapped_by_fx)
         by_name = {helper.__name__: helper for helper in helpers}
         return define(source, by_name | self.constants.by_name)["holds"]
 

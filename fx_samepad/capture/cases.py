@@ -207,7 +207,7 @@ def _replay(subject: Subject, run: Run) -> None:
             raise Unprovable(_cannot_follow(run.error))
         same = transcript(real.recorder, witness) == transcript(run.recorder, witness)
         if run.error is None and (real.error or not same):
-            raise Unprovable("it acts differently on real sizes than on symbolic ones")
+            raise Unprovable("a run with real sizes did not confirm its proof")
     if run.error is not None and not checked and not bytecode.was_raised_on_purpose(run.error):
         raise Unprovable(_cannot_follow(run.error))
 

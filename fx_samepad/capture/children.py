@@ -17,7 +17,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ..core.spell import spell_pads
-from ..graph.dialects import MODULE_SETTINGS
+from ..graph.dialects import MODULE_SETTINGS, fetch
 from ..graph.leaves import (
     CALL_PATH,
     family,
@@ -28,13 +28,14 @@ from ..graph.leaves import (
     runs_as,
 )
 from ..nn.helpers import Pad
-from ..nn.hooks import hooks_of, is_observed
+from ..nn.hooks import hooks_of, is_intercepted, is_observed
 from ..nn.layout import measure
 from . import bytecode
 from .assumptions import SELF, Source, attribute_of
 from .integers import may_hold_sizes
 from .library import is_library
 from .loans import Loan
+from .outlook import MADE_IN_CODE
 from .references import names_assigned, walk, within_reach
 from .tokens import Certainty, Meaning, Token
 
@@ -144,13 +145,17 @@ class Children:
             self._lender.assume("{0} is {1}", source, place.source)
         meaning = Meaning(self._recorder, place.path, Certainty.TENSOR, place.holder)
         with self._recorder.paused():
-            holds_sizes = (
-                may_hold_sizes(tensor) and place.path not in self._recorder.outlook.as_data
-            )
+            holds_sizes = may_hold_sizes(tensor) and not self._is_data(tensor)
         if holds_sizes:
             on_use = functools.partial(self._assume_values, tensor, place)
             return self._recorder.integers.stored(tensor, meaning, on_use)
         return self._recorder.token(meaning)
+
+    def _is_data(self, tensor: torch.Tensor) -> bool:
+        """Whether the code uses it, or a tensor with the same memory, as more than numbers."""
+        paths = self._recorder.outlook.as_data - {MADE_IN_CODE}
+        memory = {fetch(self._tree.root, path).untyped_storage().data_ptr() for path in paths}
+        return tensor.untyped_storage().data_ptr() in memory
 
     def _assume_values(self, tensor: torch.Tensor, place: Place) -> None:
         self.note_read(place.holder, place.path)
@@ -252,9 +257,14 @@ class Children:
         """Run a child's code here. Where its call must stay, the run still shows what it does."""
         is_converted = user_class(module) is not plain_class(module)
         has_own_call = type(module).__call__ is not nn.Module.__call__
-        if is_converted or has_own_call or hooks_of(module) or isinstance(module, fx.GraphModule):
+        if (
+            is_converted
+            or has_own_call
+            or is_intercepted(module)
+            or isinstance(module, fx.GraphModule)
+        ):
             self._recorder.refuse(f"its child {place.path} has to be called as it is")
-        self._lender.assume("not has_hooks({0})", place.source)
+        self._lender.assume("not is_intercepted({0})", place.source)
         with self._recorder.sightings.inside_child(place.path):
             if is_converted:
                 return self._lender.lend(user_class(module).forward, None)(proxy, *args, **kwargs)

@@ -12,12 +12,7 @@ from ..core.expr import Size, Var
 from ..graph.arithmetic import Sizes
 from ..graph.dialects import op_name, read_call
 from ..graph.effects import is_library_call
-from ..graph.shapes import shape_read, spelled_shape
-
-_ELEMENTWISE = frozenset(
-    "add sub mul div truediv iadd isub imul itruediv pow sin cos exp log sqrt rsqrt square "
-    "reciprocal clamp softplus maximum minimum".split()
-)
+from ..graph.shapes import ELEMENTWISE, shape_read, spelled_shape
 
 
 class TracedSizes(Sizes):
@@ -56,7 +51,7 @@ class TracedSizes(Sizes):
         return sizes[dim] if is_spelled and _is_a_size(sizes[dim]) else None
 
     def _broadcast(self, tensor: fx.Node, dim: int) -> Size:
-        if op_name(tensor) not in _ELEMENTWISE or not is_library_call(tensor):
+        if op_name(tensor) not in ELEMENTWISE or not is_library_call(tensor):
             return None
         sizes = set()
         for operand in tensor.all_input_nodes:

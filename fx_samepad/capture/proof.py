@@ -28,7 +28,7 @@ from .sightings import Sightings
 
 # About three seconds of work. A unit is what it takes to read one value or to add two sizes.
 _BUDGET = 50_000
-_DEEPEST_CHILD = 4  # how many modules deep a pad is followed
+_DEEPEST_CHILD = 8  # how many modules deep a pad is followed
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch.nn.modules.conv import _ConvTransposeNd
 from ..core.expr import is_symbolic
 from ..graph.dialects import Call, fetch, op_name, read_call, read_pad
 from ..graph.leaves import WINDOW_MODULES, family, layer_base
-from ..graph.shapes import Shapes, shape_read
+from ..graph.shapes import ELEMENTWISE, Shapes, shape_read
 
 _CROPS = ("getitem", "narrow", "pad")
 
@@ -93,19 +93,27 @@ class Sightings:
                 self.computes_pads |= _is_computed(pad.amounts)
         elif node.op == "output":
             self.returns_pad |= any(self._padded_by.get(part) is part for part in operands)
-        elif origin is not None and _only_reworks(node, operands):
+        elif origin is not None and self._only_reworks_pad(node, operands, shapes):
             self._padded_by[node] = origin
             keeps_layout = pad or op_name(node) in _CROPS or shapes.same_shape_as(node)
             if keeps_layout and operands[0] in self._whole_pads:
                 self._whole_pads.add(node)
+
+    def _only_reworks_pad(self, node: fx.Node, operands: list[fx.Node], shapes: Shapes) -> bool:
+        """Also `p.type_as(x)`, and an activation that is written out, such as `p * p.sigmoid()`."""
+        if _only_reworks(node, operands) or shapes.same_shape_as(node) is operands[0]:
+            return True
+        return op_name(node) in ELEMENTWISE and all(part in self._padded_by for part in operands)
 
     def _see_child(self, path: str, child: nn.Module, operands: list[fx.Node]) -> None:
         gets_pad = not self._whole_pads.isdisjoint(operands)
         self.passes_pad_on |= gets_pad
         if family(child) in (None, "container"):
             self.unseen.add(path)
+            gets_its_cells = any(operand in self._padded_by for operand in operands)
+            has_op = _holds(child, tuple(WINDOW_MODULES))
             # One with no children of its own may call a function.
-            if gets_pad and (_holds(child, tuple(WINDOW_MODULES)) or not child._modules):
+            if (gets_its_cells and has_op) or (gets_pad and not child._modules):
                 self.promising.add(path)
 
     def _see_crop(

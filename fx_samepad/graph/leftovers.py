@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from torch import fx
 
-from ..core.expr import Expr, variables_in
-from ..core.sizes import Unprovable
-from .arithmetic import UNKNOWN, Sizes
-from .dialects import HOLDS_OP, PadCall, fetch, op_name, read_call, read_pad
+from ..core.expr import Expr, Size, Var, variables_in
+from ..core.sizes import Unprovable, explore
+from .arithmetic import Sizes
+from .dialects import HOLDS_OP, PadCall, bind, fetch, op_name, read_call, read_pad
 from .leaves import layer_base
-from .shapes import Shapes
+from .shapes import ELEMENTWISE, Shapes
 from .site import Untabled
+from .tables import Tables
 
 # These move or drop cells, and keep the pad's among them.
 _REARRANGING = frozenset(
@@ -27,7 +28,7 @@ def obstacle_to_op(pad: fx.Node, shapes: Shapes) -> str:
         for user in tensor.users:
             if reason := _reason_at(user, tensor, between, shapes):
                 return reason
-            if user not in seen and _passes_cells_on(user, tensor, shapes):
+            if user not in seen and _passes_cells_on(user, tensor, seen, shapes):
                 seen.add(user)
                 is_identity = user.op == "call_module" and read_pad(shapes.root, user)
                 pending.append((user, between or ("" if is_identity else _name_of(user, shapes))))
@@ -48,7 +49,10 @@ def _reason_at(user: fx.Node, tensor: fx.Node, between: str, shapes: Shapes) -> 
     return "a transposed convolution cannot pad its input" if call.kind == "conv_transpose" else ""
 
 
-def _passes_cells_on(user: fx.Node, tensor: fx.Node, shapes: Shapes) -> bool:
+def _passes_cells_on(user: fx.Node, tensor: fx.Node, padded: set[fx.Node], shapes: Shapes) -> bool:
+    if op_name(user) in ELEMENTWISE:  # an activation that is written out, but no residual
+        others = [operand for operand in user.all_input_nodes if operand not in padded]
+        return all(shapes.fixed_value(operand) is not None for operand in others)
     if pad := read_pad(shapes.root, user):
         return pad.input is tensor and not pad.amounts
     rearranges = op_name(user) in _REARRANGING and user.all_input_nodes[0] is tensor
@@ -68,22 +72,41 @@ def untabled(pad: PadCall, shapes: Shapes, why: Unprovable) -> Untabled:
 
 
 def _tops_up_a_cache(pad: PadCall, sizes: Sizes) -> bool:
-    """Whether the input is a `cat`, and the amounts follow only some of its parts, as in
+    """Whether the pad only fills in what the first part of a `cat` lacks of some fixed length.
 
     pad(cat([past, x], 2), [0, 0, 0, 0, 2 - past.size(2), 0])
     """
-    joined = pad.input
-    if op_name(joined) not in ("cat", "concat", "concatenate"):
+    joined, amounts = pad.input, pad.amounts
+    if op_name(joined) not in ("cat", "concat", "concatenate") or isinstance(amounts, fx.Node):
         return False
-    amounts = (
-        [sizes.value(side) for side in pad.amounts] if type(pad.amounts) is not fx.Node else []
+    dim = bind(joined, {"tensors": None, "dim": 0})["dim"]
+    rank = sizes.shapes.rank(joined) or sizes.shapes.ranks(joined)[-1]
+    if type(dim) is not int or len(joined.all_input_nodes) < 2:
+        return False
+    front = -2 * (dim - rank if dim >= 0 else dim) - 2  # where `amounts` has that side
+    axes = Tables(sizes.shapes, None, joined).by_axis(pad, None)
+    open_fronts = [2 * index for index, axis in enumerate(reversed(axes)) if axis is None]
+    if open_fronts != [front] or isinstance(amounts[front + 1], fx.Node):
+        return False
+    amount = sizes.value(amounts[front])
+    read, past = variables_in(amount), joined.all_input_nodes[0]
+    return any(
+        _makes_up_for(amount, size) for size in read if _is_length_of(past, dim, size, sizes)
     )
-    if not amounts or any(map(_has_unknown, amounts)):
+
+
+def _is_length_of(past: fx.Node, dim: int, size: Var, sizes: Sizes) -> bool:
+    """The `cat` shows no rank, so the axis may be named from either end."""
+    return size in (sizes.of(past, dim), *(sizes.of(past, d) for d in (-1, -2, -3)))
+
+
+def _makes_up_for(amount: Size, length: Var) -> bool:
+    try:
+        totals = {
+            case.constant(amount + length)
+            for case in explore()
+            if case.truth(Expr("gt", (amount, 0)))
+        }
+    except Unprovable:
         return False
-    read = {size.owner for amount in amounts for size in variables_in(amount)}
-    parts = [variables_in(sizes.of(part, -1)) for part in joined.all_input_nodes]
-    return read < {size.owner for part in parts for size in part}
-
-
-def _has_unknown(value: object) -> bool:
-    return value is UNKNOWN or (isinstance(value, Expr) and any(map(_has_unknown, value.args)))
+    return len(totals) == 1

@@ -22,6 +22,10 @@ _SAME_SHAPE = frozenset(
     "layer_norm instance_norm ones_like zeros_like flip".split()
 )
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "truediv"})
+ELEMENTWISE = frozenset(
+    "add sub mul div truediv iadd isub imul itruediv pow sin cos exp log sqrt rsqrt square "
+    "reciprocal clamp softplus maximum minimum".split()
+)
 _SAME_SHAPE_LAYERS = ("activation", "batchnorm", "normalization", "instancenorm", "dropout")
 _BATCH_NORM_RANKS = {nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 _RESIZING = frozenset(

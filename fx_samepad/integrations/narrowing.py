@@ -8,6 +8,7 @@ needs anyway, or they only picked a memory layout. So each one is tried at sizes
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ from ..graph.dialects import op_name
 from ..modules.copies import sandbox
 from ..modules.rehearsal import run_example
 from ..outputs import difference, leaves_in
+from ..report import BOUNDED
 from ..trees import leaves_of, map_leaves
 
 if TYPE_CHECKING:
@@ -71,7 +73,22 @@ def narrowed_sizes(
     for each in filter(witnesses.__contains__, conditions):
         key = frozenset((symbol, witnesses[each][symbol]) for symbol in each.free_symbols)
         alike[key].append(_describe(each, witnesses[each]))
-    return [min(wordings, key=len) for wordings in alike.values()]
+    named = [min(wordings, key=len) for wordings in alike.values()]
+    return named if module is not None else named + _least_sizes(program)
+
+
+def _least_sizes(program: ExportedProgram) -> list[str]:
+    """The bounds of proofs, for which the program has assertions of our own."""
+    bounds = []
+    for node in program.graph.nodes:
+        if (
+            op_name(node) == "_assert_scalar"
+            and getattr(node.args[0], "target", None) is operator.ge
+        ):
+            owner, is_ours, rest = str(node.args[1]).partition(f" {BOUNDED} ")
+            if is_ours:
+                bounds.append(f"{rest.partition(';')[0]} in {owner.split()[-1]}")
+    return list(dict.fromkeys(bounds))
 
 
 def _trials(
@@ -138,25 +155,32 @@ def _is_lost(
     """
     if module is None:
         return _outputs(_Unguarded(program), inputs) is not None
-    expected = _outputs(sandbox(module), inputs)
-    if expected is None or is_certain:
-        return expected is not None
+    try:
+        expected = _run(sandbox(module), inputs)
+    except SamePadError as error:  # a traced graph rejects sizes that its model took
+        return BOUNDED in str(error)
+    if is_certain:
+        return True
     actual = _outputs(_Unguarded(program), inputs)
     return actual is None or bool(difference(list(leaves_in(expected)), list(leaves_in(actual))))
 
 
 def _outputs(run: Callable[..., object], inputs: Inputs) -> list[Tensor] | None:
     """None if it rejects the inputs."""
+    try:
+        return _run(run, inputs)
+    except SamePadError:
+        return None
+
+
+def _run(run: Callable[..., object], inputs: Inputs) -> list[Tensor]:
     results = []
 
     def noting(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         results.append(run(*args, **kwargs))
         return results[-1]
 
-    try:
-        run_example(noting, inputs)
-    except SamePadError:
-        return None
+    run_example(noting, inputs)
     return [leaf for leaf in leaves_of(results[0]) if isinstance(leaf, Tensor)]
 
 

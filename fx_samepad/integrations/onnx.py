@@ -16,7 +16,7 @@ from .. import pipeline
 from ..errors import require
 from ..modules.copies import check_convertible, is_compiled
 from ..options import Options
-from ..report import Row, across_export
+from ..report import Row, across_export, has_least_size
 from . import onnx_capture
 from .export import COMPILED, converted_twin, refusal
 from .narrowing import narrowed_sizes
@@ -82,7 +82,9 @@ def write_onnx(
                 "Export symbolic_trace(model, mirror=True), or leave dynamo=False out."
             )
         module, rows = converted_twin(model, lambda module: pipeline.convert(module, options))
-        return Written(_stock(module, args, f, settings), rows, [])
+        bounded = filter(has_least_size, rows if settings.get("dynamic_axes") else ())
+        notes = ONNX.cannot_check([f"{row.holds_for} at {row.name}" for row in bounded])
+        return Written(_stock(module, args, f, settings), rows, notes)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     return _write_module(model, args, f, options, settings)
 

@@ -63,8 +63,8 @@ class Target:
         return [
             f"export narrowed the sizes that were left open, and {self.title} does not check "
             f"them. The result is right only where{listing}\nAt other sizes it fails or is "
-            "silently wrong. Export once for each kind of size, or take the branch on the size "
-            "out of the model."
+            "silently wrong. Leave those sizes out of dynamic_shapes, export once for each kind of "
+            "size, or take the branch on the size out of the model."
         ]
 
 

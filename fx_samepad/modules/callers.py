@@ -53,7 +53,9 @@ class _Caller(_Mentions):
     def __init__(self, module: nn.Module) -> None:
         reach = Reach(module)
         super().__init__(reach.summaries)
-        self.asks_exact_types = not reach.names.isdisjoint({"type", "__class__"})
+        self.asks_exact_types = "__class__" in reach.names or any(
+            "type" in summary.globals for summary in reach.summaries
+        )
         self.asks_type_names = self.asks_exact_types and "__name__" in reach.names
         self.tested_classes: list[type] = []
         if self.asks_exact_types or "isinstance" in reach.names:

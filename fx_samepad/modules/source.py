@@ -19,6 +19,7 @@ from ..capture.merge import Branch, Choice
 from ..capture.proof import Proved
 from ..capture.tokens import unpacked
 from ..core.sizes import Unprovable
+from ..report import BOUNDED
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -120,7 +121,7 @@ class Writer:
         tests = [self._test(argument) for argument in proved.situation]
         for bound in proved.bounds:
             complaint = (
-                f"a trace or export of {self._class_name} holds only for {bound}; "
+                f"a trace or export of {self._class_name} {BOUNDED} {bound}; "
                 "the module from fx_samepad.transform takes every size"
             )
             limits = f"{bound.dim}, {bound.least}, {bound.most}"

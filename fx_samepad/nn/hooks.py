@@ -30,8 +30,10 @@ def hooks_of(module: nn.Module) -> list[Hook]:
     return [hook for name in _CALL_HOOKS for hook in getattr(module, name).values()]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks) or is_observed(module)
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call does more than `forward` would: it runs a hook, or compiled code."""
+    is_compiled = module._compiled_call_impl is not None
+    return is_compiled or bool(module._forward_pre_hooks) or is_observed(module)
 
 
 def is_observed(module: nn.Module) -> bool:
