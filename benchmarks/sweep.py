@@ -165,8 +165,14 @@ def examine(name: str, model: nn.Module) -> dict[str, Any]:
         reasons.add(str(error).splitlines()[0][:150])
     refused = report.to_dict()["counts"]["unchanged"]
     outcome = "refused" if refused else "converted" if len(report) else "no sites"
-    outcome = outcome if all(_matches(expected, form, inputs) for form in forms) else "wrong"
     fed = set().union(*(take_census(model, x).fed for x in inputs[:2]))
+    if not all(_matches(expected, form, inputs) for form in forms):
+        # With random weights a deep network blows float32's rounding up, in the original too.
+        for form in (model, *forms):
+            form.double()
+        inputs = [x.double() for x in inputs]
+        expected = [model(x) for x in inputs]
+        outcome = outcome if all(_matches(expected, form, inputs) for form in forms) else "wrong"
     return {
         "model": name,
         "outcome": outcome,

@@ -175,3 +175,10 @@ def test_gemma_converts_before_its_first_run():
     graph = fx_samepad.symbolic_trace(model, strict=True)
     assert len(fx_samepad.explain(model)) == 1
     assert_same(model, graph, [torch.randn(1, 2, n) for n in (1, 9)])
+
+
+def test_a_model_that_names_its_own_class_still_converts():
+    from diffusers import AutoencoderKLQwenImage
+
+    model = AutoencoderKLQwenImage(base_dim=4, z_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    assert {row.becomes for row in fx_samepad.explain(model)} == {"symmetric", "constant pad"}

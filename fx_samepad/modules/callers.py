@@ -53,9 +53,8 @@ class _Caller(_Mentions):
     def __init__(self, module: nn.Module) -> None:
         reach = Reach(module)
         super().__init__(reach.summaries)
-        self.asks_exact_types = "__class__" in reach.names or any(
-            "type" in summary.globals for summary in reach.summaries
-        )
+        self.asks_exact_types = any(read.attribute == "__class__" for read in self.reads)
+        self.asks_exact_types |= any("type" in summary.globals for summary in reach.summaries)
         self.asks_type_names = self.asks_exact_types and "__name__" in reach.names
         self.tested_classes: list[type] = []
         if self.asks_exact_types or "isinstance" in reach.names:
