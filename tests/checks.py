@@ -118,7 +118,7 @@ def past_an_exported_pool(inputs, example):
     """Older releases of torch export any strided pool for the remainders of the example alone."""
     if not _export_fixes_remainders():
         return inputs
-    grown = [size + 8 * (axis + 1) for axis, size in enumerate(example.shape[2:])]
+    grown = [size + 32 * (axis + 1) for axis, size in enumerate(example.shape[2:])]
     return [example, torch.randn(*example.shape[:2], *grown)]
 
 

@@ -17,6 +17,7 @@ from checks import (
     count,
     export,
     named_gradients,
+    past_an_exported_pool,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -126,6 +127,8 @@ def test_no_pad_is_left(net, dialect):
         return
     mirrored = DIALECTS[dialect](model, batches[0], mirror=True)
     assert pads_and_flips(mirrored) == (0, flips)
+    if dialect in ("export", "decomposed") and net in ("1-D", "I3D"):
+        batches = [x.double() for x in past_an_exported_pool(batches, batches[0])]
     if dialect == "trace":
         assert_same_with_gradients(model, mirrored, batches)
     else:

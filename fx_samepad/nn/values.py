@@ -13,25 +13,22 @@ _CHANGED = "an integer tensor that the padding follows was changed after the mod
 
 
 def has_values(tensor: Tensor, dtype: torch.dtype, values: tuple[int, ...]) -> bool:
-    if tensor.dtype is not dtype:
+    if tensor.dtype is not dtype or not _equals(tensor, values):
         return False
-    if not torch.compiler.is_dynamo_compiling():
-        return _values_of(tensor) == values
-    if _values_of(tensor) != values:
-        return False
-    # Dynamo has no guard on a tensor's values, so the compiled code checks them.
-    for index, value in enumerate(values):
-        torch._assert_async(tensor.reshape(-1)[index] == value, _CHANGED)
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo has no guard on a tensor's values, so the compiled code checks them.
+        for index, value in enumerate(values):
+            torch._assert_async(tensor.reshape(-1)[index] == value, _CHANGED)
     return True
 
 
 @constant_result
-def _values_of(tensor: Tensor) -> tuple[int, ...] | None:
+def _equals(tensor: Tensor, values: tuple[int, ...]) -> bool:
     if not torch.compiler.is_compiling() and not isinstance(tensor, FakeTensor):
-        return _listed(tensor)
+        return _listed(tensor) == values
     real = _real_tensor(tensor) if isinstance(tensor, FakeTensor) else tensor
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        return None if real is None else _listed(real)
+        return real is not None and _listed(real) == values
 
 
 def _listed(tensor: Tensor) -> tuple[int, ...]:
