@@ -325,6 +325,7 @@ def test_a_generated_forward_compiles_to_one_graph(kind):
     assert len(graphs) == 1
 
 
+@torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=False)  # see docs/proof.md
 def test_dynamo_notices_an_edit_after_compiling():
     def closing_over(kernel):
         return lambda m, x: m.block(pad_same(x, kernel, 1))
