@@ -120,7 +120,7 @@ def _spatial_sizes(module: nn.Module, runs: Sequence[Run]) -> list[Var]:
 def _bounds(runs: Sequence[Run], least: Mapping[Var, int]) -> tuple[Bound, ...]:
     most: dict[Var, int] = {}
     for recorder, _ in runs:
-        for size, value in recorder.integers.longest.items():
+        for size, value in recorder.integers.floats.longest.items():
             most[size] = min(value, most.get(size, value))
     names = [str(node.target) for node in runs[0].recorder.graph.find_nodes(op="placeholder")]
     bounds = []

@@ -3,27 +3,23 @@
 Such a tensor stands for its numbers. Each op on it is run by torch, which settles the result's
 dtype and shape, and its values too if no size is involved. Otherwise the values are written down
 as arithmetic for the prover.
-
-The prover computes exactly, and float32 does not. A value that is a multiple of 1/d, and was
-rounded k times on the way, is within 1/d of the exact one while it stays below 2**24 / (d * k).
-So `ceil` and comparisons agree up to some length, which bounds the proof.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
 
-from ..core.expr import Expr, Size, Var, is_symbolic, variables_in
-from ..core.sizes import Undecidable, Unprovable, explore, span
+from ..core.expr import Expr, is_symbolic
+from ..core.sizes import Undecidable, Unprovable
+from .floats import COMPARISONS, ROUNDINGS, ROUNDS, Floats, Item
 from .outlook import MADE_IN_CODE
 from .symbols import Opaque, Shape, Symbol
 from .tokens import Certainty, Meaning, Token
@@ -33,8 +29,6 @@ if TYPE_CHECKING:
 
 _INTEGERS = (torch.int32, torch.int64)
 _MOST_ITEMS = 8
-# Arithmetic that is exact only for sizes below this is taken to depend on rounding.
-_USEFUL_LENGTH = 2**16
 
 # By torch's name for a function or method, or by that of an operator: the prover's name.
 _ARITHMETIC = {
@@ -44,31 +38,18 @@ _ARITHMETIC = {
     **{"maximum": "max", "minimum": "min", "max": "max", "min": "min"},
     **{"clamp_min": "max", "clamp_max": "min"},
 }
-_ROUNDINGS = {"ceil": "ceil", "floor": "floor", "round": "round", "trunc": "int"}
-_COMPARISONS = frozenset("gt lt ge le eq ne".split())
 _CASTS = frozenset("to type long int float double cpu clone detach contiguous".split())
 _MAKERS = frozenset({"tensor", "as_tensor"})
 _REARRANGING = frozenset("getitem flip flatten squeeze unsqueeze view reshape stack cat".split())
 _IN_PLACE = {f"i{name}": name for name in "add sub mul floordiv mod".split()}
 _ON_CONSTANTS = frozenset("sum prod pow all any".split())
-_KNOWN = frozenset({"clamp", *_ARITHMETIC, *_ROUNDINGS, *_IN_PLACE})
-_KNOWN |= _COMPARISONS | _CASTS | _MAKERS | _REARRANGING | _ON_CONSTANTS
+_KNOWN = frozenset({"clamp", *_ARITHMETIC, *ROUNDINGS, *_IN_PLACE})
+_KNOWN |= COMPARISONS | _CASTS | _MAKERS | _REARRANGING | _ON_CONSTANTS
 _ALIASING = (_CASTS | _MAKERS | _REARRANGING) - frozenset("clone tensor flip stack cat".split())
-
-_ROUNDS = "its result depends on floating-point rounding"
 
 
 class _NotSizes(Exception):
     """The op is no arithmetic that this file knows, so its operands are data."""
-
-
-class Item(NamedTuple):
-    """One number. Its exact value is a multiple of 1 / `denominator`."""
-
-    value: Size
-    denominator: int = 1
-    floats: tuple[Item, ...] = ()  # the values on the way that had to fit a float
-    roundings: int = 0
 
 
 @dataclass
@@ -100,7 +81,7 @@ class Integers:
     """Serves one run. It calls torch itself, so the recorder must not be listening."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.longest: dict[Var, int] = {}  # up to which the arithmetic is exact
+        self.floats = Floats(recorder.spend)
         self.on_floats: Callable[[], None] = lambda: None
         self._recorder = recorder
 
@@ -151,7 +132,9 @@ class Integers:
         numbers = []
         for item in held.items:
             try:
-                self._require_exact([item._replace(roundings=item.roundings + 1)], held.example)
+                self.floats.require_exact(
+                    [item._replace(roundings=item.roundings + 1)], held.example
+                )
             except Unprovable as why:
                 self._recorder.refuse(str(why))
             is_open = is_symbolic(item.value)
@@ -221,7 +204,7 @@ class Integers:
             items = self._elementwise(name, args, dict(kwargs), example)
         if example.dtype is torch.int32:
             for item in items:
-                self._limit(item.value, torch.iinfo(torch.int32).max)
+                self.floats.limit(item.value, torch.iinfo(torch.int32).max)
         # Any numbers serve as an example, but for a zero that is divided by.
         return Held(torch.ones_like(example), items, origins)
 
@@ -234,12 +217,12 @@ class Integers:
             ends = {"max": kwargs.pop("min", low), "min": kwargs.pop("max", high)}
             steps = [(op, [end]) for op, end in ends.items() if end is not None]
         else:
-            steps = [(_ARITHMETIC.get(name) or _ROUNDINGS.get(name, name), list(args[1:]))]
+            steps = [(_ARITHMETIC.get(name) or ROUNDINGS.get(name, name), list(args[1:]))]
         is_reduction = name in ("max", "min") and not (len(args) == 2 and held_by(args[1]))
         if kwargs or is_reduction or name in _ON_CONSTANTS or example.dim() > 1:
             raise _NotSizes
         # A comparison's result does not show in which dtype it was made.
-        worked_in = torch.add(*map(_example_of, args)) if name in _COMPARISONS else example
+        worked_in = torch.add(*map(_example_of, args)) if name in COMPARISONS else example
         if not worked_in.is_floating_point() and worked_in.dtype not in _INTEGERS:
             raise _NotSizes
 
@@ -250,35 +233,12 @@ class Integers:
                 operands = [item, *(_item_at(other, index) for other in others)]
                 if worked_in.is_floating_point():
                     if rounding or op in ("floordiv", "mod"):
-                        raise Undecidable(_ROUNDS)
-                    item = self._in_floats(op, operands, worked_in, all(map(held_by, args)))
+                        raise Undecidable(ROUNDS)
+                    item = self.floats.apply(op, operands, worked_in, all(map(held_by, args)))
                 else:
                     item = _in_integers(op, operands, rounding)
             results.append(item)
         return results
-
-    def _in_floats(
-        self, op: str, operands: list[Item], worked_in: Tensor, all_tensors: bool
-    ) -> Item:
-        value = Expr(op, tuple(item.value for item in operands))
-        if op in _COMPARISONS or op in _ROUNDINGS.values():
-            self._require_exact(operands, worked_in, ties=op == "round")
-            return Item(value)
-        denominators = [item.denominator for item in operands]
-        denominator = math.prod(denominators) if op == "mul" else math.lcm(*denominators)
-        roundings = sum(item.roundings for item in operands)
-        if op == "truediv":
-            divisor = operands[1].value
-            if is_symbolic(divisor) or divisor == 0:
-                raise Undecidable("it divides by a size")
-            denominator = denominators[0] * abs(Fraction(divisor).numerator)
-            # Unless both are tensors, torch may multiply by the reciprocal: 21 / 7 is then above 3.
-            if not all_tensors and denominator.bit_count() > 1:
-                if not _has_good_reciprocal(divisor, worked_in.dtype):
-                    raise Undecidable(_ROUNDS)
-                roundings += 1
-        floats = [part for item in operands for part in (*item.floats, item)]
-        return Item(value, denominator, tuple(floats), roundings + (denominator.bit_count() > 1))
 
     def _cast(self, item: Item, before: torch.dtype | None, example: Tensor) -> Item:
         if before == example.dtype:
@@ -286,64 +246,21 @@ class Integers:
         was_float = before.is_floating_point if before else item.denominator != 1
         if example.is_floating_point():
             if was_float and item.denominator.bit_count() > 1:
-                raise Undecidable(_ROUNDS)
+                raise Undecidable(ROUNDS)
             if before and was_float:
-                self._require_exact([item], torch.ones((), dtype=before))
-            self._require_exact([item], example)
+                self.floats.require_exact([item], torch.ones((), dtype=before))
+            self.floats.require_exact([item], example)
             return item
         if example.dtype not in _INTEGERS:
             raise _NotSizes
         if before and was_float:
-            self._require_exact([item], torch.ones((), dtype=before))
+            self.floats.require_exact([item], torch.ones((), dtype=before))
         return Item(Expr("int", (item.value,)) if was_float else item.value)
-
-    def _require_exact(self, items: Sequence[Item], like: Tensor, ties: bool = False) -> None:
-        """Bound the sizes so that these floats fall on the right side of every integer."""
-        if not like.is_floating_point() or not any(is_symbolic(item.value) for item in items):
-            return
-        denominator = math.lcm(*(item.denominator for item in items))
-        margin = denominator * (1 + ties) * max(1, sum(item.roundings for item in items))
-        whole_numbers = int(2 / torch.finfo(like.dtype).eps)
-        for item in items:
-            for part in (*item.floats, item):
-                # Halves and quarters only have to fit. They are never rounded.
-                is_binary = part.denominator.bit_count() == 1
-                self._limit(
-                    part.value, whole_numbers // (part.denominator if is_binary else margin)
-                )
-
-    def _limit(self, value: Size, largest: int) -> None:
-        self._recorder.spend(2)
-        sizes = variables_in(value)
-        if len(sizes) > 1 or not all(isinstance(size.dim, int) for size in sizes):
-            raise Undecidable("it computes with several sizes in a tensor that could round them")
-        longest = _longest_within(value, largest)
-        if longest is not None:
-            (size,) = sizes
-            self.longest[size] = min(longest, self.longest.get(size, longest))
-
-
-@functools.lru_cache(maxsize=1024)
-def _longest_within(value: Size, largest: int) -> int | None:
-    """Up to which size `abs(value) <= largest`; None if it always is."""
-    failing = []
-    for case in explore():
-        if case.truth(Expr("gt", (value, largest))) or case.truth(Expr("lt", (value, -largest))):
-            failing += [span(case.region, size).start for size in variables_in(value)] or [0]
-    if failing and min(failing) <= _USEFUL_LENGTH:
-        raise Undecidable(_ROUNDS)
-    return min(failing) - 1 if failing else None
-
-
-def _has_good_reciprocal(divisor: float, dtype: torch.dtype) -> bool:
-    """Whether each whole quotient comes out whole: the error is below half a step of any float."""
-    reciprocal = Fraction(torch.tensor(divisor, dtype=dtype, device="cpu").reciprocal().item())
-    return abs(reciprocal * Fraction(divisor) - 1) <= Fraction(torch.finfo(dtype).eps) / 4
 
 
 def _in_integers(op: str, operands: list[Item], rounding: str | None) -> Item:
     values = tuple(item.value for item in operands)
-    if op in _ROUNDINGS.values():
+    if op in ROUNDINGS.values():
         return operands[0]
     if op != "truediv":
         return Item(Expr(op, values))
