@@ -74,15 +74,17 @@ def test_timms_patch_embedding_with_its_traceable_assertions():
     assert_same(padding, fx_samepad.symbolic_trace(padding, strict=True))
 
 
-def test_encodec_is_refused_and_still_right():
+def test_encodec_is_right_at_short_lengths_and_its_graph_raises():
     from transformers import EncodecConfig
     from transformers.models.encodec.modeling_encodec import EncodecConv1d
 
     model = nn.Sequential(EncodecConv1d(EncodecConfig(), 2, 2, 4, stride=2))
-    with pytest.warns(SamePadWarning, match="0: it"):
-        forms = fx_samepad.transform(model), fx_samepad.symbolic_trace(model)
-    for form in forms:
-        assert_same(model, form, images([(1,), (8,), (9,)]))
+    short, *others = images([(1,), (8,), (9,)])
+    assert_same(model, fx_samepad.transform(model, strict=True), [short, *others])
+    graph = fx_samepad.symbolic_trace(model, strict=True)
+    assert_same(model, graph, others)
+    with pytest.raises(AssertionError, match="holds only for 3 <= "):
+        graph(short)
 
 
 def streaming_layers():
