@@ -264,8 +264,7 @@ class Recorder(TorchFunctionMode):
         if isinstance(meaning.node, fx.Node):
             return meaning.node
         if meaning.held:
-            self.sightings.as_data |= meaning.held.origins
-            self.give_up(HOLDS_DATA)
+            self._use_as_data(meaning.held)
         if meaning.node is None:
             reason = "it uses a tensor that is not an attribute of the module"
             return self._node_of(self.guess_value(reason).samepad)
@@ -302,10 +301,10 @@ class Recorder(TorchFunctionMode):
 
     def _read_held(self, held: Held, name: str, func: Any, args: Any, kwargs: Any) -> object:
         self.check_context()
-        if name in ("tolist", *_AS_NUMBER) and (name == "tolist" or len(held.items) == 1):
+        if name in _AS_NUMBER and len(held.items) == 1:
+            return _AS_NUMBER[name](*self.integers.numbers(held))
+        if name == "tolist":
             numbers = self.integers.numbers(held)
-            if name != "tolist":
-                return _AS_NUMBER[name](numbers[0])
             return numbers if held.example.dim() else numbers[0]
         if name in _MEASURES or name == "dtype":
             held.on_use()
@@ -313,10 +312,14 @@ class Recorder(TorchFunctionMode):
                 return func(held.example, *args[1:], **kwargs)
         path = args[0].samepad.node
         if name == "device" and isinstance(path, str):
-            return Opaque(
-                self, self._add("call_function", getattr, (self._add("get_attr", path), name)), name
-            )
-        return self._node_of(args[0].samepad)
+            stored = self._add("get_attr", path)
+            return Opaque(self, self._add("call_function", getattr, (stored, name)), name)
+        self._use_as_data(held)
+
+    def _use_as_data(self, held: Held) -> NoReturn:
+        """The next attempt at the proof takes those tensors as any others."""
+        self.sightings.as_data |= held.origins
+        self.give_up(HOLDS_DATA)
 
     def _assert(self, condition: Symbol | bool, message: str) -> None:
         """An assertion on sizes like any other, except that it does not stop tracing."""
