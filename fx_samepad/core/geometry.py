@@ -57,6 +57,12 @@ class PadTable:
     def of_pairs(pairs: Sequence[Pair], mode: str = "constant", fill: float = 0.0) -> PadTable:
         return PadTable(tuple(Periodic.constant(pair) for pair in pairs), mode, fill)
 
+    @staticmethod
+    def of_amounts(amounts: Sequence[int], mode: str = "constant", fill: float = 0.0) -> PadTable:
+        """From constant amounts in the order of `F.pad`, which has the last axis first."""
+        pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
+        return PadTable.of_pairs(pairs[::-1], mode, fill)
+
     @property
     def is_constant(self) -> bool:
         return all(axis.is_constant for axis in self.axes)

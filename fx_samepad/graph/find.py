@@ -42,9 +42,8 @@ def find(
     as in `RecordedSizes`. With `every_op`, an op with plain padding is a site too.
     """
     shapes = Shapes(root, graph)
-    return _Finder(
-        shapes, graph, RecordedSizes(shapes, multiples) if recorded else None, every_op
-    ).run()
+    sizes = RecordedSizes(shapes, multiples) if recorded else None
+    return _Finder(shapes, graph, sizes, every_op).run()
 
 
 class _Finder:

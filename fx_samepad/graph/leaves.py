@@ -160,8 +160,7 @@ def stored_pads(conv: nn.Module) -> PadTable:
     """What torch pads in a `padding_mode` other than zeros. It works that out only once."""
     state = vars(conv)
     amounts = list(map(int, state["_reversed_padding_repeated_twice"]))
-    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
-    return PadTable.of_pairs(pairs[::-1], state["padding_mode"])
+    return PadTable.of_amounts(amounts, state["padding_mode"])
 
 
 def native_plan(module: nn.Module, task: Task) -> Plan:

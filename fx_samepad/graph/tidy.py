@@ -12,6 +12,7 @@ from ..core.expr import Expr, Size
 from ..core.geometry import AxisPad, PadTable
 from ..core.plan import plan, task_for
 from ..core.sizes import Unprovable, explore
+from ..core.spell import both_sides
 from .arithmetic import Sizes, is_size_arithmetic
 from .crops import Cut, cuts_of
 from .dialects import (
@@ -196,8 +197,7 @@ def _foldable_share(facts: _Facts, pad: PadCall, call: Call) -> list[int]:
     task = task_for(call.kind, windows, table)
     if task.fold == "none" or not plan(task).outer.is_empty:
         return []
-    amounts = [cells for cells in reversed(shares) for _side in range(2)]
-    return (amounts + [0] * len(pad.amounts))[: len(pad.amounts)]
+    return (both_sides(shares) + [0] * len(pad.amounts))[: len(pad.amounts)]
 
 
 def _symmetric_share(axis: AxisPad | None) -> int:

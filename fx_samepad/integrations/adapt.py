@@ -23,7 +23,7 @@ from ..graph.dialects import (
     write_call,
 )
 from ..graph.emit import Emitter, erase_orphans, redirect
-from ..report import Row, describe_pads
+from ..report import SIZE_DEPENDENT, Row, describe_pads
 
 # It rewrites a call that is of its kind, and then returns the site's new row.
 Adapter = Callable[[fx.GraphModule, Call, Row], Row | None]
@@ -77,10 +77,9 @@ def pad_before_average(gm: fx.GraphModule, call: Call, row: Row) -> Row | None:
     write_call(call.node, {"padding": (0,) * call.rank})
     erase_orphans(gm, [before])
     row = replace(row, padding=(0,) * call.rank, reason="XNNPACK counts no padding in an average")
-    if row.becomes == "size-dependent pad":
+    if row.becomes == SIZE_DEPENDENT:
         return replace(row, pads=f"{row.pads}, and {padding} on both sides")
-    pairs = list(zip(amounts[-2::-2], amounts[::-2], strict=True))
-    return replace(row, becomes="constant pad", pads=describe_pads(PadTable.of_pairs(pairs)))
+    return replace(row, becomes="constant pad", pads=describe_pads(PadTable.of_amounts(amounts)))
 
 
 def _joined_with_own_pad(gm: fx.GraphModule, call: Call) -> _Padded | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..graph.steps import Prices
-from ..report import Row
+from ..report import SIZE_DEPENDENT, Row
 from .adapt import NO_FORM, Adapter, crop_after_transposed, pad_before_average, same_as_string
 
 # More than the cells that any graph copies, so that a count of ops decides before the cells do.
@@ -45,7 +45,7 @@ class Target:
             way_out += ", or try mirror=True"
         notes = []
         for row in rows:
-            if row.becomes == "size-dependent pad" and not self.takes_varying_pads:
+            if row.becomes == SIZE_DEPENDENT and not self.takes_varying_pads:
                 keeps = f"{row.name} keeps one: {row.pads}"
                 notes.append(f"{self.title} takes no {row.becomes}, and {keeps}. {way_out}.")
             elif row.reason == NO_FORM:

@@ -256,8 +256,7 @@ def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
     for result in proof.graphs[0].output_node().all_input_nodes:
         pad = read_pad(module, result)
         if pad and any(pad.amounts) and not is_computed(pad.amounts) and len(result.users) == 1:
-            pairs = list(zip(pad.amounts[-2::-2], pad.amounts[::-2], strict=True))
-            table = PadTable.of_pairs(pairs, pad.mode, pad.fill)
+            table = PadTable.of_amounts(pad.amounts, pad.mode, pad.fill)
             row = pad_row("", "pad", table, "its op is outside the module that pads")
             rows.append(within(row, proof.proved[0].bounds))
     return rows

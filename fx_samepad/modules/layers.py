@@ -106,8 +106,7 @@ def _become_pad(module: nn.Module, pad: PadCall, found: Findings) -> Task | None
     if found.sites:
         table = found.sites[0].task.table
     elif pad.amounts and all(isinstance(side, int) for side in pad.amounts):
-        pairs = list(zip(pad.amounts[::2], pad.amounts[1::2], strict=True))
-        table = PadTable.of_pairs(pairs[::-1], pad.mode, pad.fill)
+        table = PadTable.of_amounts(pad.amounts, pad.mode, pad.fill)
     else:
         return None
     if pad.input.op != "placeholder" or any(size.owner for size, _period in table.cycles):
