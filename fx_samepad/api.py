@@ -14,8 +14,9 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from . import pipeline
 from .integrations.programs import transform_program
 from .integrations.pt2e import record_origins
+from .modules.casts import part_on_cast
 from .modules.copies import check_convertible, sketch, twin
-from .modules.sharing import cast_together, undone_on_error
+from .modules.sharing import undone_on_error
 from .options import Options
 from .report import Report
 
@@ -71,7 +72,7 @@ def symbolic_trace(
     with _editable(model, settings) as module:
         gm, rows = pipeline.trace(module, settings, concrete_args)
         settings.announce(rows)
-    _finish(gm, settings)
+    _finish(gm, model, settings)
     return gm
 
 
@@ -98,7 +99,7 @@ def _transform(x: Any, options: Options) -> Any:
         return program
     with _editable(x, options) as module:
         options.announce(pipeline.convert(module, options), depth=2)
-    _finish(module, options)
+    _finish(module, x, options)
     return module
 
 
@@ -112,12 +113,12 @@ def _editable(model: nn.Module, options: Options) -> Iterator[nn.Module]:
         yield twin(model)
 
 
-def _finish(result: nn.Module, options: Options) -> None:
+def _finish(result: nn.Module, original: nn.Module, options: Options) -> None:
     for part in result.modules():
         if isinstance(part, fx.GraphModule):
             record_origins(part)
     if not options.inplace:
-        cast_together(result)
+        part_on_cast(result, original)
 
 
 def _outline(gm: fx.GraphModule) -> list[object]:

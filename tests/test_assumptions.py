@@ -325,7 +325,6 @@ def test_a_generated_forward_compiles_to_one_graph(kind):
     assert len(graphs) == 1
 
 
-@torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=False)  # see docs/proof.md
 def test_dynamo_notices_an_edit_after_compiling():
     def closing_over(kernel):
         return lambda m, x: m.block(pad_same(x, kernel, 1))
@@ -335,9 +334,23 @@ def test_dynamo_notices_an_edit_after_compiling():
     torch.compiler.reset()
     compiled = torch.compile(converted, backend="eager", fullgraph=True)
     assert_same(model, compiled, [X])
-    for edit in ("a new pad", "a nested attribute"):
+    shortcut = torch._dynamo.config.use_recursive_dict_tags_for_guards
+    for edit in ("a patched method", "a new pad", "a nested attribute"):
         EDITS[edit](model.block), EDITS[edit](converted.block)
         assert_same(model, compiled, [X])
+    assert torch._dynamo.config.use_recursive_dict_tags_for_guards == shortcut
+
+
+@pytest.mark.parametrize("edit", [edit for edit in EDITS if "hook" not in edit])
+def test_dynamo_notices_each_edit_of_a_child(edit):
+    """It notices no new hook, on any model."""
+    model = nn.Sequential(Configured())
+    converted = fx_samepad.transform(copy.deepcopy(model), strict=True)
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend="eager")
+    assert_same(model, compiled, [X, X])
+    EDITS[edit](model[0]), EDITS[edit](converted[0])
+    assert_same(model, compiled, [X])
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

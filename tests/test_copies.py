@@ -181,24 +181,58 @@ def test_a_failure_in_place_leaves_the_model_as_it_was(options, traced):
 
 
 CASTS = {
-    "double": lambda m: m.double(),
+    "a round trip": lambda m: m.bfloat16().float(),
     "a child alone": lambda m: m.get_submodule("1").double(),
+    "from a parent": lambda m: nn.Sequential(m).half(),
+    "memory format": lambda m: m.to(memory_format=torch.channels_last),
     "meta": lambda m: m.to("meta"),
+    "to_empty": lambda m: m.to_empty(device="cpu"),
 }
+
+
+def castable():
+    model = nn.Sequential(nn.Conv2d(2, 2, 3, padding="same"), nn.BatchNorm2d(2), Block(3, 1))
+    model[2].conv.weight = model[0].weight
+    model.register_buffer("mean", torch.zeros(1))
+    return model.eval()
+
+
+def memory_of(model):
+    return {tensor.data_ptr() for tensor in model.state_dict().values()}
 
 
 @pytest.mark.parametrize("convert", [fx_samepad.transform, fx_samepad.symbolic_trace])
 @pytest.mark.parametrize("cast", CASTS)
-def test_casting_the_result_never_leaves_the_original_half_cast(cast, convert):
-    model = nn.Sequential(nn.Conv2d(2, 2, 3, padding="same"), nn.BatchNorm2d(2), Block()).eval()
-    model.register_buffer("mean", torch.zeros(1))
-    model.scale = nn.Parameter(torch.ones(1))
-    converted = convert(model)
+def test_a_cast_parts_the_result_from_the_original(cast, convert):
+    model = castable()
+    before, tensors = copy.deepcopy(model.state_dict()), list(model.parameters())
+    converted = convert(model).float().cpu()  # these change nothing
+    assert converted.get_submodule("0").weight is model[0].weight
     CASTS[cast](converted)
-    assert converted.get_submodule("1").weight.dtype == torch.float64 or cast == "meta"
-    for part in (*model.modules(), *converted.modules()):
-        tensors = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
-        assert len({(t.dtype, t.device) for t in tensors if t.is_floating_point()}) <= 1
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0, check_stride=True)
+    assert all(new is old for new, old in zip(model.parameters(), tensors, strict=True))
+    assert memory_of(converted).isdisjoint(memory_of(model))
+    if cast != "meta":  # there torch itself unties them
+        assert converted.get_submodule("2.conv").weight is converted.get_submodule("0").weight
+
+
+def test_a_cast_leaves_other_results_and_compiled_children_alone():
+    model = castable().append(torch.jit.script(nn.Conv2d(2, 2, 1)))
+    model.listed = [model[0].weight]
+    first, second, expected = fx_samepad.transform(model), fx_samepad.transform(model), model(X)
+    del model
+    torch.testing.assert_close(first.double()(X.double()).float(), expected)
+    assert first.listed[0] is first[0].weight
+    torch.testing.assert_close(second(X), expected)
+
+
+def test_an_optimizer_follows_a_cast_once_the_original_is_gone():
+    model = fx_samepad.transform(castable())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    before = model.double()[0].weight.clone()
+    model(X.double()).sum().backward()
+    optimizer.step()
+    assert not torch.equal(model[0].weight, before)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -316,8 +316,11 @@ def test_a_root_that_branches_on_training_is_not_frozen():
         def forward(self, x):
             return super().forward(F.pad(x, (2, 0) if self.training else (1, 1)))
 
-    with pytest.raises(SamePadError, match="freeze its mode"):
-        fx_samepad.symbolic_trace(Branching(2, 2, 3))
+    model, x = Branching(2, 2, 3), torch.randn(1, 2, 7, 8)
+    gm = fx_samepad.symbolic_trace(model)
+    assert_same(model, gm, [x])
+    with pytest.raises(AssertionError, match="mode in which it was traced"):
+        gm.eval()(x)
 
 
 def test_padding_assigned_in_forward_is_reported():

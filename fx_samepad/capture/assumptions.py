@@ -24,13 +24,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..nn.hooks import is_intercepted, is_observed
 from ..nn.values import has_values
 from .library import home_of
 
-Check = Callable[[nn.Module], bool]
+# It takes the module and, in a call, whether torch.fx is tracing that call.
+Check = Callable[..., bool]
 
 _BY_IDENTITY = (type(None), bool, type(...), enum.Enum, torch.dtype, torch.layout)
 _BY_IDENTITY += (torch.memory_format,)  # type: ignore[assignment]
@@ -75,6 +75,11 @@ def attribute_of(holder: str, name: str) -> str:
     if name.isidentifier() and not keyword.iskeyword(name):
         return f"{holder}.{name}"
     return f"getattr({holder}, {name!r})"
+
+
+def is_not_replaced(method: str) -> str:
+    """The test that `{0}` has its class's method. Dynamo guards that only if it is looked up."""
+    return f"{method!r} not in {{0}}.__dict__ and {attribute_of('{0}', method)} is not None"
 
 
 def is_plain(value: object) -> bool:
@@ -174,13 +179,20 @@ class Assumptions:
             condition = test.format(*map(name_of, sources))
             lines.append(f"if not ({condition}): return False")
         source = _TEMPLATE.format(checks="\n        ".join([*lines, "return True"]))
-        helpers = (is_intercepted, has_values, is_observed, shape_of, is_wrapped_by_fx)
+        helpers = (
+            torch.compiler.is_compiling,
+            is_intercepted,
+            has_values,
+            is_observed,
+            shape_of,
+            is_wrapped_by_fx,
+        )
         by_name = {helper.__name__: helper for helper in helpers}
         return define(source, by_name | self.constants.by_name)["holds"]
 
 
 _TEMPLATE = """\
-def holds(self):
+def holds(self, is_traced=True):
     try:
         {checks}
     except Exception:  # something on the way is gone, or is of another kind

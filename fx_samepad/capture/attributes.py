@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from . import shadow
-from .assumptions import Source, is_plain, then
+from .assumptions import Source, is_not_replaced, is_plain, then
 from .bytecode import super_arguments
 from .library import is_library
 from .loans import Loan, class_attribute, real_of
@@ -49,7 +49,7 @@ class Attributes:
             return self._data(loan, name)
         if isinstance(member, _METHODS + _BUILTIN_METHODS):
             if hasattr(real, "__dict__"):
-                self._lender.assume(f"{name!r} not in {{0}}.__dict__", source)
+                self._lender.assume(is_not_replaced(name), source)
             return self.method(proxy, loan, name)
         if isinstance(member, _BUILTIN_DATA):
             return self._data(loan, name)
@@ -71,6 +71,8 @@ class Attributes:
         lender.children.note_read(loan.real, name)
         cached = f"{{}}.__dict__.get({name!r}, {lender.constants.name(value)})"
         lender.assume_equal(value, then(source, cached))
+        # The first real call runs the user's code, which fills the cache.
+        lender.assume(f"{name!r} in {{0}}.__dict__ or is_traced or is_compiling()", source)
         return value
 
     def method(self, proxy: object, loan: Loan, name: str) -> Any:

@@ -304,6 +304,11 @@ def caller_is_captured() -> bool:
     return isinstance(sys._getframe(2).f_globals, CapturedGlobals)
 
 
+def caller_package() -> str:
+    """The top-level package of the code that called the function that asks."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
+
+
 def caller_unpacks() -> int | None:
     """The number of targets, if the function that asks was called for `a, b = ...`."""
     frame = sys._getframe(2)

@@ -40,6 +40,11 @@ _REJECTIONS = (IndexError, KeyError, ValueError, ZeroDivisionError)
 class Rejected(Unprovable):
     """The original itself raises for every input of this situation."""
 
+    def __init__(self, error: Exception | None) -> None:
+        cause = f" ({describe(error)})" if error else ""
+        super().__init__(f"it fails on every input that was tried{cause}")
+        self.on_purpose = error is not None and bytecode.was_raised_on_purpose(error)
+
 
 class Run(NamedTuple):
     recorder: Recorder
@@ -109,16 +114,15 @@ def _stand_in(argument: Argument, lender: Lender) -> object:
 
 
 def cover(subject: Subject) -> list[Run]:
-    """The runs that together cover every input that the module accepts in this situation."""
+    """The runs that together cover every input of this situation. Some may have raised."""
     runs = _explore(subject)
     accepted = [run for run in runs if run.error is None]
     rejected = [run for run in runs if run.error is not None]
     for run in _sample(accepted) + _sample(rejected):
         _replay(replace(subject, budget=Budget(subject.budget.units)), run)
     if not accepted:
-        cause = f" ({describe(rejected[0].error)})" if rejected and rejected[0].error else ""
-        raise Rejected(f"it fails on every input that was tried{cause}")
-    return accepted
+        raise Rejected(rejected[0].error if rejected else None)
+    return accepted + rejected
 
 
 def _sample(runs: list[Run]) -> list[Run]:

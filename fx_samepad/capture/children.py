@@ -31,7 +31,7 @@ from ..nn.helpers import Pad
 from ..nn.hooks import hooks_of, is_intercepted, is_observed
 from ..nn.layout import measure
 from . import bytecode
-from .assumptions import SELF, Source, attribute_of
+from .assumptions import SELF, Source, attribute_of, is_not_replaced
 from .integers import may_hold_sizes
 from .library import is_library
 from .loans import Loan
@@ -161,10 +161,13 @@ class Children:
         self.note_read(place.holder, place.path)
         self.note_read(tensor, place.path)
         self._recorder.sightings.reads_integers = True
+        holder, name = place.holder, place.path.rpartition(".")[2]
+        is_stored = name not in vars(holder).keys() | holder._non_persistent_buffers_set
+        self._recorder.sightings.reads_state_dict |= is_stored
         if self._lender.is_first_time(("values", place.source, self.ran_unseen_code)):
             with self._recorder.paused():
                 dtype, values = tensor.dtype, tuple(tensor.flatten().tolist())
-            test = f"has_values({{0}}, {self._lender.constants.name(dtype)}, {values})"
+            test = f"has_values({{0}}, {self._lender.constants.name(dtype)}, {values}, {is_stored})"
             self._lender.assume(test, place.source)
 
     def _assume_default_dtype(self) -> None:
@@ -305,10 +308,9 @@ class Children:
         if not lender.is_first_time((source, self.ran_unseen_code)):
             return
         lender.assume("not is_observed({0})", source)
-        state = source.attribute("__dict__")
         for name in CALL_PATH[1:]:
             if hasattr(type(module), name):
-                lender.assume(f"{name!r} not in {{0}}", state)
+                lender.assume(is_not_replaced(name), source)
                 method = lender.constants.name(getattr(type(module), name))
                 lender.assume(f"{{0}} is {method}", source.then("type({})").attribute(name))
         # The graph pass looks into none of our own layers.

@@ -25,7 +25,7 @@ from .attributes import Attributes
 from .bytecode import IdentityWatch
 from .calls import Calls
 from .children import Children, Tree
-from .library import is_harmless, is_library
+from .library import is_harmless, is_library, tracing_question
 from .loans import Loan, class_attribute, proxy_for, written_to
 from .record import Recorder
 
@@ -108,6 +108,8 @@ class Lender:
         kind = type(value)
         if id(value) in self._shadows:
             return self._shadows[id(value)]
+        if condition := tracing_question(value):
+            return functools.partial(self._is_traced, value, condition)
         if issubclass(kind, torch.Tensor):
             return self.children.tensor(value, source)
         if kind in (*_SEQUENCES, *_MAPPINGS, set, np.ndarray) or hasattr(kind, "_fields"):
@@ -128,6 +130,14 @@ class Lender:
         else:
             self.children.assume_class(value, source)
         return self.proxy(value, source)
+
+    def _is_traced(self, question: object, condition: str) -> bool:
+        """A tracer is a mode like `training`, unless the code that it leads to has no proof."""
+        self.recorder.sightings.asks_about_tracing = True
+        if not self.recorder.outlook.is_untraced:
+            return self.recorder.questions.mode(condition)
+        self.assume("not {0}()", self.constant(question))
+        return False
 
     def field(self, holder: object, source: Source | None, name: str) -> Any:
         return self.lend(getattr(holder, name), source and source.attribute(name))

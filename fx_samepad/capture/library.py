@@ -37,14 +37,15 @@ _HARMLESS_NUMPY = (
     "diff flip full max mean min ndarray ones prod ravel repeat reshape round stack sum tile where "
     "zeros"
 )
-# A `forward` is proved as it runs eagerly, where these say no.
-_TRACING_QUESTIONS = (
-    torch.jit.is_scripting,
-    torch.jit.is_tracing,
-    torch.compiler.is_compiling,
-    torch.compiler.is_dynamo_compiling,
-    torch.compiler.is_exporting,
-)
+# By their homes and names, since `torch.onnx` is slow to import: how source code asks each.
+_TRACING_QUESTIONS = {
+    ("torch._jit_internal", "is_scripting"): "torch.jit.is_scripting()",
+    ("torch.jit._trace", "is_tracing"): "torch.jit.is_tracing()",
+    ("torch.compiler", "is_compiling"): "torch.compiler.is_compiling()",
+    ("torch.compiler", "is_dynamo_compiling"): "torch.compiler.is_dynamo_compiling()",
+    ("torch.compiler", "is_exporting"): "torch.compiler.is_exporting()",
+    ("torch.onnx", "is_in_onnx_export"): "torch.onnx.is_in_onnx_export()",
+}
 _HARMLESS = frozenset(
     id(function)
     for function in (
@@ -53,7 +54,6 @@ _HARMLESS = frozenset(
         *(torch.Tensor, torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo),
         *(torch._assert, torch.sym_max, torch.sym_min, torch.sym_int, torch.sym_float),
         *(torch.nn.Parameter, torch.fx.Proxy, torch.SymInt, torch.jit.annotate),
-        *_TRACING_QUESTIONS,
     )
 )
 
@@ -98,9 +98,14 @@ def is_harmless(function: object) -> bool:
     if name.startswith(("_VariableFunctionsClass.", "TensorBase.", "boolean_dispatch.")):
         return True  # torch's ops, Tensor's methods, and the max pools
     home = home_of(function)
-    if (home, name) == ("torch.onnx", "is_in_onnx_export"):  # not imported, since that is slow
-        return True
     return home in _HARMLESS_MODULES or home.startswith(_HARMLESS_PACKAGES)
+
+
+def tracing_question(value: object) -> str | None:
+    """The source code of a call, if this is a function that says whether a tracer is running."""
+    if type(value) is not types.FunctionType:
+        return None
+    return _TRACING_QUESTIONS.get((home_of(value), value.__name__))
 
 
 def path_of(function: object) -> str | None:

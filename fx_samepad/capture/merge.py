@@ -9,11 +9,14 @@ A pad that only some runs make is thus a table with zeros for the others:
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, cast
 
+import torch
 import torch.nn.functional as F
 from torch import fx, nn
 from torch.fx.node import Target
@@ -24,14 +27,26 @@ from ..core.periodic import cells, fit
 from ..core.sizes import Region, Undecidable, Unprovable, at_least, span
 from ..core.spell import spell_pads
 from ..graph.arithmetic import FUNCTIONS, PORTABLE
-from ..graph.dialects import LEAST_RANK, UNTABLED, WINDOW_OPS, PadCall, read_call, read_pad
+from ..graph.dialects import (
+    LEAST_RANK,
+    SIZE_CHECK,
+    UNTABLED,
+    WINDOW_OPS,
+    PadCall,
+    read_call,
+    read_pad,
+)
 from ..graph.effects import Effects
 from .cases import Run
 from .record import TOO_MANY_CASES
+from .rejections import Rejection, rejections
 
 _MOST_GRAPHS = 32
 _MOST_CELLS = 8192
+_IN_PADS = (*PORTABLE, "neg", "abs", "max", "min")
+_IN_CHECKS = (*_IN_PADS, *"truediv ceil floor pow and_ or_ rshift lshift gt lt ge le eq ne".split())
 _VARIES = "it runs different operations at different sizes"
+SKIPS_PAD = "it hands on a padded copy at some sizes, and the tensor itself at others"
 
 
 class Branch(NamedTuple):
@@ -43,6 +58,12 @@ class Branch(NamedTuple):
 
 
 Choice: TypeAlias = Branch | int  # an integer is the index of a graph
+
+
+def conditions_in(choice: Choice) -> set[str]:
+    if not isinstance(choice, Branch):
+        return set()
+    return {choice.condition} | conditions_in(choice.then) | conditions_in(choice.otherwise)
 
 
 class Merged(NamedTuple):
@@ -132,11 +153,15 @@ def merge(
 ) -> Merged:
     """Sizes below `least` are left out. With `open_axes`, an axis may do without a table."""
     groups: list[list[_Outline]] = []
+    rejected: list[Run] = []
     for run in runs:
         region = at_least(run.region, least or {})
         if region is None and run is runs[0]:  # the cases that had no run rest on this one
             raise Unprovable(_VARIES)
         if region is None:
+            continue
+        if run.error is not None:
+            rejected.append(run)
             continue
         outline = _Outline(module, run, region)
         group = next((group for group in groups if group[0].calls == outline.calls), None)
@@ -149,6 +174,17 @@ def merge(
     cases = [(outline.region, index) for index, group in enumerate(groups) for outline in group]
     choice = _choice(cases, _conditions(region for region, _ in cases))
     builders = [_Builder(group, open_axes) for group in groups]
+    for builder in builders:
+        effects = Effects(module, builder.graph)
+        if any(map(effects.is_handed_on, builder.skipped_pads)):
+            raise Unprovable(SKIPS_PAD)
+    for run in rejected:
+        if not any(_shares_modes(run.region, region) for region, _ in cases):
+            raise Unprovable("it rejects some inputs in one mode only")
+    for builder, group in zip(builders, groups, strict=True):
+        accepted = [outline.region for outline in group]
+        alike = [run for run in rejected if any(_shares_modes(run.region, r) for r in accepted)]
+        builder.add_checks(rejections(alike, accepted), type(module).__name__)
     graphs = tuple(builder.graph for builder in builders)
     return Merged(graphs, choice, max(builder.widest_pad for builder in builders))
 
@@ -179,12 +215,18 @@ def _admits(region: Region, mode: Var, way: int) -> bool:
     return mode not in region or span(region, mode).start == way
 
 
+def _shares_modes(first: Region, second: Region) -> bool:
+    modes = map(flag, _conditions(iter([first])))
+    return all(_admits(second, mode, span(first, mode).start) for mode in modes)
+
+
 class _Builder:
     """The graph of runs that differ only in their pads."""
 
     def __init__(self, group: list[_Outline], open_axes: bool) -> None:
         self.graph = fx.Graph()
         self.widest_pad = 0
+        self.skipped_pads: list[fx.Node] = []  # at some sizes the code uses their input itself
         self._group, self._open_axes = group, open_axes
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._nodes: list[fx.Node] = []
@@ -207,9 +249,32 @@ class _Builder:
             return self._arithmetic(value)
         node = self._nodes[value.to] if isinstance(value.to, int) else self.graph.get_attr(value.to)
         slot = next(slots)
-        for layer in _aligned([outline.pads[slot] for outline in self._group]):
+        chains = [outline.pads[slot] for outline in self._group]
+        for layer in _aligned(chains):
             node = self._pad(node, layer)
+        if any(chains) and not all(chains):
+            self.skipped_pads.append(node)
         return node
+
+    def add_checks(self, rejections: Sequence[Rejection], class_name: str) -> None:
+        """These come last, so that the other nodes keep the names that stored models use."""
+        last_argument = len(self.graph.find_nodes(op="placeholder")) - 1
+        followers = [node.next for node in self._nodes]
+        for rejection in rejections:
+            self._made = {}  # what is made so far may lie behind the check
+            with self.graph.inserting_before(followers[max(rejection.last_step, last_argument)]):
+                passes = functools.reduce(self._either, map(self._compared, rejection.ways_out))
+                complaint = f"{class_name} rejects this input: {rejection.complaint}"
+                self.graph.call_function(torch._assert, (passes, complaint)).meta[SIZE_CHECK] = True
+
+    def _compared(self, comparison: Expr) -> fx.Node:
+        operands = tuple(_traceable(side, in_check=True) for side in comparison.args)
+        if None in operands:
+            raise Unprovable("it checks a size with arithmetic that a trace cannot keep")
+        return self._compute(Expr(comparison.op, operands))
+
+    def _either(self, first: fx.Node, second: fx.Node) -> fx.Node:
+        return self.graph.call_function(operator.or_, (first, second))
 
     def _pad(self, source: fx.Node, layer: list[PadCall | None]) -> fx.Node:
         """One pad that stands for `layer`, which holds that of each run."""
@@ -293,13 +358,14 @@ class _Builder:
         return self.graph.call_method("size", (owner, value.dim))
 
 
-def _traceable(value: Size) -> Size:
+def _traceable(value: Size, in_check: bool = False) -> Size:
     """The same arithmetic in a form that every tracer keeps; None if there is none."""
     if not isinstance(value, Expr):
         is_size = isinstance(value, Var) and isinstance(value.dim, int)
-        return value if is_size or type(value) is int else None
-    operands = tuple(map(_traceable, value.args))
-    if None in operands or value.op not in (*PORTABLE, "neg", "abs", "max", "min"):
+        is_checkable = in_check and isinstance(value, Var | float)
+        return value if is_size or is_checkable or type(value) is int else None
+    operands = tuple(_traceable(operand, in_check) for operand in value.args)
+    if None in operands or value.op not in (_IN_CHECKS if in_check else _IN_PADS):
         return None
     if value.op not in ("max", "min"):
         return Expr(value.op, operands)

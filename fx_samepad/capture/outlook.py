@@ -16,3 +16,5 @@ class Outlook:
     entered: frozenset[str] = frozenset()
     # Follow a size through convolutions and elementwise ops, to compare it with an earlier one.
     traces_sizes: bool = False
+    # Prove only what the code does when no tracer is running. Under one, the user's code runs.
+    is_untraced: bool = False

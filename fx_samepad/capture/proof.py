@@ -7,7 +7,6 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from torch import fx, nn
@@ -24,7 +23,7 @@ from .children import Tree, user_class
 from .merge import Choice
 from .outlook import Outlook
 from .record import HOLDS_DATA, Budget
-from .sightings import Sightings
+from .sightings import Padders, Sightings
 
 # About three seconds of work. A unit is what it takes to read one value or to add two sizes.
 _BUDGET = 50_000
@@ -69,8 +68,7 @@ def forward_of(module: nn.Module) -> object:
     return own or inspect.getattr_static(user_class(module), "forward")
 
 
-def prove(module: nn.Module, forward: types.FunctionType, padders: Collection[nn.Module]) -> Proof:
-    """`padders` are descendants that return a pad, and that stay as they are."""
+def prove(module: nn.Module, forward: types.FunctionType, padders: Padders) -> Proof:
     attempt = functools.partial(_attempt, Tree(module), forward, padders)
     plain = attempt(Outlook())
     closer = plain
@@ -85,6 +83,7 @@ def prove(module: nn.Module, forward: types.FunctionType, padders: Collection[nn
     seen = closer.sightings
     has_more_modes = len(closer.graphs) > len(plain.graphs) and not plain.refusal
     has_found_more = seen.fed or seen.crops or closer.outlook.traces_sizes
+    has_found_more = has_found_more or (seen.enters_padder and seen.feeds_window)
     if not closer.refusal and has_found_more and not has_more_modes:
         return closer
     # The children are called after all, but now it is known where the pads end up.
@@ -104,15 +103,15 @@ def _closer_outlook(proof: Proof) -> Outlook:
     return replace(outlook, entered=outlook.entered | seen.promising)
 
 
-def _attempt(
-    tree: Tree, forward: types.FunctionType, padders: Collection[nn.Module], outlook: Outlook
-) -> Proof:
+def _attempt(tree: Tree, forward: types.FunctionType, padders: Padders, outlook: Outlook) -> Proof:
     """Integer tensors are taken for sizes, until they are seen to be something else."""
     budget = Budget(_BUDGET // 2 if outlook.entered else _BUDGET)
     first = proof = _prove(tree, forward, Sightings(tree.root, padders), outlook, budget)
     while not proof.sightings.as_data <= outlook.as_data and not budget.is_spent:
         outlook = replace(outlook, as_data=outlook.as_data | proof.sightings.as_data)
         proof = _prove(tree, forward, Sightings(tree.root, padders), outlook, budget)
+    if proof.refusal and proof.sightings.asks_about_tracing and not outlook.is_untraced:
+        return _attempt(tree, forward, padders, replace(outlook, is_untraced=True))
     if proof.refusal and first.refusal not in ("", HOLDS_DATA):
         return replace(proof, refusal=first.refusal)
     return proof
@@ -138,7 +137,7 @@ def _prove(
             proved.append(_prove_situation(attempt))
         except Unprovable as why:
             reasons.append(str(why))
-            covers_all = covers_all and isinstance(why, Rejected)
+            covers_all = covers_all and isinstance(why, Rejected) and not why.on_purpose
             if proved:
                 continue  # such calls go to the user's code, whatever it reads
             assumptions.update(attempt.assumptions)
@@ -152,7 +151,7 @@ def _prove(
     if not proved:
         return replace(proof, refusal=reasons[-1])
     still_holds = assumptions.late_check()
-    covers_all = covers_all and not any(part.bounds for part in proved)
+    covers_all = covers_all and not outlook.is_untraced and not any(part.bounds for part in proved)
     return replace(proof, proved=tuple(proved), still_holds=still_holds, covers_all=covers_all)
 
 

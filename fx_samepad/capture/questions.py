@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import fx
@@ -26,6 +26,11 @@ Witness = Callable[[Var], Size]
 _DEEPEST_ARITHMETIC = 100
 
 
+class Answer(NamedTuple):
+    question: Size
+    truth: bool
+
+
 class _OwnedByPad(Exception):
     """A pad may be missing from other cases, so no size may be named after one."""
 
@@ -34,7 +39,9 @@ class Questions:
     """Serves one run. A question that the case does not settle splits it, or else refuses."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self.choices: list[tuple[Size, bool]] = []  # comparisons that the case did not decide
+        self.answers: list[Answer] = []  # to all questions about sizes, in order
+        self.choices: list[Answer] = []  # to the comparisons that the case did not decide
+        self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
         self.mentions: dict[Var, set[int]] = defaultdict(set)  # by the number of marks so far
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
         self._recorder, self._shapes, self._case = recorder, recorder.shapes, recorder.case
@@ -50,14 +57,16 @@ class Questions:
         self._ask(expr)
         self.untraceable = True
         try:
-            return self._case.truth(expr)
+            answer = Answer(expr, self._case.truth(expr))
         except Undecidable:
             # Such as `h == w`. Follow both ways; they have to agree or fail.
             self._recorder.sightings.compares_sizes = True
-            self.choices.append((expr, self._case.truth(flag(expr))))
-            return self.choices[-1][1]
+            answer = Answer(expr, self._case.truth(flag(expr)))
+            self.choices.append(answer)
         except Unprovable as why:
             return self._recorder.guess(str(why))
+        self.answers.append(answer)
+        return answer.truth
 
     def pin(self, expr: Size) -> Size:
         self._ask(expr)
@@ -72,6 +81,7 @@ class Questions:
             )
             return 1
         self.untraceable = True
+        self.answers.append(Answer(Expr("eq", (expr, value)), True))
         return value
 
     def _ask(self, expr: Size) -> None:
@@ -106,6 +116,7 @@ class Questions:
         self._learn_rank(tensor)
         ranks = self._shapes.ranks(tensor)
         if not ranks or not -ranks[-1] <= dim < ranks[-1]:
+            self.has_wrong_rank = True
             raise IndexError("tuple index out of range")
         self._shapes.narrow_ranks(tensor, dim + 1 if dim >= 0 else -dim)
         try:
@@ -131,6 +142,7 @@ class Questions:
 
     def assume_rank(self, tensor: fx.Node, rank: int) -> None:
         if rank not in self._shapes.ranks(tensor):
+            self.has_wrong_rank = True
             raise ValueError("wrong number of values to unpack")
         self._shapes.narrow_ranks(tensor, rank, rank)
 

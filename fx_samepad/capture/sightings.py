@@ -7,7 +7,7 @@ A refusal is worth a warning only if a pad reaches a convolution or a pool. Most
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import fx, nn
 from torch.nn.modules.conv import _ConvTransposeNd
@@ -20,10 +20,13 @@ from ..graph.shapes import ELEMENTWISE, Shapes, shape_read
 _CROPS = ("getitem", "narrow", "pad")
 
 
-class Sightings:
-    """`padders` are the children that are known to return a pad, and that are only called."""
+# The descendants that return a pad and stay as they are, each with whether it may skip that pad.
+# Only a caller can fold such a pad, since only it shows that nothing writes to the result.
+Padders = Mapping[nn.Module, bool]
 
-    def __init__(self, module: nn.Module, padders: Collection[nn.Module]) -> None:
+
+class Sightings:
+    def __init__(self, module: nn.Module, padders: Padders) -> None:
         self.feeds_window = False  # a pad, or padding that is no constant, reaches an op
         self.returns_pad = False
         self.passes_pad_on = False  # to a child
@@ -35,6 +38,9 @@ class Sightings:
         self.feeding_padders: set[str] = set()
         self.pad_layers: set[str] = set()  # the paths of those that were run, and not called
         self.reads_integers = False  # the values of integer tensors
+        self.asks_about_tracing = False  # as with `torch.compiler.is_exporting()`
+        self.enters_padder = False
+        self.reads_state_dict = False  # those of one that a checkpoint can replace
         self.compares_sizes = False  # one with another, which no case settles
         self.slices_by_size = False
         self.as_data: set[str] = set()  # the integer tensors that turned out to be no sizes
@@ -53,6 +59,7 @@ class Sightings:
     @contextlib.contextmanager
     def inside_child(self, path: str) -> Iterator[None]:
         self._entered.append(path)
+        self.enters_padder |= fetch(self._module, path) in self._padders
         try:
             yield
         finally:
@@ -113,7 +120,11 @@ class Sightings:
             gets_its_cells = any(operand in self._padded_by for operand in operands)
             has_op = _holds(child, tuple(WINDOW_MODULES))
             # One with no children of its own may call a function.
-            if (gets_its_cells and has_op) or (gets_pad and not child._modules):
+            if (
+                (gets_its_cells and has_op)
+                or (gets_pad and not child._modules)
+                or self._padders.get(child)
+            ):
                 self.promising.add(path)
 
     def _see_crop(

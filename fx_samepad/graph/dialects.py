@@ -26,6 +26,7 @@ NAME = "samepad_name"  # the path of the module that it was inlined from
 WAS = "samepad_was"  # what the report is to say that it was
 LEAST_RANK = "samepad_least_rank"  # the code that it was captured from rejects a lower rank
 UNTABLED = "samepad_untabled"  # why an axis of this pad is computed as the user's code did it
+SIZE_CHECK = "samepad_size_check"  # this assertion stands for a `raise` in the user's code
 HOLDS_OP = "samepad_holds_op"  # the pad that this module is called with reaches an op inside it
 
 # The submodule with which `ExportedProgram.module()` checks the sizes of its inputs.

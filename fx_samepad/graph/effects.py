@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import operator
 from collections import defaultdict
 
 from torch import Tensor, fx, nn
 
 from ..nn.hooks import is_observed
-from .dialects import GUARD_MODULE, PAD_OPS, WINDOW_OPS, fetch, is_aten, op_name, recorded
+from .dialects import (
+    GUARD_MODULE,
+    PAD_OPS,
+    WINDOW_OPS,
+    fetch,
+    is_aten,
+    op_name,
+    read_call,
+    recorded,
+)
 from .leaves import family
 
 _WRITING_OPERATORS = {
@@ -28,7 +38,7 @@ _FRESH_LAYERS = frozenset(
     "conv pool pooling padding batchnorm normalization instancenorm activation linear "
     "upsampling".split()
 )
-_METADATA = ("shape", "ndim", "dtype", "device")
+_METADATA = ("shape", "ndim", "dtype", "device", "training")
 _LIBRARIES = ("torch", "_operator", "builtins", "math")
 
 
@@ -58,7 +68,7 @@ class Effects:
         self._writes: dict[fx.Node, list[int]] = defaultdict(list)
         self._unknown: dict[fx.Node, list[int]] = defaultdict(list)
         for node, index in self._position.items():
-            for operand in self._written(node):
+            for operand in self.written_by(node):
                 self._writes[self._group(operand)].append(index)
             for operand in node.all_input_nodes if self._is_opaque(node) else ():
                 self._unknown[self._group(operand)].append(index)
@@ -90,6 +100,31 @@ class Effects:
     def may_change(self, tensor: fx.Node) -> bool:
         return self._group(tensor) in self._changes
 
+    def is_written(self, tensor: fx.Node) -> bool:
+        return self._group(tensor) in self._writes
+
+    def is_read_after(self, tensor: fx.Node, node: fx.Node) -> bool:
+        """Whether a write to `tensor` at `node` would show, in the graph or to its caller."""
+        return self._last_reads[self._group(tensor)] > self._position[node]
+
+    @functools.cached_property
+    def _last_reads(self) -> dict[fx.Node, int]:
+        last: dict[fx.Node, int] = defaultdict(int)
+        for node, index in self._position.items():
+            for operand in node.all_input_nodes if not _reads_metadata(node) else ():
+                last[self._group(operand)] = max(index, last[self._group(operand)])
+            if node.op in ("placeholder", "get_attr"):  # these outlive the call
+                last[self._group(node)] = len(self._position)
+        return last
+
+    def is_handed_on(self, tensor: fx.Node) -> bool:
+        """Whether code outside the graph may get `tensor` or a view of it, and so write to it."""
+        aliases = [node for node in self._position if self._group(node) is self._group(tensor)]
+        for user in (user for alias in aliases for user in alias.users):
+            if user.op == "output" or (self._is_opaque(user) and not read_call(self._root, user)):
+                return True
+        return False
+
     def epoch(self, tensor: fx.Node, user: fx.Node) -> int:
         """Equal for two users only if a copy that is made for the first would serve the second."""
         position = self._position[user]
@@ -114,7 +149,7 @@ class Effects:
 
     def bases(self, node: fx.Node) -> list[fx.Node]:
         """The operands with which a node's result may share memory."""
-        if written := self._written(node):
+        if written := self.written_by(node):
             return written
         if node.op == "call_module" and node.target == GUARD_MODULE:
             return []
@@ -125,12 +160,11 @@ class Effects:
                 else node.all_input_nodes
             )
         fresh = node.target in WINDOW_OPS or node.target in PAD_OPS or op_name(node) in _FRESH
-        reads_shape = node.target is getattr and node.args[1] in _METADATA
-        if node.op == "output" or reads_shape or (fresh and not self._is_opaque(node)):
+        if node.op == "output" or _reads_metadata(node) or (fresh and not self._is_opaque(node)):
             return []
         return node.all_input_nodes
 
-    def _written(self, node: fx.Node) -> list[fx.Node]:
+    def written_by(self, node: fx.Node) -> list[fx.Node]:
         written: list[fx.Node] = []
         if is_aten(node.target):
             fx.map_arg(_written_by_schema(node), written.append)
@@ -168,6 +202,11 @@ class Effects:
             return False
         nested = getattr(node.target, "namespace", None) == "higher_order"
         return nested or not is_library_call(node)
+
+
+def _reads_metadata(node: fx.Node) -> bool:
+    is_method = node.op == "call_method" and node.target in ("size", "dim")
+    return is_method or (node.target is getattr and node.args[1] in _METADATA)
 
 
 def _origin(node: fx.Node) -> object:

@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from ..nn.hooks import carry_observers, refresh_weights
-from .dialects import NAME
+from ..trees import leaves_of
+from .dialects import NAME, op_name
 from .leaves import is_layer
+from .no_grad import detach_region, undetachable
+from .writes import Proxy, copy_written_constants, keep_writes
 
 IsLeaf = Callable[[nn.Module], bool]
+# A context around the code of each module that is traced through.
+Watch = Callable[[nn.Module], contextlib.AbstractContextManager[object]]
 
 # On a class with a generated `forward`: the parameters that were proved only as None.
 ONLY_NONE = "_samepad_only_none"
 
 _ANNOTATIONS: dict[str, object] = {kind.__name__: kind for kind in (Tensor, int, float, bool)}
 _ANNOTATIONS |= dict.fromkeys(("Tensor|None", "Optional[Tensor]"), Tensor | None)
+_CONCRETE_CHECK = "_assert_is_none"  # what torch.fx adds for an argument that it traces as None
+_READ_NO_VALUES = frozenset(
+    "size sym_size dim numel stride is_floating_point is_contiguous __len__ __hash__".split()
+)
 
 
 class Untraceable(Exception):
@@ -29,24 +42,71 @@ class Untraceable(Exception):
         self.module = module
 
 
+class Frozen(Exception):
+    """A trace through `module` would compute something else at a later call."""
+
+    def __init__(self, module: nn.Module, reason: str) -> None:
+        super().__init__(reason)
+        self.module = module
+
+
 class _Tracer(fx.Tracer):
-    def __init__(self, is_leaf: IsLeaf) -> None:
+    def __init__(self, is_leaf: IsLeaf, watch: Watch, expected: list[str] | None) -> None:
         super().__init__()
-        self._is_leaf = is_leaf
+        self._is_leaf, self._watch, self._expected = is_leaf, watch, expected
+        self.calls: list[str] = []
+        self._running: list[nn.Module] = []
+        self._autocast = _autocast_state()
         self.failed_in: nn.Module | None = None
+        self.observer = _Observer()
+        self.entered: dict[nn.Module, None] = {}
+        self.without_grad: dict[fx.Node, nn.Module] = {}
+        self.run_functions: dict[nn.Module, None] = {}
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_layer(m) or self._is_leaf(m) or super().is_leaf_module(m, module_qualified_name)
 
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return Proxy(node, self)
+
+    def create_node(self, kind: str, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(kind, *args, **kwargs)
+        if kind.startswith("call") and self._running:
+            module, position = self._running[-1], len(self.calls)
+            self.calls.append(f"{node.target}{fx.map_arg((node.args, node.kwargs), _nothing)}")
+            if self._expected and self._expected[position : position + 1] != self.calls[-1:]:
+                raise Frozen(module, "it makes other calls")
+            if _autocast_state() != self._autocast:
+                raise Frozen(module, "it switches autocast")
+            if self.observer.grad_is_off or torch.is_inference_mode_enabled():
+                self.without_grad[node] = module
+            elif not torch.is_grad_enabled():
+                self.run_functions[module] = None
+        return node
+
+    @contextlib.contextmanager
+    def _inside(self, module: nn.Module) -> Iterator[None]:
+        self.entered[module] = None
+        self._running.append(module)
+        try:
+            with self._watch(module):
+                yield
+        except Exception:
+            if self.failed_in is None:
+                self.failed_in = module
+            raise
+        finally:
+            self._running.pop()
+
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> object:
         if is_given_an_option(m, *fx.node.map_aggregate((args, kwargs), _node_of)):
             return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
-        try:
-            return super().call_module(m, forward, args, kwargs)
-        except Exception:
-            if self.failed_in is None:
-                self.failed_in = m
-            raise
+
+        def traced_through(*args: object, **kwargs: object) -> object:
+            with self._inside(m):
+                return forward(*args, **kwargs)
+
+        return super().call_module(m, traced_through, args, kwargs)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         forward, args = super().create_args_for_root(root_fn, is_module, concrete_args)
@@ -54,9 +114,83 @@ class _Tracer(fx.Tracer):
         @functools.wraps(forward)
         def with_fresh_weights(*values: object) -> object:
             refresh_weights(self.root)  # fx calls the root's `forward` without its hooks
-            return forward(*values)
+            with self._inside(self.root):
+                return forward(*values)
 
         return with_fresh_weights, args
+
+
+def _nothing(_node: fx.Node) -> None:
+    return None
+
+
+def _autocast_state() -> list[object]:
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return [(device, torch.get_autocast_dtype(device)) for device in devices]
+
+
+class _Observer(TorchFunctionMode):
+    """Sees the calls of torch that a trace does not record."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read_tensors: dict[int, Tensor] = {}  # real ones, by their ids
+        self.grad_is_off = False  # by the code's own switch, and not an `autograd.Function`
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name == "_set_grad_enabled":
+            self.grad_is_off = not args[0]
+        is_metadata = name in _READ_NO_VALUES or (name == "__get__" and type(result) is not Tensor)
+        if not (is_metadata or isinstance(result, fx.Proxy)):
+            operands = leaves_of((args, kwargs))
+            self.read_tensors.update((id(x), x) for x in operands if isinstance(x, Tensor))
+        return result
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One trace. The model may be put back as it was, since this holds what tracing added."""
+
+    graph: fx.Graph
+    attributes: dict[str, object]  # the value of each `get_attr`, by its target
+    made: list[str]  # the targets that tracing made up, for tensors that the code made
+    entered: list[nn.Module]  # the modules whose code ran, each after its caller
+    run_functions: list[nn.Module]  # those of them that called an `autograd.Function`
+    read_tensors: dict[int, Tensor]  # by their ids
+    calls: list[str]  # as the code made them, with their constant arguments
+
+    def equals(self, other: Recording, without: Collection[str] = ()) -> bool:
+        """`other` may have been traced with None for the arguments in `without`."""
+        steps = self._steps(without), other._steps(without)
+        flat, other_flat = map(leaves_of, steps)
+        return len(flat) == len(other_flat) and all(map(_is_same, flat, other_flat))
+
+    def _steps(self, without: Collection[str]) -> list[object]:
+        """The calls that the code made, with numbers and values in place of nodes."""
+        names: dict[fx.Node, Any] = {}
+        steps: list[object] = []
+        for node in self.graph.nodes:
+            operands = fx.map_arg((node.args, node.kwargs), lambda operand: names.get(operand, ...))
+            if node.op == "placeholder":
+                # torch.fx renames a concrete argument, and asserts that it has its value.
+                is_left_out = node.target in without or str(node.target)[:-2] in without
+                names[node] = None if is_left_out else node.target
+            elif node.op == "get_attr":
+                names[node] = self.attributes[str(node.target)]
+            elif op_name(node) != _CONCRETE_CHECK:
+                names[node] = f"step {len(steps)}"
+                steps.append((node.op, node.target, operands))
+        return steps
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first is second or (first.dtype == second.dtype and torch.equal(first, second))
+    if isinstance(first, slice) and isinstance(second, slice):
+        return repr(first) == repr(second)
+    return type(first) is type(second) and (first is second or bool(first == second))
 
 
 def is_given_an_option(module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -74,22 +208,71 @@ def _node_of(value: Any) -> Any:
     return value.node if isinstance(value, fx.Proxy) else value
 
 
-def trace(
-    model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any] | None, buffers: bool = False
-) -> fx.GraphModule:
-    """With `buffers`, ops on buffers alone are recorded too. torch.fx would run them."""
-    keys = set(model.state_dict(keep_vars=True))
-    tracer = _Tracer(is_leaf)
+def record(
+    model: nn.Module,
+    is_leaf: IsLeaf,
+    concrete_args: dict[str, Any],
+    buffers: bool = False,
+    watch: Watch = contextlib.nullcontext,
+    expected: list[str] | None = None,
+) -> Recording:
+    """With `buffers`, ops on buffers alone are recorded too. torch.fx would run them.
+
+    A trace that is only for comparison ends at the first call that is not `expected`.
+    """
+    known = set(vars(model))
+    tracer = _Tracer(is_leaf, watch, expected)
     tracer.proxy_buffer_attributes = buffers
     try:
-        graph = tracer.trace(model, concrete_args)
+        # The graph serves every grad mode, so only the code's own switches may show.
+        with torch.inference_mode(False), torch.enable_grad(), tracer.observer:
+            graph = tracer.trace(model, concrete_args or None)
+    except Frozen:
+        raise
     except Exception as error:
         raise Untraceable(model if tracer.failed_in is None else tracer.failed_in) from error
     # A pickled graph names its tracer, and has to load where this package is missing.
     graph._tracer_cls = fx.Tracer
-    gm = fx.GraphModule(model, graph, type(model).__name__)
+    targets = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+    made = [target for target in targets if target in vars(model).keys() - known]
+    keep_writes(model, graph)
+    _keep_gradients(model, graph, tracer)
+    attributes = {target: _stored_at(model, target) for target in targets}
+    return Recording(
+        graph,
+        attributes,
+        made,
+        entered=list(tracer.entered),
+        run_functions=list(tracer.run_functions),
+        read_tensors=tracer.observer.read_tensors,
+        calls=tracer.calls,
+    )
+
+
+def _stored_at(model: nn.Module, target: str) -> object:
+    """Only a constant's value is needed. To fetch a weight might run its parametrization."""
+    return vars(model).get(target, target)
+
+
+def _keep_gradients(model: nn.Module, graph: fx.Graph, tracer: _Tracer) -> None:
+    for node in undetachable(model, graph, tracer.without_grad):
+        raise Frozen(tracer.without_grad[node], "it may hand a tensor on under no_grad")
+    if tracer.without_grad:
+        detach_region(model, graph, tracer.without_grad)
+
+
+def to_module(model: nn.Module, recording: Recording) -> fx.GraphModule:
+    keys = set(model.state_dict(keep_vars=True))
+    constants = {name: recording.attributes[name] for name in recording.made}
+    vars(model).update(constants)
+    try:
+        gm = fx.GraphModule(model, recording.graph, type(model).__name__)
+    finally:
+        for name in constants:
+            del vars(model)[name]
     carry_observers(model, gm)
     _carry_state(model, gm, keys)
+    copy_written_constants(gm, recording.made)
     return gm
 
 
@@ -143,8 +326,11 @@ def inline(gm: fx.GraphModule, node: fx.Node, is_leaf: IsLeaf) -> None:
     """Replace the call of a leaf with its own graph, if it can be traced."""
     caller = _Caller(gm.get_submodule(str(node.target)), node)
     try:
-        graph = _Tracer(is_leaf).trace(caller)
+        recording = record(caller, is_leaf, {})
     except Exception:  # the user made it a leaf, perhaps for this reason
+        return
+    graph = recording.graph
+    if recording.run_functions:
         return
     named = [part for part in graph.nodes if part.op in ("get_attr", "call_module")]
     if not all(part.target.startswith("callee.") for part in named):

@@ -12,6 +12,7 @@ from torch import fx
 from ..graph.fakes import refresh
 from ..graph.rewrite import graphs_in, prepare, rewrite
 from ..graph.steps import Context
+from ..nn.dynamo import turn_shortcut_off
 from ..options import Options
 
 
@@ -28,6 +29,7 @@ class Backend:
         return "samepad"
 
     def __call__(self, gm: fx.GraphModule, example_inputs: list[Any], **inner_options: Any) -> Any:
+        turn_shortcut_off()
         prepare(gm, recorded=True)
         parts = graphs_in(gm)
         context = Context(self.settings.uneven, recorded=True, mirror=self.settings.mirror)

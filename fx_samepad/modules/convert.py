@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from ..capture.arguments import Kind
 from ..capture.library import is_library
+from ..capture.merge import SKIPS_PAD
 from ..capture.proof import Proof, forward_of
 from ..core.geometry import PadTable
 from ..core.sizes import Unprovable
@@ -153,8 +154,10 @@ class Converter:
         if is_pad(module) or (is_stock and not (_has_string(module) or _is_sequential(module))):
             return
         reach = Reach(module)
-        holds_padders = not self._proofs.padders.isdisjoint(reach.children)
-        if not (reach.pads or reach.calls_windows or reach.may_crop or reach.sets_padding):
+        padders = self._proofs.padders
+        holds_padders = not padders.keys().isdisjoint(reach.children)
+        pads = reach.pads or any(map(padders.get, reach.children))
+        if not (pads or reach.calls_windows or reach.may_crop or reach.sets_padding):
             if holds_padders and reach.has_windows and not _obstacle(module):
                 self._blame_padders(module, self._proofs.of(module))
             return
@@ -168,15 +171,15 @@ class Converter:
             if proof.refusal:
                 raise Unprovable(proof.refusal)
             if not self._become_layer(module, proof, reach):
-                self._generate(module, proof, reach)
+                self._generate(module, proof, reach, pads)
                 if rows := _returned_pads(module, proof):
                     self._returned[module] = rows
-                    self._proofs.padders.add(module)
+                    padders[module] = False
         except Unprovable as why:
             matters = seen.feeds_window or (seen.missed_code and _may_have_sites(reach))
             self._give_up(module, str(why), matters or _has_string(module))
             if seen.returns_pad and not matters:
-                self._proofs.padders.add(module)
+                padders[module] = proof.refusal == SKIPS_PAD
 
     def _give_up(self, module: nn.Module, reason: str, matters: bool) -> None:
         (self.changes.refused if matters else self.changes.passed_over)[module] = reason
@@ -210,11 +213,11 @@ class Converter:
             self._forget_inlined_pads(module, proof)
         return task is not None
 
-    def _generate(self, module: nn.Module, proof: Proof, reach: Reach) -> None:
-        key = id(proof), reach.pads
+    def _generate(self, module: nn.Module, proof: Proof, reach: Reach, pads: bool) -> None:
+        key = id(proof), pads
         if key not in self._planned or self._planned[key][0].proof is not proof:
             own_forward = proof.forward if "forward" in vars(module) else None
-            recipe = Recipe(plain_class(module), self._uneven, reach.pads, own_forward)
+            recipe = Recipe(plain_class(module), self._uneven, pads, own_forward)
             conversion = plan_conversion(module, proof, recipe)
             is_needed = self._is_needed(conversion, reach)
             self._planned[key] = conversion, generate_class(conversion) if is_needed else None

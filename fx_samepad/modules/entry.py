@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ..capture.assumptions import shape_of
+from ..nn.dynamo import is_exporting
 
 
 def is_tensor(value: object) -> bool:
@@ -44,16 +45,19 @@ def is_within(x: Tensor, dim: int, least: int, most: int | None, complaint: str)
     shape = shape_of(x)
     if not -len(shape) <= dim < len(shape):
         return False
-    if not torch.compiler.is_exporting():
-        return all(_comparisons(shape[dim], least, most))
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+    return all(passes(holds, complaint) for holds in _comparisons(shape[dim], least, most))
 
-    size = shape[dim]
-    if statically_known_true(size < least) or (most and statically_known_true(size > most)):
+
+def passes(holds: bool, complaint: str) -> bool:
+    """Whether a condition on sizes holds. An export that leaves it open gets an assertion."""
+    if not is_exporting():
+        return bool(holds)
+    from torch.fx.experimental import symbolic_shapes  # slow to import
+
+    if symbolic_shapes.statically_known_false(holds):
         return False
-    for holds in _comparisons(size, least, most):
-        if not statically_known_true(holds):
-            _assert_without_guard(holds, complaint)
+    if not symbolic_shapes.statically_known_true(holds):
+        _assert_without_guard(holds, complaint)
     return True
 
 

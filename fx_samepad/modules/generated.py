@@ -22,13 +22,14 @@ from torch import fx, nn
 
 from ..capture.assumptions import define
 from ..capture.children import USER_CLASS
-from ..capture.merge import Branch
+from ..capture.merge import conditions_in
 from ..capture.proof import Proof, forward_of, prove
 from ..core.sizes import Unprovable
 from ..errors import SamePadError
 from ..graph.leaves import change_class, own_copy, plain_class, subclass
 from ..graph.steps import Context, Example
 from ..graph.trace import ONLY_NONE
+from ..nn.dynamo import keep_every_guard
 from ..nn.hooks import are_all_observed
 from ..report import COMPUTED, REFUSED, Row, within
 from . import entry
@@ -54,6 +55,8 @@ _SCOPE = {
     "samepad_is_empty": entry.is_empty,
     "samepad_is_within": entry.is_within,
     "samepad_is_traced": entry.is_traced,
+    "samepad_keep_every_guard": keep_every_guard,
+    "samepad_passes": entry.passes,
 }
 
 
@@ -106,8 +109,20 @@ class Conversion:
         return any(bound.least for proved in self.proof.proved for bound in proved.bounds)
 
     @property
+    def conditions(self) -> set[str]:
+        """What the choice between its graphs depends on, as source."""
+        return {text for proved in self.proof.proved for text in conditions_in(proved.choice)}
+
+    @property
     def reads_training(self) -> bool:
-        return any(isinstance(proved.choice, Branch) for proved in self.proof.proved)
+        return any(condition.endswith(".training") for condition in self.conditions)
+
+    @property
+    def is_scriptable(self) -> bool:
+        """A script cannot fall back, nor ask every question about other tracers."""
+        if not self.proof.covers_all or self.proof.sightings.reads_state_dict:
+            return False
+        return all(condition.endswith(".training") for condition in self.conditions)
 
 
 def conversion_of(module: nn.Module) -> Conversion | None:
@@ -176,7 +191,7 @@ def generate_class(conversion: Conversion) -> type[nn.Module]:
     forward.__module__, forward.__doc__ = __name__, proof.forward.__doc__
     members = {
         "forward": forward,
-        "_samepad_scripts": proof.covers_all and writer.is_typed,
+        "_samepad_scripts": conversion.is_scriptable and writer.is_typed,
         ONLY_NONE: writer.only_none,
         USER_CLASS: recipe.user_class,
         READS_TRAINING: conversion.hides_from_tracing and conversion.reads_training,
@@ -270,7 +285,7 @@ class _Loading(_Subclass):
 
 def _convert_again(module: nn.Module, recipe: Recipe) -> None:
     forward = forward_of(module)
-    proof = prove(module, forward, ()) if isinstance(forward, types.FunctionType) else None
+    proof = prove(module, forward, {}) if isinstance(forward, types.FunctionType) else None
     if proof is None or proof.refusal:
         return
     try:

@@ -21,7 +21,7 @@ _Code = tuple[type, object]  # a class and its `forward`
 
 class Proofs:
     def __init__(self) -> None:
-        self.padders: set[nn.Module] = set()  # they return a pad, and are no layers
+        self.padders: dict[nn.Module, bool] = {}  # as in `capture.sightings.Padders`
         self._made: dict[_Code, list[Proof]] = defaultdict(list)
         self._reusable: dict[_Code, list[Proof]] = defaultdict(list)
 
@@ -30,14 +30,14 @@ class Proofs:
         assert isinstance(forward, types.FunctionType)
         code = plain_class(module), forward
         # No assumption says which children are padders, so such a proof serves one module.
-        holds_padders = not self.padders.isdisjoint(module.modules())
+        holds_padders = not self.padders.keys().isdisjoint(module.modules())
         if not holds_padders:
             for proof in reversed(self._reusable[code][-_PROOFS_TRIED:]):
                 if proof.holds(module):
                     return proof
         if _is_hopeless(self._made[code]):
             return self._made[code][-1]
-        proof = prove(module, forward, self.padders if holds_padders else ())
+        proof = prove(module, forward, self.padders if holds_padders else {})
         self._made[code].append(proof)
         if not holds_padders:
             self._reusable[code].append(proof)

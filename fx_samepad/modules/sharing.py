@@ -1,67 +1,21 @@
-"""What keeps the user's model whole: casts that reach all shared tensors, and undos."""
+"""What keeps the user's model whole: undoing a failed conversion, and what tracing wrote."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import copy
-import types
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from ..capture.references import walk
-from ..graph.mirror.kernels import originals_of
-from .copies import copy_graph, is_compiled
+from .copies import copy_graph
 
-
-def cast_together(root: nn.Module) -> None:
-    """Have `.to()` on a result treat its shared buffers as it does its shared parameters.
-
-    torch casts a parameter in place, but puts a new tensor in a buffer's place. That would leave
-    the original with the new parameters and the old buffers.
-    """
-    pending = [root]
-    while pending:
-        module = pending.pop()
-        if is_compiled(module):
-            continue
-        pending += module.children()
-        if isinstance(module, fx.GraphModule):  # it has a class of its own, which is not stored
-            type(module)._apply = _apply  # type: ignore[method-assign]
-        elif module._buffers:
-            vars(module)["_apply"] = types.MethodType(_apply, module)
-
-
-def _apply(
-    self: nn.Module, fn: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool
-) -> nn.Module:
-    """pickle stores a bound method by its name, so a stored model gets torch's own `_apply`."""
-    shared = dict(self._buffers)
-    # The original still has the kernels that the result holds mirrored copies of.
-    tensors = [*self.parameters(), *self.buffers()] if isinstance(self, fx.GraphModule) else []
-    left_behind = [original for tensor in tensors for original in originals_of(tensor)]
-    inherited = next(vars(kind)["_apply"] for kind in type(self).__mro__ if _defines_apply(kind))
-    inherited(self, fn, *args, **kwargs)
-    if torch.__future__.get_overwrite_module_params_on_conversion():
-        return self
-    for original in left_behind:
-        with contextlib.suppress(RuntimeError), torch.no_grad():
-            original.data = fn(original)
-    for name, old in shared.items():
-        new = self._buffers.get(name)
-        if old is not None and new is not None and new is not old:
-            # Where this fails, as for the meta device, the parameters are parted as well.
-            with contextlib.suppress(RuntimeError):
-                old.data = new
-                self._buffers[name] = old
-    return self
-
-
-def _defines_apply(kind: type) -> bool:
-    return vars(kind).get("_apply", _apply) is not _apply
+_CONTAINERS = (dict, list, collections.deque)
 
 
 @contextlib.contextmanager
@@ -106,22 +60,81 @@ def buffers_put_back(root: nn.Module) -> Iterator[list[Tensor]]:
                 changed.append(buffer)
 
 
-@contextlib.contextmanager
-def proxies_taken_out(root: nn.Module) -> Iterator[None]:
-    """A traced `forward` may store a proxy in a cache object, which the original has too."""
-    kinds = (dict, list, collections.deque)
-    containers: list[Any] = [value for value, _ in walk([root]) if type(value) in kinds]
-    saved = [(container, container.copy()) for container in containers]
-    try:
-        yield
-    finally:
-        for container, before in saved:
+class State:
+    """The containers that a model can reach, such as its modules' attributes, as they are now."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = list(root.modules())
+        self._owners: dict[int, nn.Module] = {}
+        containers: dict[int, Any] = {}
+        for module in self._modules:
+            self._owners |= dict.fromkeys(map(id, _attributes(module)), module)
+        for value, _ in walk([root]):
+            if type(value) in _CONTAINERS:
+                containers[id(value)] = value
+        self._saved = [(container, container.copy()) for container in containers.values()]
+
+    def _changed(self) -> Iterator[tuple[Any, Any]]:
+        """What lies further away may be another thread's, unless a proxy was put there."""
+        for container, before in self._saved:
+            if len(container) == len(before) and all(
+                map(operator.is_, _items(container), _items(before))
+            ):
+                continue
             known = set(map(id, _items(before)))
             added = [item for item in _items(container) if id(item) not in known]
-            if any(isinstance(v, fx.Proxy) for v, _ in walk(added, through=(*kinds, tuple))):
+            reached = walk(added, through=(*_CONTAINERS, tuple))
+            if id(container) in self._owners or any(isinstance(v, fx.Proxy) for v, _ in reached):
+                yield container, before
+
+    def changed_modules(self) -> list[nn.Module]:
+        """Children after their parents. torch.fx itself adds constants to the root."""
+        changed = {
+            id(container)
+            for container, before in self._changed()
+            if not _only_gained_constants(container, before)
+        }
+        if not changed:
+            return []
+        return [
+            module
+            for module in self._modules
+            if any(
+                id(value) in changed for value, _ in walk(_attributes(module), ends=(nn.Module,))
+            )
+        ]
+
+    def numbers(self) -> list[object]:
+        """The counters that the modules may keep."""
+        values = [value for module in self._modules for value in vars(module).values()]
+        return [value for value in values if type(value) in (int, float, bool)]
+
+    @contextlib.contextmanager
+    def put_back(self) -> Iterator[None]:
+        """A traced `forward` may store a proxy in a cache object, which the original has too."""
+        try:
+            yield
+        finally:
+            for container, before in list(self._changed()):
                 container.clear()
                 (container.update if type(container) is dict else container.extend)(before)
 
 
+def _only_gained_constants(container: Any, before: Any) -> bool:
+    if type(container) is not dict:
+        return False
+    kept = {
+        key: value
+        for key, value in container.items()
+        if not str(key).startswith("_tensor_constant") or key in before
+    }
+    return kept.keys() == before.keys() and all(kept[key] is before[key] for key in kept)
+
+
 def _items(container: Any) -> list[object]:
     return list(container.values() if type(container) is dict else container)
+
+
+def _attributes(module: nn.Module) -> list[object]:
+    """The values too: from Python 3.13 on, the collector does not find them through the dict."""
+    return [vars(module), *vars(module).values()]

@@ -19,6 +19,8 @@ from ..capture.merge import Branch, Choice
 from ..capture.proof import Proved
 from ..capture.tokens import unpacked
 from ..core.sizes import Unprovable
+from ..graph.dialects import SIZE_CHECK
+from ..graph.writes import IN_PLACE_METHODS
 from ..report import BOUNDED
 
 _SIGNS = {
@@ -29,14 +31,6 @@ _COMPARISONS = {"gt": ">", "lt": "<", "ge": ">=", "le": "<=", "eq": "==", "ne": 
 _INFIX = {getattr(operator, f"__{name}__"): sign for name, sign in (_SIGNS | _COMPARISONS).items()}
 _IN_PLACE = {getattr(operator, f"__i{name}__"): name for name in _SIGNS}
 _PREFIX = {operator.neg: "-", operator.pos: "+", operator.invert: "~"}
-_METHOD_NAMES = {
-    "truediv": "div",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
-    "lshift": "bitwise_left_shift",
-    "rshift": "bitwise_right_shift",
-}
 _OPTIONAL_TENSOR = ("Optional[Tensor]", "Tensor|None", "None|Tensor", "Union[Tensor,NoneType]")
 # Generated code may use these names, so no parameter may hide one.
 _RESERVED = frozenset({"torch", "math", "operator", *dir(builtins)} - {"input", "_"})
@@ -48,9 +42,11 @@ def forward(self, {signature}):
 {spelled}
 
 def samepad_choose(self, {signature}):
-    if samepad_all_observed() or not (samepad_holds(self) and ({accepted})):
-        return {original}(self, {arguments})
-    if samepad_is_traced({tensors}):
+    samepad_keep_every_guard()
+    samepad_traced = samepad_is_traced({tensors})
+    if samepad_all_observed() or not (samepad_holds(self, samepad_traced) and ({accepted})):
+        return {original}
+    if samepad_traced:
         return samepad_checked(self, samepad_spelled(self, {arguments}))
     return samepad_checked(self, samepad_folded(self, {arguments}))
 
@@ -78,14 +74,16 @@ class Writer:
             for choices in self._arguments
             if any(argument.kind in (Kind.TENSOR, Kind.INDEXED) for argument in choices)
         ]
+        arguments = ", ".join(_passed(choices[0].parameter) for choices in self._arguments)
+        original = f"{original}(self, {arguments})"
         return _TEMPLATE.format(
             signature=self._signature(),
-            arguments=", ".join(_passed(choices[0].parameter) for choices in self._arguments),
+            arguments=arguments,
             accepted=" or ".join(self._accepts(part) for part in self._proved),
             original=original,
             tensors=", ".join(tensors),
-            spelled="\n".join(self._body(spelled, traced=True)),
-            folded="\n".join(self._body(folded, traced=False)),
+            spelled="\n".join(self._body(spelled, original=None)),
+            folded="\n".join(self._body(folded, original)),
         )
 
     @property
@@ -145,12 +143,13 @@ class Writer:
                 return f"samepad_is_empty({name})"
         return ""
 
-    def _body(self, graphs: list[fx.Graph], traced: bool) -> Iterator[str]:
+    def _body(self, graphs: list[fx.Graph], original: str | None) -> Iterator[str]:
+        """`original` calls the user's code. A body that is traced or scripted has none."""
         first = 0
         for index, proved in enumerate(self._proved):
             own = graphs[first : first + len(proved.graphs)]
             statements = [
-                _Statements(g, self.constants, first + i, traced) for i, g in enumerate(own)
+                _Statements(g, self.constants, first + i, original) for i, g in enumerate(own)
             ]
             first += len(own)
             if len(self._proved) == 1:
@@ -218,8 +217,11 @@ def _indented(lines: Iterator[str]) -> Iterator[str]:
 class _Statements:
     """One graph as straight-line code. TorchScript wants each branch to have names of its own."""
 
-    def __init__(self, graph: fx.Graph, constants: Constants, number: int, traced: bool) -> None:
-        self._graph, self._constants, self._number, self._traced = graph, constants, number, traced
+    def __init__(
+        self, graph: fx.Graph, constants: Constants, number: int, original: str | None
+    ) -> None:
+        self._graph, self._constants, self._number = graph, constants, number
+        self._original, self._traced = original, original is None
         self._names: dict[fx.Node, str] = {}
 
     def lines(self) -> Iterator[str]:
@@ -231,6 +233,10 @@ class _Statements:
                 self._names[node] = str(node.target)
             elif node.op == "output":
                 yield f"return {self._value(node.args[0])}"
+            elif SIZE_CHECK in node.meta and not self._traced:
+                # The call is about to fail, and the user's code has the error to raise.
+                yield f"if not samepad_passes({', '.join(map(self._value, node.args))}):"
+                yield f"    return {self._original}"
             else:
                 yield from self._statement(node)
                 # An eager call frees a tensor only when its name goes.
@@ -254,7 +260,7 @@ class _Statements:
             operation = _IN_PLACE[node.target]
             target, other = map(self._value, node.args)
             if self._traced and operation != "matmul":  # torch.fx would trace `+=` as `+`
-                yield f"{name} = {target}.{_METHOD_NAMES.get(operation, operation)}_({other})"
+                yield f"{name} = {target}.{IN_PLACE_METHODS[operation]}({other})"
             else:
                 yield f"{name} = {target}"
                 yield f"{name} {_SIGNS[operation]}= {other}"

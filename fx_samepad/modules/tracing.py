@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import types
 from typing import Any
@@ -13,12 +12,12 @@ from ..capture.references import walk
 from ..errors import SamePadError, describe
 from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
-from ..graph.trace import IsLeaf, Untraceable, inline, is_given_an_option, trace
+from ..graph.trace import Frozen, Untraceable, inline, is_given_an_option
 from ..nn.hooks import hooks_of
 from .convert import Converter
+from .frozen import Tracing
 from .generated import READS_TRAINING, conversion_of
 from .reach import Reach
-from .sharing import buffers_put_back, proxies_taken_out
 
 # What leads from a hook to the objects that it was given.
 _CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple, dict)
@@ -43,50 +42,42 @@ def trace_model(
     model: nn.Module, converter: Converter, concrete_args: dict[str, Any] | None
 ) -> fx.GraphModule:
     changes = converter.changes
-    if model in changes.refused and "training" in Reach(model).names:
-        raise SamePadError(
-            f"{type(model).__name__} could not be converted ({changes.refused[model]}), and "
-            "tracing would freeze its mode. Put it inside nn.Sequential, where it stays a leaf."
-        )
     untraceable: set[type] = set()
+    frozen: set[type] = set()
 
     def stays_whole(module: nn.Module) -> bool:
         gave_up = module in changes.passed_over and type(module) in untraceable
-        return gave_up or is_leaf(converter, module)
+        return gave_up or type(module) in frozen or is_leaf(converter, module)
 
     while True:
         try:
-            gm = _trace_with_state(model, stays_whole, concrete_args)
+            gm = Tracing(model, stays_whole, concrete_args or {}).graph()
         except Untraceable as failure:
             # Padding code that feeds no convolution is no reason to fail, nor for a leaf.
             if failure.module is model or failure.module not in changes.passed_over:
                 raise _cannot_trace(model, failure, converter) from failure.__cause__
             untraceable.add(type(failure.module))
+        except Frozen as why:
+            module = why.module
+            is_no_help = type(module) in frozen or converter.callers.set_attributes(module)
+            if module is model or is_no_help:
+                raise SamePadError(
+                    f"a trace of {_describe(model, module)} would be wrong: {why}. Move that code "
+                    "into a child module, which stays a leaf, or use fx_samepad.transform(model)."
+                ) from None
+            frozen.add(type(module))
         else:
             _check_hooks(model, gm)
             return gm
 
 
-def _trace_with_state(
-    model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any] | None
-) -> fx.GraphModule:
-    """torch.fx runs an op on buffers alone there and then, and keeps its result as a constant.
-
-    Where that has happened, a second trace records such ops, unless the code needs their values.
-    """
-    attributes = set(vars(model))
-    with buffers_put_back(model) as changed, proxies_taken_out(model):
-        gm = trace(model, is_leaf, concrete_args)
-        made_constants = vars(model).keys() - attributes
-    if changed or made_constants:
-        with contextlib.suppress(Untraceable), buffers_put_back(model), proxies_taken_out(model):
-            gm = trace(model, is_leaf, concrete_args, buffers=True)
-    return gm
+def _describe(model: nn.Module, module: nn.Module) -> str:
+    path = next((path for path, part in model.named_modules() if part is module), "")
+    return f"{path or 'the top-level module'} ({type(module).__name__})"
 
 
 def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> SamePadError:
     module = failure.module
-    path = next((path for path, part in model.named_modules() if part is module), "")
     reach = Reach(module)
     # Of code that pads or crops, nothing says which part stopped the trace.
     cause = "" if reach.pads or reach.may_crop else "This has nothing to do with padding. "
@@ -97,7 +88,7 @@ def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) 
     elif conversion_of(module):
         cause = "It was converted, but runs its own code for arguments or attributes not proved. "
     return SamePadError(
-        f"torch.fx cannot trace {path or 'the top-level module'} ({type(module).__name__}): "
+        f"torch.fx cannot trace {_describe(model, module)}: "
         f"{describe(failure.__cause__ or failure)}\n{cause}"
         "fx_samepad.transform(model) converts the padding without tracing."
     )
@@ -134,13 +125,24 @@ def inline_converted(gm: fx.GraphModule, converter: Converter) -> None:
     converted = [path for path in module_calls(gm.graph) if conversion_of(fetch(gm, path))]
     for path, nodes in module_calls(gm.graph).items():
         leaf = fetch(gm, path)
-        if path in converted and not (hooks_of(leaf) or stays_whole(leaf)):
+        if path in converted and not (hooks_of(leaf) or stays_whole(leaf) or _is_changeable(leaf)):
             for node in nodes:
                 if not is_given_an_option(leaf, node.args, node.kwargs):
                     inline(gm, node, stays_whole)
     called = module_calls(gm.graph)
     for path in converted:
         _strip(gm, path, called)
+
+
+def _is_changeable(leaf: nn.Module) -> bool:
+    """Whether its code follows a mode, a tracer or a buffer's values. Inlining would fix those."""
+    for conversion in filter(None, map(conversion_of, leaf.modules())):
+        proof = conversion.proof
+        if conversion.conditions or proof.outlook.is_untraced or proof.sightings.reads_state_dict:
+            return True
+    return any(
+        "training" in Reach(part).names for part in leaf.modules() if not conversion_of(part)
+    )
 
 
 def _strip(gm: fx.GraphModule, path: str, called: dict[str, list[fx.Node]]) -> None:

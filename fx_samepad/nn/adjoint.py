@@ -14,7 +14,8 @@ from ..core.geometry import UPSAMPLING, PadTable, Window, table_for
 from ..core.plan import Task, plan
 from ..core.spell import spell_convention
 from .arguments import Extended, Geometry
-from .layout import constant_result, is_eager
+from .dynamo import constant_result
+from .layout import is_eager
 from .route import Numbers, Route, encode, encode_pads, sides_at
 
 

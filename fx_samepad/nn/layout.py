@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 from torch import Tensor, fx
@@ -18,9 +17,9 @@ from ..core.periodic import Periodic
 from ..core.plan import Kind, Task, plan, task_for
 from ..errors import SamePadError
 from .arguments import Extended, Geometry
+from .dynamo import constant_result, keep_every_guard
 from .route import Route, encode
 
-Function = TypeVar("Function", bound=Callable[..., object])
 # An axis of a stored table: the dims that it follows, their periods, and its pairs.
 StoredAxis = tuple[tuple[int | str, ...], tuple[int, ...], tuple[Pair, ...]]
 
@@ -36,16 +35,6 @@ def measure(x: Tensor | fx.Proxy, var: Var) -> Size:
     return x.dim() if var.dim == "rank" else x.size(int(var.dim))
 
 
-def constant_result(function: Function) -> Function:
-    """Have Dynamo call `function` instead of tracing it.
-
-    This is all that `torch.compiler.assume_constant_result` does, but that imports Dynamo,
-    which takes a second.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 class Layout:
     """An eager call takes the cheapest route for its size; any other takes the `portable` one."""
 
@@ -56,6 +45,7 @@ class Layout:
 
     def route(self, x: Tensor, weight: Tensor | None = None) -> Route:
         if not is_eager(x) or isinstance(weight, fx.Proxy):
+            keep_every_guard()
             return self.portable
         key = x.shape, None if weight is None else weight.shape
         route = self._routes.get(key)

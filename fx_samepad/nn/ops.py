@@ -123,6 +123,7 @@ def avg_pool(x: Tensor, route: Route, count_include_pad: bool, divisor: int | No
 def _may_be_float(x: Tensor) -> bool:
     if not torch.jit.is_scripting():  # noqa: SIM102
         if isinstance(x, fx.Proxy):  # its dtype is not known
+            torch._assert(x.is_floating_point(), "a traced 'same' average takes only floats")
             return True
     return x.is_floating_point()
 

@@ -7,16 +7,18 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .layout import constant_result
+from .dynamo import constant_result
 
-_CHANGED = "an integer tensor that the padding follows was changed after the model was compiled"
+_CHANGED = "an integer tensor that the padding follows was changed after compiling or exporting"
 
 
-def has_values(tensor: Tensor, dtype: torch.dtype, values: tuple[int, ...]) -> bool:
+def has_values(
+    tensor: Tensor, dtype: torch.dtype, values: tuple[int, ...], in_state_dict: bool
+) -> bool:
     if tensor.dtype is not dtype or not _equals(tensor, values):
         return False
-    if torch.compiler.is_dynamo_compiling():
-        # Dynamo has no guard on a tensor's values, so the compiled code checks them.
+    # Dynamo has no guard on a tensor's values, and a program can be given another `state_dict`.
+    if torch.compiler.is_dynamo_compiling() or (in_state_dict and torch.compiler.is_exporting()):
         for index, value in enumerate(values):
             torch._assert_async(tensor.reshape(-1)[index] == value, _CHANGED)
     return True

@@ -1,0 +1,227 @@
+"""What a trace depends on besides its inputs, found by tracing again with that thing changed.
+
+The graph then checks it. Where no check will do, the module whose code depends on it stays a leaf.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from ..capture.bytecode import caller_package
+from ..capture.library import is_library, tracing_question
+from ..capture.references import own_attributes
+from ..graph import checks
+from ..graph.trace import Frozen, IsLeaf, Recording, Untraceable, record, to_module
+from .backwards import functions_in, has_plain_gradient
+from .reach import Reach
+from .rehearsal import RandomState
+from .sharing import State, buffers_put_back
+
+_GRAD_QUESTIONS = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.is_autocast_enabled,
+)
+_MOST_VALUES_CHECKED = 16
+
+
+class Tracing:
+    """One attempt at a graph. It raises `Frozen` for a module that has to become a leaf."""
+
+    def __init__(self, model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any]) -> None:
+        self._model, self._is_leaf, self._concrete_args = model, is_leaf, concrete_args
+        self._state = State(model)
+        self._records_buffers = False
+        self._paths = {module: path for path, module in model.named_modules()}
+
+    def graph(self) -> fx.GraphModule:
+        self._recording = self._first_recording()
+        reaches = [Reach(module) for module in self._recording.entered]
+        self._check_backwards(reaches)
+        self._check_questions(reaches)
+        modes = self._modes_that_matter(reaches)
+        needed = [name for name in self._optional_arguments() if self._needs(name)]
+
+        gm = to_module(self._model, self._recording)
+        self._check_stored_values(gm)
+        for name in needed:
+            checks.check_given(gm, name)
+        if modes:
+            checks.check_modes(gm, modes)
+        gm.recompile()
+        return gm
+
+    def _record(self, nones: Collection[str] = (), **options: Any) -> Recording:
+        arguments = self._concrete_args | dict.fromkeys(nones)
+        return record(self._model, self._is_leaf, arguments, self._records_buffers, **options)
+
+    def _first_recording(self) -> Recording:
+        """torch.fx runs an op on buffers alone there and then, and keeps its result as a constant.
+
+        Where that has happened, a second trace records such ops, unless the code needs values.
+        """
+        with buffers_put_back(self._model) as changed:
+            recording = self._repeatable()
+        if not (changed or recording.made):
+            return recording
+        self._records_buffers = True
+        try:
+            with buffers_put_back(self._model):
+                return self._repeatable()
+        except Untraceable:
+            self._records_buffers = False
+        for module in self._paths:
+            if any(buffer is old for buffer in module.buffers(recurse=False) for old in changed):
+                raise Frozen(module, "it both changes a buffer and reads values into Python")
+        return recording
+
+    def _repeatable(self) -> Recording:
+        """A trace stands for every call only if the next call would do the same."""
+        with self._state.put_back():
+            before = RandomState.now()
+            recording = self._record()
+            if RandomState.now() != before:
+                self._find_draws()
+            if writers := self._state.changed_modules():
+                numbers = self._state.numbers()
+                if self._differs(recording) or self._state.numbers() != numbers:
+                    raise Frozen(writers[-1], "it keeps state from one call to the next")
+        return recording
+
+    def _find_draws(self) -> None:
+        @contextlib.contextmanager
+        def watch(module: nn.Module) -> Iterator[None]:
+            before = RandomState.now()
+            yield
+            if RandomState.now() != before:
+                raise Frozen(module, "it draws random numbers that follow from no input")
+
+        with self._state.put_back():
+            self._record(watch=watch)
+
+    def _differs(self, recording: Recording, nones: Collection[str] = ()) -> bool:
+        try:
+            with buffers_put_back(self._model) as changed:
+                other = self._record(nones, expected=recording.calls)
+        except (Untraceable, Frozen):
+            return True
+        return bool(changed) or not recording.equals(other, without=nones)
+
+    def _matters(self, change: contextlib.AbstractContextManager[object]) -> bool:
+        with self._state.put_back(), change:
+            return self._differs(self._recording)
+
+    def _optional_arguments(self) -> list[str]:
+        placeholders = self._recording.graph.find_nodes(op="placeholder")
+        optional = [str(node.target) for node in placeholders if node.args == (None,)]
+        return [name for name in optional if name not in self._concrete_args]
+
+    def _needs(self, argument: str) -> bool:
+        with self._state.put_back():
+            return self._differs(self._recording, [argument])
+
+    def _modes_that_matter(self, reaches: list[Reach]) -> dict[str, bool]:
+        readers = [self._model]
+        for reach in reaches:
+            reads = [read for summary in reach.summaries for read in summary.reads]
+            if any(read.attribute == "training" for read in reads):
+                readers += reach.module.modules()
+            elif "training" in reach.names or any("training" in s.strings for s in reach.summaries):
+                readers.append(reach.module)
+        if len(readers) == 1:
+            return {}
+        others = {not module.training for module in readers}
+        if not any(self._matters(_in_mode(self._paths, training)) for training in others):
+            return {}
+        return {self._paths[module]: module.training for module in readers}
+
+    def _check_backwards(self, reaches: list[Reach]) -> None:
+        is_plain = functools.cache(has_plain_gradient)
+        for reach in reaches:
+            if reach.module in self._recording.run_functions:
+                functions = list(functions_in(reach))
+                if not functions or not all(map(is_plain, functions)):
+                    raise Frozen(
+                        reach.module, "it calls an autograd.Function with its own backward"
+                    )
+
+    def _check_questions(self, reaches: list[Reach]) -> None:
+        askers: dict[Callable[..., bool], list[Reach]] = {}
+        for reach in reaches:
+            for question in filter(_is_question, reach.values.values()):
+                askers.setdefault(question, []).append(reach)
+        trials = [[question] for question in askers] + [list(askers)] * (len(askers) > 1)
+        for questions in trials:
+            involved = [reach for question in questions for reach in askers[question]]
+            if self._matters(_answering_otherwise(questions, involved)):
+                # A module comes after its ancestors, so this is the least that can stay whole.
+                innermost = max(involved, key=reaches.index).module
+                raise Frozen(innermost, f"it branches on {questions[0].__name__}()")
+
+    def _check_stored_values(self, gm: fx.GraphModule) -> None:
+        for path, tensor in self._model.state_dict(keep_vars=True).items():
+            if id(tensor) in self._recording.read_tensors:
+                if tensor.numel() > _MOST_VALUES_CHECKED or tensor.isnan().any():
+                    holder = self._model.get_submodule(path.rpartition(".")[0])
+                    raise Frozen(holder, f"it reads the values of {path} into Python")
+                checks.check_values(gm, path, tensor)
+
+
+def _is_question(value: object) -> bool:
+    """Code that asks `is_scripting()` only spells its work for TorchScript, as a graph does too."""
+    is_about_grad = any(value is question for question in _GRAD_QUESTIONS)
+    return is_about_grad or (bool(tracing_question(value)) and value is not torch.jit.is_scripting)
+
+
+@contextlib.contextmanager
+def _in_mode(modules: Collection[nn.Module], training: bool) -> Iterator[None]:
+    """A user's own `train` may do more than set the flag, and a graph would not call it."""
+    before = [module.training for module in modules]
+    try:
+        for module in modules:
+            module.training = training
+        yield
+    finally:
+        for module, mode in zip(modules, before, strict=True):
+            module.training = mode
+
+
+@contextlib.contextmanager
+def _answering_otherwise(
+    questions: list[Callable[..., bool]], reaches: list[Reach]
+) -> Iterator[None]:
+    """As torch.fx does with `math`, this swaps the functions wherever the code finds them."""
+    with contextlib.ExitStack() as patches:
+        for reach in reaches:
+            for names in _namespaces(reach):
+                for name in reach.names & names.keys():
+                    if any(names[name] is question for question in questions):
+                        patches.callback(names.__setitem__, name, names[name])
+                        names[name] = _opposite(names[name])
+        yield
+
+
+def _namespaces(reach: Reach) -> Iterator[dict[str, Any]]:
+    for value in reach.values.values():
+        if issubclass(type(value), types.ModuleType):
+            yield own_attributes(value)
+        elif type(value) is types.FunctionType and not is_library(value):
+            yield value.__globals__
+
+
+def _opposite(question: Callable[..., bool]) -> Callable[..., bool]:
+    thread = threading.get_ident()
+
+    def answer(*args: object) -> bool:
+        is_users = caller_package() not in ("torch", "fx_samepad")
+        return question(*args) != (is_users and threading.get_ident() == thread)
+
+    return answer
