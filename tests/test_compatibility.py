@@ -64,7 +64,7 @@ def test_public_names_and_signatures():
 def test_imports_go_one_way():
     order = (
         "core errors trees outputs report options nn graph capture modules pipeline integrations "
-        "verify api cli targets wrappers __init__ __main__"
+        "variations verify api cli targets migration wrappers __init__ __main__"
     ).split()
     package = Path(fx_samepad.__file__).parent
     for path in package.rglob("*.py"):

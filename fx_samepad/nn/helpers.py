@@ -24,7 +24,4 @@ class Pad(_Helper):
 
 
 class Convolve(_Helper):
-    """A padded convolution whose weight its caller computes. Only format 1 holds these."""
-
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-        return ops.conv(x, self._route_for(x, weight), weight, bias, groups)
+    """Stored models of format 1 name it. Loading reads its layout, and then drops it."""

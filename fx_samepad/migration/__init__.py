@@ -1,0 +1,75 @@
+"""Loading a module of format 1, which stored the source of a generated `forward`.
+
+That source never runs. It only shows what the first release did to the module, which is undone:
+
+    class Block:  self.conv(F.pad(x, same(x)))       the user's code
+    source:       self.conv(x)                       conv.padding == "same" has taken the pad in
+    loaded:       self.conv(F.pad(x, same(x)))       conv.padding == 0 again, and converted anew
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx, nn
+
+from ..core.sizes import Unprovable
+from ..errors import SamePadError
+from ..graph.dialects import fetch, module_calls
+from ..graph.leaves import layout_of, subclass
+from ..modules.generated import Recipe, new_module
+from ..modules.reach import Reach
+from .children import restore_children
+from .outline import is_helper, outline_of
+
+
+def revive(base: type[nn.Module], source: str) -> nn.Module:
+    """Stored models name this function, as `wrappers.rebuild.revive`. Keep its arguments."""
+    members = {"_samepad_stored": (base, source), "__module__": __name__}
+    return object.__new__(subclass(base.__name__, (_Loading, base), members))
+
+
+class _Loading(nn.Module):
+    """The class of a stored module until its state has come."""
+
+    def __init_subclass__(cls) -> None:
+        """A user's base class may register its subclasses, and this one is none of the user's."""
+
+    def __setstate__(self: Any, state: object) -> None:
+        base, source = self._samepad_stored
+        self.__class__ = base
+        self.__setstate__(state)
+        try:
+            recipe = _undo_conversion(self, source)
+        except Unprovable as why:
+            raise SamePadError(
+                f"a {base.__name__} that an earlier fx_samepad converted cannot be restored: "
+                f"{why}. Load the file with the release that wrote it and save its state_dict(). "
+                "Then load that into the original model, and convert the model again."
+            ) from None
+        # From here on it loads as a module of the present format does.
+        state = self.__getstate__()
+        self.__class__ = type(new_module(recipe))
+        self.__setstate__(state)
+
+
+def _undo_conversion(module: nn.Module, source: str) -> Recipe:
+    """Make `module` what it was before its conversion, and say how to convert it again."""
+    if not _is_whole(module):
+        raise Unprovable("it was saved as an attribute of its own child, which is not loaded yet")
+    outline = outline_of(source, module)
+    uneven = _uneven(module, outline)
+    restore_children(module, outline)
+    for name in list(filter(is_helper, module._modules)):
+        delattr(module, name)
+    return Recipe(type(module), uneven, Reach(module).pads)
+
+
+def _is_whole(module: nn.Module) -> bool:
+    return bool(vars(module)) and all(map(_is_whole, module.children()))
+
+
+def _uneven(module: nn.Module, outline: fx.Graph) -> str:
+    """The option that the module was converted with. Only the layers that it calls kept that."""
+    layouts = [layout_of(fetch(module, path)) for path in module_calls(outline)]
+    return next((layout.uneven for layout in layouts if layout and layout.uneven != "pad"), "pad")
