@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+import enum
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.overrides import TorchFunctionMode
 
 from .errors import SamePadError, describe
-from .graph.dialects import WINDOW_OPS
 from .modules.copies import sandbox
 from .modules.rehearsal import RandomState, is_only_thread, rehearse, run_example
 from .outputs import Leaf, difference, leaves_in, nothing_to_compare
 from .report import SPECIALIZED
-from .trees import leaves_of, map_leaves
-
-Shape = tuple[int, ...]
-Inputs = tuple[Any, ...]
-
-_MOST_RESIDUES = 64
+from .trees import map_leaves
+from .variations import Axis, Inputs, Shape, Sizes, Strides, Variations, leading_shape, open_axes_of
 
 
 def verify(original: Any, rewritten: Any, args: Inputs) -> list[Shape]:
@@ -31,80 +24,212 @@ def verify(original: Any, rewritten: Any, args: Inputs) -> list[Shape]:
 
     Either may be a module, an ExportedProgram or any callable. Each runs as a copy, so only what it
     reaches through a global can change. Sizes that the original rejects are skipped, and so are
-    those outside what `specialize_for` declared.
-    An output that cannot be compared, that is empty or that is all NaN raises too.
+    those outside what `specialize_for` declared or what a program's guards allow.
+
+    It also raises where agreement would show nothing: for an output that cannot be compared, is
+    empty, is all NaN or does not depend on the input, and for an axis that a rewritten program
+    leaves open but that could be compared at no other size.
     """
     if not isinstance(args, tuple):
         raise TypeError(
             f"args must be a tuple of example inputs such as (x,), not {type(args).__name__}"
         )
+    terms = Terms()
+    if isinstance(rewritten, ExportedProgram):
+        # Exporting a module may narrow its sizes, but the pass may not narrow a program's.
+        guards = () if isinstance(original, ExportedProgram) else (AssertionError,)
+        terms = Terms(open_axes_of(rewritten), may_raise=guards)
+    return compare(original, rewritten, args, terms).compared
+
+
+class Terms(NamedTuple):
+    """What the rewritten model promises."""
+
+    open_axes: Collection[Axis] | None = None  # None where it does not say
+    may_raise: tuple[type[Exception], ...] = ()  # at a size outside its limits
+    rejects_alike: bool = False  # it takes no larger size that the original rejects
+
+
+class Cause(enum.Enum):
+    """Why a size was not compared. Where several hold for an axis, the first says the most."""
+
+    LIMITS = "the converted model rejects the other sizes that the original takes"
+    NO_OUTPUT = "at the other sizes there is nothing to compare"
+    ORIGINAL = "the model itself rejects every other size that was tried"
+
+
+class Skipped(NamedTuple):
+    cause: Cause
+    shape: Shape
+    detail: str
+    axes: frozenset[Axis] = frozenset()  # those that differed from the example's
+
+
+@dataclass
+class Coverage:
+    compared: list[Shape] = field(default_factory=list)
+    unvaried: list[Axis] = field(default_factory=list)  # open or spatial, and met at one size only
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def why_not(self, axis: Axis) -> str:
+        tried = [skip for skip in self.skipped if axis in skip.axes]
+        skip = min(tried, key=lambda skip: list(Cause).index(skip.cause))
+        return f"{skip.cause.value} (at input shape {skip.shape}, {skip.detail})"
+
+
+def compare(original: Any, rewritten: Any, args: Inputs, terms: Terms) -> Coverage:
     pair = _Pair(original, rewritten)
-    with _Strides() as strides:  # on a copy of its own, so that the two stay in step
+    with Strides() as strides:  # on a copy of its own, so that the two stay in step
         run_example(_runnable(original, "original"), args)
-    start, compared = RandomState.now(), []
+    start = RandomState.now()
     try:
-        for inputs in _variations(args, strides.seen):
-            if pair.compare(inputs, is_example=inputs is args):
-                compared.append(_leading(inputs))
+        # The example goes first, since a program's open axes belong to inputs that it accepts.
+        pair.compare_example(args)
+        variations = Variations(args, terms.open_axes, strides)
+        coverage = _Sweep(pair, variations, terms).run(leading_shape(args))
+        if terms.open_axes and coverage.unvaried:
+            raise SamePadError(_unverified(coverage, variations.example))
+        _check_response(original, args, variations)
     finally:
         if pair.draws or is_only_thread():
             start.restore()
-    return compared
+    return coverage
+
+
+def _unverified(coverage: Coverage, example: Sizes) -> str:
+    listing = ", ".join(f"{axis} only at {example[axis]}" for axis in coverage.unvaried)
+    return (
+        f"sizes are left open that could not be verified ({listing}): "
+        f"{coverage.why_not(coverage.unvaried[0])}. Leave open only the axes that can vary."
+    )
+
+
+def _check_response(original: object, args: Inputs, variations: Variations) -> None:
+    """An output that has faded to the last layer's bias would agree whatever the padding did."""
+
+    def output(inputs: Inputs) -> list[Leaf]:
+        return list(leaves_in(rehearse(_runnable(original, "original"), inputs)))
+
+    def amplified(x: object) -> object:
+        return 1 - 3 * x if isinstance(x, Tensor) and x.is_floating_point() else x
+
+    usual, redrawn = output(args), variations.inputs({}, redraw=True)
+    for inputs in (redrawn, map_leaves(amplified, redrawn)):
+        try:
+            if difference(usual, output(inputs)):
+                return
+        except Exception:  # it tells these values from the example's
+            return
+    raise SamePadError(
+        "there is nothing to compare: the original gives the same output for other input values, "
+        "so a fault would not show. That is usual with untrained weights; load trained ones."
+    )
+
+
+class _Sweep:
+    def __init__(self, pair: _Pair, variations: Variations, terms: Terms) -> None:
+        self._pair, self._variations, self._terms = pair, variations, terms
+        self._coverage = Coverage()
+        self._tried: list[Sizes] = [{}]
+        self._varied: set[Axis] = set()
+
+    def run(self, example: Shape) -> Coverage:
+        variations, terms = self._variations, self._terms
+        self._coverage.compared.append(example)
+        self._try_each(variations.remainders(), terms)
+        if terms.open_axes is None:  # so its batch may be fixed, but must not be wrong
+            self._try_each(variations.batches(), terms._replace(may_raise=(Exception,)))
+        else:
+            self._try_each(variations.batches(), terms)
+            self._try_each(variations.smaller(), terms)
+        needed = sorted(terms.open_axes or variations.spatial_axes)
+        for axis in needed:
+            for sizes in variations.searching(axis):
+                if axis not in self._varied:
+                    self._try_each([sizes], terms)
+        self._coverage.unvaried = [axis for axis in needed if axis not in self._varied]
+        return self._coverage
+
+    def _try_each(self, candidates: Iterable[Sizes], terms: Terms) -> None:
+        example = self._variations.example
+        for candidate in candidates:
+            sizes = {axis: size for axis, size in candidate.items() if size != example[axis]}
+            if sizes in self._tried or min(sizes.values()) < 1:
+                continue
+            self._tried.append(sizes)
+            if any(size < example[axis] for axis, size in sizes.items()):
+                self._try(sizes, _for_smaller_input(terms))
+            else:
+                self._try(sizes, terms)
+
+    def _try(self, sizes: Sizes, terms: Terms) -> None:
+        inputs = self._variations.inputs(sizes)
+        if skipped := self._pair.compare(inputs, terms):
+            self._coverage.skipped.append(skipped._replace(axes=frozenset(sizes)))
+        else:
+            self._coverage.compared.append(leading_shape(inputs))
+            self._varied.update(sizes)
+
+
+def _for_smaller_input(terms: Terms) -> Terms:
+    """A proof may have a least size, and runtimes differ on an input shorter than a kernel."""
+    return terms._replace(may_raise=(Exception,), rejects_alike=False)
 
 
 class _Pair:
     def __init__(self, original: object, rewritten: object) -> None:
-        self._first, self._second = (
-            _runnable(original, "original"),
-            _runnable(rewritten, "rewritten"),
-        )
-        # Exporting a module may narrow its sizes, but the pass may not narrow a program's.
-        self._narrowed = isinstance(rewritten, ExportedProgram) and not isinstance(
-            original, ExportedProgram
-        )
+        self._first = _runnable(original, "original")
+        self._second = _runnable(rewritten, "rewritten")
         self.draws = False  # they draw random numbers, so both have to start from one state
 
-    def compare(self, inputs: Inputs, is_example: bool) -> bool:
-        """Returns whether there was anything to compare, and raises if the two differ."""
-        where, before = f"at input shape {_leading(inputs)}", RandomState.now()
+    def compare_example(self, args: Inputs) -> None:
+        if skipped := self.compare(args, Terms()):
+            problem = {
+                Cause.ORIGINAL: "the model rejects the example inputs",
+                Cause.LIMITS: "the rewritten model fails",
+                Cause.NO_OUTPUT: "there is nothing to compare",
+            }[skipped.cause]
+            raise SamePadError(f"at input shape {skipped.shape} {problem}: {skipped.detail}")
+
+    def compare(self, inputs: Inputs, terms: Terms) -> Skipped | None:
+        """Returns None if the two agree, and raises if they differ."""
+        shape, before = leading_shape(inputs), RandomState.now()
+        where = f"at input shape {shape}"
         try:
             output = rehearse(self._first, inputs)
         except Exception as error:
-            if is_example:
+            if terms.rejects_alike and self._second_takes(inputs):
                 raise SamePadError(
-                    f"the model rejects the example inputs: {describe(error)}"
+                    f"{where} the rewritten model gives an output, and the original rejects that "
+                    f"input: {describe(error)}"
                 ) from error
-            return False
+            return Skipped(Cause.ORIGINAL, shape, describe(error))
         expected = list(leaves_in(output))
         if self.draws:
             before.restore()
-        actual = self._run_rewritten(inputs, is_example, where)
-        if actual is None:
-            return False
-        if emptiness := nothing_to_compare(expected):
-            if is_example:
-                raise SamePadError(f"{where} there is nothing to compare: {emptiness}")
-            return False
-        problem = difference(expected, actual)
-        if problem and not self.draws and RandomState.now() != before:
-            self.draws = True
-            return self.compare(inputs, is_example)
-        if problem:
-            raise SamePadError(f"{where} the outputs differ: {problem}")
-        return True
-
-    def _run_rewritten(self, inputs: Inputs, is_example: bool, where: str) -> list[Leaf] | None:
-        """None for a size that the rewritten model was told it would not meet."""
         try:
             output = rehearse(self._second, inputs)
         except Exception as error:
-            excluded = SPECIALIZED in str(error) or (
-                self._narrowed and isinstance(error, AssertionError)
-            )
-            if excluded and not is_example:
-                return None
+            if SPECIALIZED in str(error) or isinstance(error, terms.may_raise):
+                return Skipped(Cause.LIMITS, shape, describe(error))
             raise SamePadError(f"{where} the rewritten model fails: {describe(error)}") from error
-        return list(leaves_in(output))
+        actual = list(leaves_in(output))
+        if emptiness := nothing_to_compare(expected):
+            return Skipped(Cause.NO_OUTPUT, shape, emptiness)
+        problem = difference(expected, actual)
+        if problem and not self.draws and RandomState.now() != before:
+            self.draws = True
+            return self.compare(inputs, terms)
+        if problem:
+            raise SamePadError(f"{where} the outputs differ: {problem}")
+        return None
+
+    def _second_takes(self, inputs: Inputs) -> bool:
+        try:
+            rehearse(self._second, inputs)
+        except Exception:
+            return False
+        return True
 
 
 def _runnable(model: object, role: str) -> Callable[..., object]:
@@ -112,79 +237,3 @@ def _runnable(model: object, role: str) -> Callable[..., object]:
     if not callable(model):
         raise TypeError(f"{role} must be a model or a callable, not {type(model).__name__}")
     return sandbox(model)
-
-
-class _Strides(TorchFunctionMode):
-    """Notes the input size and the strides of each convolution and pool that has any."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[tuple[Shape, int]] = set()
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = WINDOW_OPS.get(func)
-        if op and args and op.kind != "conv_transpose":
-            given = dict(zip(op.parameters, args, strict=False)) | (kwargs or {})
-            strides = given.get("stride") or given.get("kernel_size") or 1
-            size = tuple(args[0].shape[-(op.rank or args[0].dim() - 2) :])
-            for stride in strides if isinstance(strides, tuple | list) else [strides]:
-                if stride > 1:
-                    self.seen.add((size, stride))
-        return func(*args, **(kwargs or {}))
-
-
-def _leading(inputs: Inputs) -> Shape:
-    """The shape of the input with the most axes."""
-    tensors = [leaf for leaf in leaves_of(inputs) if isinstance(leaf, Tensor)]
-    return max((tuple(tensor.shape) for tensor in tensors), key=len, default=())
-
-
-def _variations(args: Inputs, strides: set[tuple[Shape, int]]) -> Iterator[Inputs]:
-    """The example, then larger inputs: each axis grown alone, then all of them together."""
-    yield args
-    shape = _leading(args)
-    # Axis 1 is spatial in an unbatched or channels-last input. Elsewhere the original rejects it.
-    axes = range(1, len(shape))
-    offsets = _offsets(shape, strides)
-    growths = [{axis: offset} for axis in axes for offset in offsets]
-    for shift in (0, 1):
-        growths += [
-            {axis: offsets[(index + shift * axis) % len(offsets)] for axis in axes[1:]}
-            for index in range(len(offsets))
-        ]
-    generator = torch.Generator().manual_seed(0)
-    for growth in {tuple(sorted(growth.items())): growth for growth in growths if growth}.values():
-        yield map_leaves(lambda leaf, by=growth: _grown(leaf, shape, by, generator), args)
-
-
-def _offsets(shape: Shape, strides: set[tuple[Shape, int]]) -> list[int]:
-    """A site's input grows by one cell when the model's grows by the strides before it."""
-    levels: dict[Shape, set[int]] = defaultdict(set)
-    for size, stride in strides:
-        levels[size].add(stride)
-    steps, offsets = {1}, {1, 2, 3}
-    for size in sorted(levels, key=math.prod, reverse=True):
-        most = min(max(levels[size]), _MOST_RESIDUES)
-        offsets |= {step * count for step in steps for count in range(1, most + 1)}
-        steps = {step * stride for step in steps for stride in levels[size]}
-        steps = {step for step in steps if step <= 4 * max(shape)} or {1}
-    return sorted(offsets)
-
-
-def _grown(
-    leaf: object, shape: Shape, growth: dict[int, int], generator: torch.Generator
-) -> object:
-    """A larger input, drawn from the example's values unless those are all alike."""
-    if not isinstance(leaf, Tensor) or leaf.numel() == 0:
-        return leaf
-    sizes = list(leaf.shape)
-    for axis, offset in growth.items():
-        position = axis - len(shape) + leaf.dim()
-        if position > 0 and sizes[position] == shape[axis]:
-            sizes[position] += offset
-    values = leaf.detach().flatten()
-    if leaf.is_floating_point() and bool((values == values[0]).all()):
-        return torch.randn(sizes, generator=generator).to(leaf)
-    if sizes == list(leaf.shape):
-        return leaf
-    return values[torch.randint(len(values), sizes, generator=generator).to(leaf.device)]

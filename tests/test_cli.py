@@ -1,10 +1,14 @@
 """The command line."""
 
+import argparse
+import collections
 import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -13,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from checks import Apply, assert_same, count, export, images, proofs_made
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 from wrappers import Subclass
 
 from fx_samepad.cli import main
@@ -127,6 +132,30 @@ def prefixed(prefix, model):
     return {prefix + key: value for key, value in model.state_dict().items()}
 
 
+class Settings(dict):
+    """As Lightning's AttributeDict."""
+
+
+def lightning(state):
+    return {
+        "state_dict": state | {"criterion.weight": torch.ones(5)},
+        "hyper_parameters": Settings(lr=np.float64(0.1), root=Path("data"), act=nn.ReLU()),
+        "callbacks": {Gated: collections.defaultdict(list, best=[np.ones(2)])},
+    }
+
+
+def timm(model):
+    return {"state_dict": model.state_dict(), "args": argparse.Namespace(), "metric": np.float32(1)}
+
+
+def saver(contents, **options):
+    return lambda model, path: torch.save(contents(model), path, **options)
+
+
+def with_compiled_child(model):
+    return {key.replace("norm.", "norm._orig_mod."): x for key, x in model.state_dict().items()}
+
+
 GATED = ["test_cli:Gated", "--input", "1,2,16,16"]
 SAVERS = {
     "bare.pt": lambda model, path: torch.save(model.state_dict(), path),
@@ -136,6 +165,14 @@ SAVERS = {
     ),
     "nested.pt": lambda model, path: torch.save({"model": prefixed("module.", model)}, path),
     "tied.safetensors": lambda model, path: safetensors.torch.save_model(model, path),
+    "lightning.ckpt": saver(lambda model: lightning(prefixed("net.", model))),
+    "flat.ckpt": saver(lambda model: lightning(model.state_dict())),
+    "averaged.pt": saver(lambda model: AveragedModel(model).state_dict()),
+    "timm.pth.tar": saver(timm),
+    "compiled.pt": saver(lambda model: prefixed("module._orig_mod.", model)),
+    "compiled child.pt": saver(with_compiled_child),
+    "whole.pt": saver(lambda model: {"model": model}),
+    "old.pth": saver(timm, _use_new_zipfile_serialization=False),
 }
 
 
@@ -146,6 +183,43 @@ def test_weights_as_people_save_them(name, tmp_path, capsys):
     assert main([*GATED, "--weights", str(tmp_path / name), "--output", str(output)]) == 0
     assert "factory" not in capsys.readouterr().err
     assert_same(model, torch.export.load(output).module(), [torch.randn(1, 2, 16, 16)])
+
+
+SEVERAL = {
+    "state_dict_ema": lambda a, b: {"state_dict": a.state_dict(), "state_dict_ema": b.state_dict()},
+    "model_ema": lambda a, b: {"model": a.state_dict(), "model_ema": AveragedModel(b).state_dict()},
+    "state_dict.ema": lambda a, b: {"state_dict": prefixed("model.", a) | prefixed("ema.", b)},
+    "ema": lambda a, b: {"state_dict": a.state_dict(), "ema": b},
+    ".": lambda a, b: b.state_dict() | prefixed("ema.", a),
+}
+
+
+@pytest.mark.parametrize("key", SEVERAL)
+def test_the_user_picks_among_several_sets_of_weights(key, tmp_path, capsys):
+    plain, picked, output = trained(), trained(), tmp_path / "model.pt2"
+    torch.save(SEVERAL[key](plain, picked), tmp_path / "weights.pt")
+    command = [*GATED, "--weights", str(tmp_path / "weights.pt"), "--output", str(output)]
+    assert main(command) == 2 and main([*command, "--weights-key", "nothing"]) == 2
+    assert capsys.readouterr().err.count(f"'{key}") >= 2 and not output.exists()
+    assert main([*command, "--weights-key", key]) == 0
+    assert_same(picked, torch.export.load(output).module(), [torch.randn(1, 2, 16, 16)])
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_no_code_of_a_checkpoint_runs(tmp_path):
+    contents = {"state_dict": trained().state_dict(), "extra": Touch(tmp_path / "touched")}
+    torch.save(contents, tmp_path / "weights.pt")
+    assert main([*GATED, "--weights", str(tmp_path / "weights.pt")]) == 0
+    assert (
+        not (tmp_path / "touched").exists() and Touch not in torch.serialization.get_safe_globals()
+    )
 
 
 def test_a_file_without_weights_says_so(tmp_path, capsys):
@@ -159,7 +233,11 @@ def test_a_file_without_weights_says_so(tmp_path, capsys):
         (lambda state: state.pop("norm.bias"), "it lacks norm.bias"),
         (lambda state: state.update(head=torch.ones(1)), "the model has no head"),
         (lambda state: state.update({"norm.bias": torch.ones(3)}), "mismatch for norm.bias"),
-        (lambda state: state.update(config=Gated()), "could run code"),
+        (
+            lambda state: state.update({"head.weight": torch.ones(1)}),
+            "the model has no head.weight",
+        ),
+        (lambda state: state.update({"norm.bias": np.ones(2)}), "norm.bias could run code"),
         (lambda state: state.clear(), "has no state_dict"),
     ],
 )
@@ -223,3 +301,112 @@ def test_it_converts_once(name, tmp_path):
     with proofs_made() as proofs:
         assert main([*WRAPPER, *(["--output", str(tmp_path / name)] if name else [])]) == 0
     assert len(proofs) == 1
+
+
+def behind_a_conv(function, **members):
+    return Apply(lambda m, x: function(m, m.conv(x)), conv=Subclass(2, 2, 3), **members)
+
+
+def one_image_size():
+    """As effdet, it exports with open sizes, and takes only one."""
+
+    def checked(m, y):
+        if isinstance(y.size(2), int) and y.shape[2:] != (16, 16):
+            raise ValueError("the anchors do not fit")
+        return y
+
+    return behind_a_conv(checked)
+
+
+def multiples_of_32():
+    return behind_a_conv(lambda m, y: F.pixel_unshuffle(y, 32))
+
+
+def faded():
+    return behind_a_conv(lambda m, y: 1 + 1e-9 * y)
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
+def test_an_open_axis_that_cannot_be_verified_fails(name, tmp_path, capsys):
+    command = ["test_cli:one_image_size", "--input", "1,2,16,16", "--output", str(tmp_path / name)]
+    assert main([*command, "--dynamic"]) == 1
+    printed = capsys.readouterr()
+    assert "Verified" not in printed.out and not list(tmp_path.iterdir())
+    assert "axis 2 of input 0 only at 16" in printed.err and "anchors do not fit" in printed.err
+    assert main([*command, "--open", "batch"]) == 0
+
+
+def test_the_one_size_that_a_model_takes_is_named(capsys):
+    assert main(["test_cli:one_image_size", "--input", "1,2,16,16"]) == 0
+    assert "the model itself rejects every other size" in capsys.readouterr().err
+
+
+def test_a_model_that_takes_only_multiples_is_verified(tmp_path, capsys):
+    output = ["--output", str(tmp_path / "model.pt2"), "--dynamic", "--json"]
+    assert main(["test_cli:multiples_of_32", "--input", "1,2,64,64", *output]) == 0
+    batches, _, heights, widths = zip(*json.loads(capsys.readouterr().out)["verified"], strict=True)
+    assert all(len(set(sizes)) > 1 for sizes in (batches, heights, widths))
+
+
+def with_a_file_that(change, monkeypatch):
+    """Have the written file behave as `change(run, x)` does."""
+    load = torch.export.load
+
+    def changed(path):
+        run = load(path).module()
+        return lambda x: change(run, x)
+
+    monkeypatch.setattr(
+        torch.export, "load", lambda path: load(path) if path.name == "in.pt2" else changed(path)
+    )
+
+
+def rejecting(condition):
+    def change(run, x):
+        if condition(x):
+            raise RuntimeError("outside its limits")
+        return run(x)
+
+    return change
+
+
+@pytest.mark.parametrize("from_program", [False, True])
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (rejecting(lambda x: len(x) != 2), "axis 0 of input 0 only at 2"),
+        (rejecting(lambda x: x.size(3) != 16), "outside its limits"),
+        (lambda run, x: run(x) + (len(x) > 2), "differ"),
+        (lambda run, x: run(x) + (x.size(3) < 5), "differ"),
+    ],
+)
+def test_each_open_axis_is_checked(change, words, from_program, tmp_path, monkeypatch, capsys):
+    source, output = [*WRAPPER[:-1], "2,2,16,16", "--dynamic"], tmp_path / "out.pt2"
+    if from_program:
+        assert main([*source, "--output", str(tmp_path / "in.pt2")]) == 0
+        source = [str(tmp_path / "in.pt2")]
+    with_a_file_that(change, monkeypatch)
+    assert main([*source, "--output", str(output)]) == 1
+    assert words in capsys.readouterr().err and not output.exists()
+
+
+def test_sizes_that_a_file_rejects_are_not_counted(tmp_path, monkeypatch, capsys):
+    with_a_file_that(rejecting(lambda x: x.size(3) % 2), monkeypatch)
+    assert main([*WRAPPER, "--dynamic", "--output", str(tmp_path / "out.pt2"), "--json"]) == 0
+    outcome = json.loads(capsys.readouterr().out)
+    assert {shape[3] % 2 for shape in outcome["verified"]} == {0}
+    assert [1, 2, 16, 17] in outcome["rejected"] and "outside its limits" in str(
+        outcome["warnings"]
+    )
+
+
+def test_a_file_must_reject_what_the_model_rejects(tmp_path, monkeypatch, capsys):
+    with_a_file_that(lambda run, x: run(x[..., : x.size(3) // 32 * 32]), monkeypatch)
+    output = ["--output", str(tmp_path / "out.pt2"), "--open", "3"]
+    assert main(["test_cli:multiples_of_32", "--input", "1,2,64,64", *output]) == 1
+    assert "the original rejects that input" in capsys.readouterr().err
+
+
+def test_an_output_that_has_faded_is_not_verified(capsys):
+    assert main(["test_cli:faded", "--input", "1,2,8,8"]) == 1
+    assert "untrained weights" in capsys.readouterr().err

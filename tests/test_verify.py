@@ -159,3 +159,36 @@ def test_an_output_buffer_that_both_reuse_is_not_compared_with_itself():
         fx_samepad.verify(
             lambda x: SCRATCH.fill_(1), lambda x: SCRATCH.fill_(2), (torch.ones(1, 1, 4),)
         )
+
+
+def test_a_wrong_batch_is_found_and_a_fixed_one_is_not_counted():
+    with pytest.raises(SamePadError, match=r"shape \(2, 2, 8, 8\) the outputs differ"):
+        fx_samepad.verify(torch.tanh, lambda x: x[:1].tanh().expand_as(x), (X,))
+    compared = fx_samepad.verify(torch.tanh, lambda x: x.view(1, *x.shape[1:]).tanh(), (X,))
+    assert {shape[0] for shape in compared} == {1}
+
+
+def test_an_input_with_sizes_of_its_own_is_varied():
+    def model(image, sound):
+        return image + sound.sum()
+
+    with pytest.raises(SamePadError, match="differ"):
+        fx_samepad.verify(model, lambda x, y: model(x, y[..., :5]), (X, torch.randn(1, 1, 5)))
+
+
+def test_a_model_that_takes_only_multiples_is_compared_at_others():
+    model, x = nn.PixelUnshuffle(32), torch.randn(1, 1, 32, 32)
+    assert {(1, 1, 64, 32), (1, 1, 32, 64)} <= set(fx_samepad.verify(model, model, (x,)))
+
+
+def test_an_open_axis_of_a_program_has_to_be_compared():
+    model = Subclass(2, 2, 3, 2)
+    program = fx_samepad.export(model, (X,), dynamic_shapes=({3: torch.export.Dim.DYNAMIC},))
+    assert {shape[2] for shape in fx_samepad.verify(model, program, (X,))} == {8}
+    with pytest.raises(SamePadError, match=r"axis 3 of input 0 only at 8.*model itself rejects"):
+        fx_samepad.verify(lambda x: model(x.view(X.shape)), program, (X,))
+
+
+def test_an_output_that_ignores_the_input_raises():
+    with pytest.raises(SamePadError, match="same output for other input values"):
+        fx_samepad.verify(lambda x: 1 + 1e-9 * x, torch.ones_like, (X,))

@@ -25,10 +25,13 @@ from ..modules.copies import check_convertible, sandbox, twin
 from ..modules.rehearsal import run_example
 from ..options import Options
 from ..report import Row
-from ..verify import Shape, verify
+from ..variations import Axis, open_axes_of
+from ..verify import Coverage, Terms, compare
 from .inputs import Examples
 
 Model = nn.Module | ExportedProgram
+
+_FATAL = 4
 
 
 class Result(NamedTuple):
@@ -45,15 +48,17 @@ class Job:
     target: Target | None  # None where nothing is exported, or where ONNX is
     opset: int | None
 
-    def run(self, output: Path | None, on_result: Callable[[Result], None]) -> list[Shape]:
+    def run(self, output: Path | None, on_result: Callable[[Result], None]) -> Coverage:
         """The file appears under its name only after it has been read back and verified."""
         if output is None:
             return self._checked(self._convert(None), on_result, is_exported=bool(self.target))
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as folder:
             draft = Path(folder, output.name)
-            compared = self._checked(self._convert(draft), on_result, is_exported=True)
-            os.replace(draft, output)
-        return compared
+            coverage = self._checked(self._convert(draft), on_result, is_exported=True)
+            # ONNX keeps weights of over 2 GB in a second file, whatever it is told.
+            for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):
+                os.replace(file, output.with_name(file.name))
+        return coverage
 
     def _convert(self, path: Path | None) -> Result:
         if self.examples and self.target:
@@ -101,7 +106,9 @@ class Job:
             raise SamePadError(
                 f"torch could not convert the model from opset {opset} to {self.opset}"
             )
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        quiet = onnxruntime.SessionOptions()
+        quiet.log_severity_level = _FATAL  # it would log each size that it rejects
+        session = onnxruntime.InferenceSession(path, quiet, providers=["CPUExecutionProvider"])
 
         def run(*inputs: Tensor) -> list[Tensor]:
             entries = zip(session.get_inputs(), inputs, strict=True)
@@ -112,35 +119,33 @@ class Job:
 
     def _checked(
         self, result: Result, on_result: Callable[[Result], None], is_exported: bool
-    ) -> list[Shape]:
+    ) -> Coverage:
         on_result(result)
         self.options.announce(result.rows)
         self.options.caution(result.notes)
         examples = self.examples
         if examples is None:
-            return []
-        original = examples.caller(self.model)
-        if not is_exported or has_open_sizes(self.model):
-            return verify(original, result.run, examples.values)
-        compared = verify(_only_at(original, examples), result.run, examples.values)
-        # `verify` does not vary the batch.
-        larger = _with_larger_batch(examples)
-        if larger and _takes(original, larger):
-            compared += verify(_only_at(original, larger), result.run, larger.values)
-        return compared
+            return Coverage()
+        terms = self._terms(examples, is_exported)
+        return compare(examples.caller(self.model), result.run, examples.values, terms)
 
-
-def has_open_sizes(model: Model) -> bool:
-    return isinstance(model, ExportedProgram) and bool(model.range_constraints)
+    def _terms(self, examples: Examples, is_exported: bool) -> Terms:
+        # Each runtime has errors of its own for a size outside a file's limits.
+        limits = (Exception,) if is_exported else ()
+        if isinstance(self.model, ExportedProgram):
+            # What is made of a program may be right at more sizes than its guards allow.
+            return Terms(open_axes_of(self.model), limits)
+        asked = {Axis(index, dim) for index, dims in enumerate(examples.open_axes) for dim in dims}
+        return Terms(asked if is_exported else None, limits, rejects_alike=True)
 
 
 def _with_larger_batch(examples: Examples) -> Examples | None:
-    """The examples with one more row, and with no axis open."""
+    """The examples with one more row."""
     if not any(0 in axes for axes in examples.open_axes):
         return None
     pairs = zip(examples.values, examples.open_axes, strict=True)
     values = tuple(torch.cat([x, x[:1].flip(-1)]) if 0 in axes else x for x, axes in pairs)
-    return replace(examples, values=values, open_axes=())
+    return replace(examples, values=values)
 
 
 def _takes(run: Callable[..., Any], examples: Examples) -> bool:
@@ -149,23 +154,3 @@ def _takes(run: Callable[..., Any], examples: Examples) -> bool:
     except SamePadError:
         return False
     return True
-
-
-def _only_at(run: Callable[..., Any], examples: Examples) -> Callable[..., Any]:
-    """The model, rejecting the sizes that the file does not take, so that `verify` skips them."""
-    open_axes = examples.open_axes or [set()] * len(examples.values)
-
-    def fixed_sizes(values: tuple[Any, ...]) -> list[int]:
-        return [
-            size
-            for x, axes in zip(values, open_axes, strict=True)
-            for axis, size in enumerate(getattr(x, "shape", ()))
-            if axis not in axes
-        ]
-
-    def checked(*values: Any) -> Any:
-        if fixed_sizes(values) != fixed_sizes(examples.values):
-            raise ValueError("another size")
-        return run(*values)
-
-    return checked

@@ -22,8 +22,10 @@ from ..modules.copies import sandbox
 from ..modules.rehearsal import run_example
 from ..options import UNEVEN, Options
 from ..report import Report
+from ..variations import open_axes_of
+from ..verify import Cause, Coverage
 from . import demo
-from .convert import Job, Model, Result, has_open_sizes
+from .convert import Job, Model, Result
 from .inputs import Examples, Input, examples_for, parse_input, parse_opening
 from .models import build_model, load_program
 from .usage import UsageError
@@ -70,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", nargs="?", help="package.module:factory or a .pt2 file; by default, a demo")
     add("args", nargs="*", metavar="ARG", help="for the factory: a value, or key=value")
-    add("--weights", type=Path, metavar="FILE", help="a state_dict or a .safetensors file")
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint or a .safetensors file")
+    add("--weights-key", metavar="NAME", help="which weights to load, if FILE has several sets")
     add(
         "--input",
         action="append",
@@ -108,26 +111,50 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any]) -> None:
     if examples is None and (options.output or options.target):
         raise UsageError(f"{'--output' if options.output else '--target'} needs --input")
     if isinstance(model, ExportedProgram):
-        if options.open or (options.dynamic and not has_open_sizes(model)):
+        if options.open or (options.dynamic and not open_axes_of(model)):
             raise UsageError("a .pt2 keeps the sizes that it was exported with")
     elif examples and (options.dynamic or options.open):
         examples = examples.opened(options.open, options.dynamic)
 
     def keep(result: Result) -> None:
-        outcome.update(report=Report.of(result.rows), warnings=result.notes)
+        outcome.update(report=Report.of(result.rows), warnings=list(result.notes))
 
     settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
     job = Job(model, examples, settings, _target(options), options.opset)
     try:
-        outcome["verified"] = job.run(options.output, keep)
+        coverage = job.run(options.output, keep)
     except Exception:
         if "report" not in outcome:  # what can be converted may show why this failed
             outcome["report"] = explain(model, uneven=options.uneven)
         raise
+    outcome["verified"] = coverage.compared
+    if coverage.compared:
+        is_onnx = options.output and options.output.suffix == ".onnx"
+        outcome["verified_in"] = "onnxruntime" if is_onnx else "PyTorch"
+        outcome["rejected"] = [
+            skip.shape for skip in coverage.skipped if skip.cause is Cause.LIMITS
+        ]
+        outcome["warnings"] += _gaps(coverage)
     if options.output:
         outcome["output"] = str(options.output)
         if not (options.weights or isinstance(model, ExportedProgram)):
             outcome["warnings"].append(_NO_WEIGHTS)
+
+
+def _gaps(coverage: Coverage) -> list[str]:
+    """What the count of verified sizes does not tell."""
+    gaps = []
+    rejected = [skip for skip in coverage.skipped if skip.cause is Cause.LIMITS]
+    if rejected:
+        gaps.append(
+            f"The result raises an error at {len(rejected)} of the sizes that the model takes, "
+            f"such as {rejected[0].shape}: {rejected[0].detail}"
+        )
+    if coverage.unvaried:
+        axes = ", ".join(map(str, coverage.unvaried))
+        why = coverage.why_not(coverage.unvaried[0])
+        gaps.append(f"Only the example's size was compared on {axes}: {why}.")
+    return gaps
 
 
 def _check_flags(options: argparse.Namespace) -> None:
@@ -139,6 +166,8 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise UsageError(f"{output.parent}: no such folder")
     if (options.dynamic or options.open) and not (output or options.target):
         raise UsageError(f"{'--dynamic' if options.dynamic else '--open'} needs --output")
+    if options.weights_key is not None and not options.weights:
+        raise UsageError("--weights-key needs --weights")
     if options.opset is not None and not is_onnx:
         raise UsageError("--opset needs an --output that ends in .onnx")
     if options.target and is_onnx:
@@ -188,7 +217,8 @@ def _model(options: argparse.Namespace) -> Model:
         return program
     model = build_model(options.model, options.args) if options.model else demo.build()
     if options.weights:
-        load_weights(model, options.weights)
+        loaded = load_weights(model, options.weights, options.weights_key)
+        print(f"fx-samepad: {loaded}", file=sys.stderr)
     return model
 
 
@@ -217,7 +247,8 @@ def _show(outcome: dict[str, Any], as_json: bool) -> None:
         return
     print(report)
     if count := len(outcome.get("verified", ())):
-        print(f"Verified: the outputs match at {count} input size{'s' if count > 1 else ''}.")
+        sizes = f"{count} input size{'s' if count > 1 else ''}"
+        print(f"Verified: the outputs match at {sizes}, in {outcome['verified_in']}.")
     elif "error" not in outcome:
         print("Not verified: pass --input to compare outputs.")
     if "output" in outcome:

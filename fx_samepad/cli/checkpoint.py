@@ -1,0 +1,115 @@
+"""Reading a checkpoint without running any of its code."""
+
+from __future__ import annotations
+
+import pickle
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..capture.references import walk
+from ..errors import describe, require
+from .usage import UsageError
+
+State = dict[str, Any]
+
+# torch cannot list what a file in its format from before 1.6 names. These are the usual ones.
+_IN_OLD_FILES = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+)
+_IS_STAND_IN = "_samepad_stand_in"
+
+
+class _StandIn:
+    """What is built in place of any class or function that `weights_only` does not allow.
+
+    It gives an OrderedDict, since torch lets a pickle put both items and attributes into one.
+    """
+
+    def __new__(cls, *_args: object) -> Any:
+        stand_in: OrderedDict[str, object] = OrderedDict()
+        setattr(stand_in, _IS_STAND_IN, True)
+        return stand_in
+
+
+class _NumpyStandIn:
+    """numpy's objects come with a tuple as their state, which an OrderedDict would not take."""
+
+    def __init__(self, *_args: object) -> None:
+        setattr(self, _IS_STAND_IN, True)
+
+    def __setstate__(self, _state: object) -> None:
+        pass
+
+
+def read_checkpoint(path: Path) -> object:
+    """Tensors, numbers, strings and containers come as they are. Any other object is a stand-in."""
+    if not path.is_file():
+        raise UsageError(f"{path}: no such file")
+    with path.open("rb") as file:  # safetensors begins with a length, and then JSON
+        is_safetensors = file.read(10)[8:] == b'{"' or path.suffix == ".safetensors"
+    if is_safetensors:
+        require("safetensors", "safetensors")
+    try:
+        if is_safetensors:
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        return _read_pickle(path)
+    except pickle.UnpicklingError as error:
+        raise UsageError(
+            f"{path} is damaged, or holds an object whose loading could run code. "
+            "Save the model's state_dict() alone, with torch.save's defaults."
+        ) from error
+    except Exception as error:
+        raise UsageError(f"{path} cannot be read as weights: {describe(error)}") from error
+
+
+def _read_pickle(path: Path) -> object:
+    names: list[str] = list(_IN_OLD_FILES)
+    if zipfile.is_zipfile(path):
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stand_ins: list[Any] = [
+        (_NumpyStandIn if name.startswith("numpy.") else _StandIn, name) for name in names
+    ]
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def holds_stand_in(value: object) -> bool:
+    return any(hasattr(part, _IS_STAND_IN) for part, _ in walk([value]))
+
+
+def dicts_in(stored: object) -> Iterator[tuple[str, State]]:
+    """Each dict in a checkpoint with its dotted path. A whole module comes as its state_dict."""
+    pending, seen = [("", stored)], set()
+    for path, value in pending:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        members: list[tuple[object, object]] = []
+        if isinstance(value, dict) and hasattr(value, "_modules"):
+            yield path, dict(_state_of_module(value))
+        elif isinstance(value, dict):
+            yield path, value
+            members = [*value.items(), *getattr(value, "__dict__", {}).items()]
+        elif isinstance(value, list | tuple):
+            members = list(enumerate(value))
+        pending += [(f"{path}.{key}".removeprefix("."), member) for key, member in members]
+
+
+def _state_of_module(stand_in: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
+    unsaved = getattr(stand_in, "_non_persistent_buffers_set", ())
+    for name, tensor in (*stand_in._parameters.items(), *stand_in._buffers.items()):
+        if tensor is not None and name not in unsaved:
+            yield prefix + name, tensor
+    for name, child in stand_in._modules.items():
+        if hasattr(child, "_modules"):
+            yield from _state_of_module(child, f"{prefix}{name}.")
