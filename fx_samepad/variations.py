@@ -158,15 +158,21 @@ class Variations:
             yield sizes
 
     def searching(self, axis: Axis) -> Iterator[Sizes]:
-        """For an axis that takes only multiples, has limits, or is tied to other axes."""
+        """For an axis that takes only multiples, has limits, or is tied to other axes.
+
+        A slightly smaller size is not tried. Strides round it up to the example's feature maps, so
+        even a model with one fixed size may take it.
+        """
+        size = self.example[axis]
+        offsets = [step for step in _USUAL_MULTIPLES if step <= size]
+        offsets += [-step for step in offsets if 4 * step >= size]
         peers = self.spatial_axes if axis in self.spatial_axes else set().union(*self._batches)
         broadcast = next(group for group in self._batches + self._others if axis in group)
-        alike = {peer for peer in peers if self.example[peer] == self.example[axis]}
+        alike = {peer for peer in peers if self.example[peer] == size}
         for axes in ({axis}, broadcast, alike, peers):
             yield {member: 2 * self.example[member] for member in axes}
-            for offset, sign in itertools.product(_USUAL_MULTIPLES, (1, -1)):
-                if offset <= self.example[axis]:
-                    yield self._grown(axes, sign * offset)
+            for offset in offsets:
+                yield self._grown(axes, offset)
 
     def inputs(self, sizes: Sizes, redraw: bool = False) -> Inputs:
         """With `redraw`, an input that keeps its size gets other values too."""

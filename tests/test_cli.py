@@ -308,14 +308,15 @@ def behind_a_conv(function, **members):
 
 
 def one_image_size():
-    """As effdet, it exports with open sizes, and takes only one."""
+    """As effdet, it exports with open sizes and then takes only what rounds up to one size."""
 
-    def checked(m, y):
-        if isinstance(y.size(2), int) and y.shape[2:] != (16, 16):
+    def resampled(m, y):
+        y = F.max_pool2d(y, 1, 2)
+        if isinstance(y.size(2), int) and y.shape[2:] != (8, 8):
             raise ValueError("the anchors do not fit")
         return y
 
-    return behind_a_conv(checked)
+    return behind_a_conv(resampled)
 
 
 def multiples_of_32():
@@ -332,7 +333,7 @@ def test_an_open_axis_that_cannot_be_verified_fails(name, tmp_path, capsys):
     assert main([*command, "--dynamic"]) == 1
     printed = capsys.readouterr()
     assert "Verified" not in printed.out and not list(tmp_path.iterdir())
-    assert "axis 2 of input 0 only at 16" in printed.err and "anchors do not fit" in printed.err
+    assert "anchors do not fit" in printed.err
     assert main([*command, "--open", "batch"]) == 0
 
 

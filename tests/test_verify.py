@@ -186,7 +186,7 @@ def test_an_open_axis_of_a_program_has_to_be_compared():
     program = fx_samepad.export(model, (X,), dynamic_shapes=({3: torch.export.Dim.DYNAMIC},))
     assert {shape[2] for shape in fx_samepad.verify(model, program, (X,))} == {8}
     with pytest.raises(SamePadError, match=r"axis 3 of input 0 only at 8.*model itself rejects"):
-        fx_samepad.verify(lambda x: model(x.view(X.shape)), program, (X,))
+        fx_samepad.verify(lambda x: model(x).view(1, 2, 4, 4), program, (X,))
 
 
 def test_an_output_that_ignores_the_input_raises():
