@@ -14,7 +14,7 @@ from ..core.expr import Size, Var
 from ..core.geometry import PadTable, Window
 from ..core.guard import Guard
 from ..core.plan import Crop
-from ..core.spell import both_sides, spell_pads
+from ..core.spell import spell_pads
 from ..nn.layout import measure
 from ..nn.route import require_zero
 from .arithmetic import is_size_arithmetic
@@ -22,14 +22,11 @@ from .dialects import (
     FIXED,
     FIXED_RANK_PADS,
     PAD_OPS,
-    WINDOW_OPS,
     aten,
     is_aten,
-    read_call,
     read_pad,
     recorded,
 )
-from .leaves import Settings
 from .site import Site
 
 # A proxy, which goes wherever a tensor or a size does.
@@ -166,37 +163,6 @@ class AtenEmitter(Emitter):
 def emitter_at(site: Site) -> Emitter:
     kind = AtenEmitter if is_aten(site.node.target) else Emitter
     return kind(site.node, site.source, site.pads[0].node.target if site.pads else None)
-
-
-def make_functional(root: nn.Module, node: fx.Node, settings: Settings) -> fx.Node:
-    """Replace a call of a module with a call of its function, which has other settings.
-
-    y = self.conv(x)   ->   y = conv2d(x, self.conv.weight, self.conv.bias, stride, padding)
-    """
-    call, graph = read_call(root, node), node.graph
-    assert call is not None and call.module is not None
-    arguments = call.arguments | settings
-    with graph.inserting_before(node):
-        for name in ("weight", "bias") if call.kind.startswith("conv") else ():
-            absent = call.module._parameters.get(name, name) is None
-            arguments[name] = None if absent else attribute_of(node, name)
-        mode = arguments.get("padding_mode", "zeros")
-        if mode != "zeros":
-            amounts = both_sides(arguments["padding"])
-            arguments["input"] = graph.call_function(F.pad, (call.input, amounts, mode))
-            arguments["padding"] = 0
-        target = getattr(F, call.op)
-        values = tuple(arguments[name] for name in WINDOW_OPS[target].parameters)
-        functional = graph.call_function(target, values)
-    functional.meta.update(node.meta)
-    node.replace_all_uses_with(functional)
-    graph.erase_node(node)
-    return functional
-
-
-def attribute_of(call: fx.Node, name: str) -> fx.Node:
-    """A node for a tensor of a called module. `get_attr` would run its parametrization."""
-    return call.graph.create_node("get_attr", f"{call.target}.{name}")
 
 
 def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:

@@ -6,8 +6,7 @@ All that makes a rewrite legal is checked here, and each check that fails gives 
 from __future__ import annotations
 
 import operator
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from torch import fx, nn
@@ -15,11 +14,20 @@ from torch import fx, nn
 from ..core.geometry import PadTable, Window
 from ..core.plan import Task, bare_pad, plan, task_for, without_ceil_mode
 from ..core.sizes import Unprovable
-from ..nn.hooks import hooks_of
 from ..report import REFUSED, Row
 from .arithmetic import Sizes, is_size_arithmetic
 from .crops import find_cropped
-from .dialects import FIXED, WAS, Call, PadCall, is_pinned, read_call, read_pad, site_name
+from .dialects import (
+    FIXED,
+    WAS,
+    Call,
+    PadCall,
+    is_pinned,
+    module_calls,
+    read_call,
+    read_pad,
+    site_name,
+)
 from .effects import Effects
 from .leftovers import obstacle_to_op, untabled
 from .recorded import RecordedSizes
@@ -35,26 +43,33 @@ def find(
     recorded: bool = False,
     multiples: bool = True,
     every_op: bool = False,
+    shared: Container[object] = (),
 ) -> Findings:
     """The sites of a graph, in its order.
 
     `recorded` says that the sizes recorded on the nodes hold for every input, and `multiples` is
-    as in `RecordedSizes`. With `every_op`, an op with plain padding is a site too.
+    as in `RecordedSizes`. With `every_op`, an op with plain padding is a site too. The modules at
+    the paths in `shared` take in no pad or crop, since their calls would not agree on one.
     """
     shapes = Shapes(root, graph)
     sizes = RecordedSizes(shapes, multiples) if recorded else None
-    return _Finder(shapes, graph, sizes, every_op).run()
+    return _Finder(shapes, graph, sizes, every_op, shared).run()
 
 
 class _Finder:
     def __init__(
-        self, shapes: Shapes, graph: fx.Graph, recorded: RecordedSizes | None, every_op: bool
+        self,
+        shapes: Shapes,
+        graph: fx.Graph,
+        recorded: RecordedSizes | None,
+        every_op: bool,
+        shared: Container[object],
     ) -> None:
         self._root, self._graph, self._every_op = shapes.root, graph, every_op
         self._shapes, self._effects = shapes, Effects(shapes.root, graph)
-        self._recorded = recorded
+        self._recorded, self._shared = recorded, shared
         self._sizes = self._recorded or Sizes(self._shapes)
-        self._calls = Counter(node.target for node in graph.find_nodes(op="call_module"))
+        self._calls = module_calls(graph)
         self._sites: dict[fx.Node, Site] = {}
         self._crops: set[fx.Node] = set()
         self._refusals: dict[fx.Node, Row] = {}
@@ -88,7 +103,7 @@ class _Finder:
         return pads | self._crops
 
     def _find_cropped(self, call: Call) -> None:
-        if self._is_bound_by_hooks(call) or FIXED in call.node.meta:
+        if call.is_observed or call.node.target in self._shared or FIXED in call.node.meta:
             return
         if site := find_cropped(call, self._sizes, self._effects):
             self._sites[call.node] = site
@@ -126,6 +141,8 @@ class _Finder:
         own = tables.of_op(call, known)
         if pads:
             self._check_movable(call, pads, own)
+        if call.node.target in self._shared and is_pinned(str(call.node.target), self._calls):
+            raise Stays("a leaf of the graph may call the same module")
         # With an unknown kernel, treat every cell as read: then only equal pads are equal.
         windows = known or (Window(1, 1),) * call.rank
         table = PadTable.of_pairs([(0, 0)] * call.rank)
@@ -156,8 +173,10 @@ class _Finder:
         )
 
     def _check_movable(self, call: Call, pads: Sequence[PadCall], own: PadTable) -> None:
-        if self._is_bound_by_hooks(call):
+        if call.is_observed:
             raise Stays("a hook on the op relies on it")
+        if call.node.target in self._shared:
+            raise Stays("another call of the same module needs another padding")
         if own.mode != "constant" and not own.is_empty:
             raise Stays("the op pads in a mode of its own")
         if call.arguments.get("return_indices") and _reads_indices(call.node):
@@ -165,6 +184,8 @@ class _Finder:
         for pad in pads:
             if FIXED in pad.node.meta:
                 raise Stays("it crosses the border of a module whose call is preserved")
+            if any(user.op == "output" for user in pad.node.users):
+                raise Stays("it is returned, so the op's gradient has to pass through it")
             if self._effects.changes_mode(pad.node, call.node):
                 raise Stays("it runs in another grad or autocast mode than the op")
             for tensor in (pad.input, pad.node):
@@ -187,16 +208,7 @@ class _Finder:
         """Quantized convs reject two modes, so a converted conv gets an explicit pad for those."""
         is_converted = WAS in call.node.meta or isinstance(call.arguments["padding"], str)
         is_rejected = call.arguments.get("padding_mode") in ("replicate", "circular")
-        return is_converted and is_rejected and not self._is_bound_by_hooks(call)
-
-    def _is_bound_by_hooks(self, call: Call) -> bool:
-        """Whether hooks tie a module to the input and the padding that it has."""
-        if call.module is None:
-            return False
-        # A second call with other padding would become functional, and skip even a weight's hook.
-        path = str(call.node.target)
-        shared = self._calls[path] > 1 or is_pinned(path, self._calls)
-        return call.is_observed or (shared and bool(hooks_of(call.module)))
+        return is_converted and is_rejected and not call.is_observed
 
     def _find_alone(self, pad: PadCall) -> None:
         reason = self._left_out.get(pad.node) or obstacle_to_op(pad.node, self._shapes)

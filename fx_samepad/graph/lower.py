@@ -21,10 +21,11 @@ from ..nn.hooks import is_observed
 from ..nn.route import Route
 from ..report import REFUSED, Row
 from .dialects import NAME, WAS, fetch, is_pinned, module_calls, read_call
-from .emit import Emitter, Value, attribute_of
+from .emit import Emitter, Value
 from .leaves import become_torch, is_layer, layer_base, layout_of, native_plan, own_copy
 
 _HOOKED = "a hook on it would see a padded input, so it stays an fx_samepad.nn layer"
+_IN_A_LEAF = "a leaf of the graph may call it too, so it stays an fx_samepad.nn layer"
 
 
 def lower_layers(gm: fx.GraphModule) -> list[Row]:
@@ -39,11 +40,12 @@ def lower_layers(gm: fx.GraphModule) -> list[Row]:
         base, pinned = layer_base(layer), is_pinned(path, calls)
         is_conv = isinstance(layer, nn.modules.conv._ConvNd)
         needs_nodes = _needs_nodes(layer, nodes)
-        if needs_nodes and is_observed(layer):
-            refusals.append(Row(path, type(layer).__name__, "layer", REFUSED, reason=_HOOKED))
-        elif base is None or (needs_nodes and (pinned or not is_conv)):
+        if needs_nodes and (pinned or is_observed(layer)):
+            reason = _IN_A_LEAF if pinned else _HOOKED
+            refusals.append(Row(path, type(layer).__name__, "layer", REFUSED, reason=reason))
+        elif base is None or (needs_nodes and not is_conv):
             _inline(gm, layer, nodes)
-            if not pinned and not layer.state_dict():
+            if not layer.state_dict():
                 gm.delete_submodule(path)
         else:
             gm.set_submodule(path, own_copy(layer))
@@ -133,24 +135,12 @@ def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.No
             user.replace_input_with(node, y.node)
 
 
-class _WithWeightNodes:
-    """A layer whose weight and bias are nodes, to run its `forward` on."""
-
-    def __init__(self, layer: nn.Module, emitter: Emitter, node: fx.Node) -> None:
-        self._layer, self._emitter, self._node = layer, emitter, node
-
-    def __getattr__(self, name: str) -> object:
-        if name in ("weight", "bias") and self._layer._parameters.get(name, name) is not None:
-            return self._emitter.proxy(attribute_of(self._node, name))
-        return getattr(self._layer, name)
-
-
 def _inline(gm: fx.GraphModule, layer: nn.Module, nodes: list[fx.Node]) -> None:
     for node in nodes:
         emitter = Emitter(node, node)
         with emitter.before(node) as added:
             args, kwargs = fx.map_arg((node.args, node.kwargs), emitter.proxy)
-            result = type(layer).forward(_WithWeightNodes(layer, emitter, node), *args, **kwargs)
+            result = layer.forward(*args, **kwargs)
             if isinstance(result, tuple):
                 result = emitter.call(tuple, list(result))
         for new in added:

@@ -20,16 +20,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import fx, nn
 
 from ..report import Row
 from . import fakes
 from .dialects import fetch, is_pinned, module_calls, set_input, write_call
-from .emit import emitter_at, erase_orphans, make_functional, redirect
+from .emit import emitter_at, erase_orphans, redirect
 from .find import find
 from .leaves import Settings, configure, own_copy
 from .mirror.run import Mirror
+from .shared import modules_in_conflict
 from .site import Findings
 from .steps import Context, Step, plan_step
 from .tidy import tidy
@@ -67,10 +69,9 @@ def rewrite(
     for round_number in range(_MOST_ROUNDS if repeatable else 1):
         if round_number and refresh:
             refresh()
-        found = find(gm, gm.graph, recorded=context.recorded, multiples=context.multiples)
-        steps = [plan_step(site, found.shapes, context) for site in found.sites]
+        found, steps, planned_with = _plan(gm, context)
         may_free_more = _may_free_more(found)
-        mirror = Mirror(gm, steps, context) if context.mirror and round_number == 0 else None
+        mirror = Mirror(gm, steps, planned_with) if context.mirror and round_number == 0 else None
         if mirror:
             steps = mirror.insert_flips()
         if round_number == 0:
@@ -83,6 +84,18 @@ def rewrite(
             break
     _drop_unused_modules(gm, stateless)
     return rows
+
+
+def _plan(gm: fx.GraphModule, context: Context) -> tuple[Findings, list[Step], Context]:
+    """Where the calls of one module do not agree, plan again with that module as `shared`."""
+    found = find(
+        gm, gm.graph, recorded=context.recorded, multiples=context.multiples, shared=context.shared
+    )
+    steps = [plan_step(site, found.shapes, context) for site in found.sites]
+    if conflicts := modules_in_conflict(gm, gm.graph, steps):
+        assert conflicts.isdisjoint(context.shared), "a module's own padding fits all of its calls"
+        return _plan(gm, replace(context, shared=context.shared | conflicts))
+    return found, steps, context
 
 
 def apply(root: nn.Module, graph: fx.Graph, steps: Sequence[Step], claim: Claim | None) -> None:
@@ -121,20 +134,15 @@ def _emit(step: Step) -> None:
 
 
 def _apply_settings(root: nn.Module, graph: fx.Graph, settings: dict[fx.Node, Settings]) -> None:
-    """One module has one padding. A call that needs another becomes a functional one."""
+    """The calls of one module agree on its settings, and a leaf's module needs no new ones."""
     for node in settings:
         if node.op == "call_function":
             write_call(node, settings[node])
     calls = module_calls(graph)
     for path, nodes in calls.items():
-        changed = [node for node in nodes if node in settings]
-        if changed == nodes and not is_pinned(path, calls):
+        if all(node in settings for node in nodes) and not is_pinned(path, calls):
             root.set_submodule(path, own_copy(fetch(root, path)))
             configure(fetch(root, path), settings[nodes[0]])
-        for node in changed:
-            state = vars(fetch(root, path))
-            if any(state.get(name) != value for name, value in settings[node].items()):
-                make_functional(root, node, settings[node])
 
 
 def _rows(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> list[Row]:

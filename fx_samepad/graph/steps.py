@@ -46,6 +46,8 @@ class Context:
     mirror: bool = False
     prices: Prices = field(default_factory=Prices)
     whole_pads: bool = False  # an op takes in all of its pad or none of it
+    shared: frozenset[str] = frozenset()  # the modules whose calls would not agree on a padding
+    in_torch: bool = True  # torch runs the result, so autograd and strides matter
     # The tensors behind a program's placeholders. None if stored tensors must stay the user's own.
     lifted: Mapping[fx.Node, Tensor] | None = None
 
@@ -93,7 +95,8 @@ def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
     if context.whole_pads and task.fold == "part":
         task = replace(task, fold="whole")
     croppable = site.kernel_known and not (site.needs_copy or call.arguments.get("return_indices"))
-    uneven = context.uneven if croppable else "pad"
+    # A crop is chosen by the size, which may differ between the calls of a module.
+    uneven = context.uneven if croppable and site.node.target not in context.shared else "pad"
     ceil_mode = bool(call.arguments.get("ceil_mode"))
     chosen = choose(task, uneven, _workload(call, sizes, lengths), known, ceil_mode=ceil_mode)
     row = site_row(name, site.was, task, chosen, holds_for)

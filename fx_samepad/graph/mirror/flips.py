@@ -6,24 +6,20 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from ...core.orient import Choice, Label, Orientation
-from ..dialects import aten, is_aten, read_call, recorded
-from ..emit import Emitter, make_functional
+from ..dialects import aten, is_aten, recorded
+from ..emit import Emitter
 from .narrows import mirror_crop
 from .problem import Problem, Read
 from .uses import data_users
 
-# In the `meta` of a call of a conv module: the dims along which it is to get its kernel flipped.
-_KERNEL_DIMS = "samepad_kernel_dims"
-
 
 class Flip(NamedTuple):
-    tensor: fx.Node  # or the call whose kernel it flips
+    tensor: fx.Node
     dims: Orientation
-    cells: int | None  # of a kernel that is no node
-    border: fx.Node | None  # None: the flip of a kernel
+    border: fx.Node
 
 
 class Flips:
@@ -46,7 +42,7 @@ class Flips:
             key = read.tensor, read.epoch, dims
             if key not in shared:
                 shared[key] = self._flip(read.tensor, dims, read.user)
-                self.made.append(Flip(read.tensor, dims, None, borders[read]))
+                self.made.append(Flip(read.tensor, dims, borders[read]))
             taken[read.tensor, read.user] = shared[key]
         for (tensor, user), flip in taken.items():
             if tensor in user.all_input_nodes:  # else the user reads it through a pad
@@ -54,26 +50,7 @@ class Flips:
         for crop, dim in self._problem.crops.items():
             if self._problem.is_mirrored(crop, dim, self._labels):
                 mirror_crop(crop)
-
-        for kernel in self._problem.kernel_reads:
-            stored = kernel.stored.orientation(self._labels)
-            if dims := stored ^ kernel.end.orientation(self._labels):
-                kernel.user.meta[_KERNEL_DIMS] = dims
-                self.made.append(Flip(kernel.user, dims, kernel.cells, None))
         return taken
-
-    def insert_kernel_flips(self, root: nn.Module) -> None:
-        """This comes last, since the steps refer to the calls that it replaces.
-
-        y = self.conv(x)   ->   y = conv2d(x, flip(self.conv.weight), self.conv.bias, ...)
-        """
-        for node in [node for node in self._graph.nodes if _KERNEL_DIMS in node.meta]:
-            dims = node.meta.pop(_KERNEL_DIMS)
-            if node.op == "call_module":
-                node = make_functional(root, node, {})
-            call = read_call(root, node)
-            assert call is not None
-            node.update_arg(1, self._flip(call.arguments["weight"], dims, node))
 
     def _flip(self, tensor: fx.Node, dims: Orientation, user: fx.Node) -> fx.Node:
         # An output says nothing of the module that it is in.

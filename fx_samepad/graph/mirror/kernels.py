@@ -31,9 +31,8 @@ _ORIGINALS = WeakIdKeyDictionary()  # a weak reference to what each mirrored ten
 class Kernel(NamedTuple):
     """The weight of a conv module."""
 
-    shape: torch.Size
+    size: tuple[int, ...]  # on the spatial axes
     tensor: Tensor | None  # None if it cannot be stored mirrored
-    can_be_passed: bool  # the call can become a functional one, with a flip of the weight
 
 
 class Store:
@@ -64,13 +63,8 @@ class Store:
         conv = call.module
         if conv is None or not call.kind.startswith("conv"):
             return None
-        weight = conv._parameters.get("weight")
-        is_lazy = weight is not None and nn.parameter.is_lazy(weight)
-        state = vars(conv)
-        channels = state["out_channels"], state["in_channels"] // state["groups"]
-        shape = torch.Size((*channels, *call.arguments["kernel_size"]))
-        is_plain = not (is_lazy or hooks_of(conv) or call.arguments["output_size"] is not None)
-        return Kernel(shape, self._replaceable(weight), is_plain)
+        weight = self._replaceable(conv._parameters.get("weight"))
+        return Kernel(tuple(call.arguments["kernel_size"]), weight)
 
     def _replaceable(self, tensor: Tensor | None) -> Tensor | None:
         if self._lifted is None or tensor is None or type(tensor) not in (Tensor, nn.Parameter):

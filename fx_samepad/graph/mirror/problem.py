@@ -39,15 +39,6 @@ class Read(NamedTuple):
     epoch: Hashable
 
 
-class KernelRead(NamedTuple):
-    """A call of a conv module, whose kernel is no node of the graph."""
-
-    user: fx.Node
-    stored: End
-    end: End
-    cells: int
-
-
 class Problem:
     """`makers` has the end at which each tensor is made, and `stored` that of each stored one."""
 
@@ -65,7 +56,6 @@ class Problem:
         self.stored: dict[Tensor, End] = {}
         self.makers: dict[fx.Node, End] = defaultdict(End)
         self.reads: list[Read] = []  # in the graph's order
-        self.kernel_reads: list[KernelRead] = []
         self.links: list[Link] = []
         self.crops: dict[fx.Node, int] = {}  # those that are rewritten in a mirror, with their dims
         self.kernels: set[fx.Node] = set()
@@ -187,11 +177,9 @@ class Problem:
                 self._read_kernel(op, kernel, stored_end(kernel.tensor))
 
     def _read_kernel(self, op: WindowOp, kernel: Kernel, stored: End) -> None:
-        frame = tuple(None if dim and kernel.shape[dim] == 1 else dim for dim in op.frame)
-        end, cells = End(self.choices[op.call.node], frame), kernel.shape.numel()
-        self.kernel_reads.append(KernelRead(op.call.node, stored, end, cells))
-        price = _kernel_price(cells) if kernel.can_be_passed else NEVER
-        self.links.append(Link(price, [stored, end]))
+        """A module runs with the kernel that it stores, so no flip can stand between the two."""
+        frame = tuple(None if dim and kernel.size[dim] == 1 else dim for dim in op.frame)
+        self.links.append(Link(NEVER, [stored, End(self.choices[op.call.node], frame)]))
 
     def _add_links(self) -> None:
         sharing: dict[tuple[fx.Node, Hashable], list[End]] = defaultdict(list)

@@ -25,6 +25,7 @@ from ..dialects import fetch, op_name, read_call, site_name
 from ..effects import Effects
 from ..find import find
 from ..recorded import RecordedSizes
+from ..shared import modules_in_conflict
 from ..site import Site
 from ..steps import Context, Step, plan_step
 from .facts import Facts, RecordedFacts
@@ -42,7 +43,12 @@ class Mirror:
         self._gm, self._context = gm, context
         self._upright = {step.site.node: step for step in steps}
         found = find(
-            gm, gm.graph, recorded=context.recorded, multiples=context.multiples, every_op=True
+            gm,
+            gm.graph,
+            recorded=context.recorded,
+            multiples=context.multiples,
+            every_op=True,
+            shared=context.shared,
         )
         self._shapes, effects = found.shapes, Effects(gm, gm.graph)
         sites = {site.node: site for site in found.sites if site.call}
@@ -52,13 +58,20 @@ class Mirror:
             self._facts = InferredFacts(gm.graph, self._shapes, sites, example)
 
         sizes = RecordedSizes(self._shapes) if context.recorded else Sizes(self._shapes)
-        self._windows = dict(self._window_ops(sites, sizes, effects))
         self._store = Store(gm, gm.graph, context.lifted)
-        problem = Problem(
-            gm.graph, self._windows, self._facts, effects, self._store, sizes, context.prices
-        )
-        self._problem = problem
-        self._labels = orient(problem.all_choices(), problem.links, self._offers())
+        # The modules whose calls would need different paddings in their mirrors.
+        self._keep_padding = set(context.shared)
+        while True:
+            self._windows = dict(self._window_ops(sites, sizes, effects))
+            self._problem = problem = Problem(
+                gm.graph, self._windows, self._facts, effects, self._store, sizes, context.prices
+            )
+            self._labels = orient(problem.all_choices(), problem.links, self._offers())
+            mirrored = [op.step(self._label(node)) for node, op in self._windows.items()]
+            conflicts = modules_in_conflict(gm, gm.graph, filter(None, mirrored))
+            if not conflicts:
+                break
+            self._keep_padding |= conflicts
         self._flips = Flips(gm.graph, problem, self._labels)
 
     def _window_ops(
@@ -72,7 +85,11 @@ class Mirror:
             site, upright = sites.get(node), self._upright.get(node)
             if call.kind == "conv_transpose":
                 site = find_all_crops(call, sizes, effects, pads)
-            yield node, WindowOp(call, site, upright, self._shapes, self._facts, self._context)
+            keeps = node.target in self._keep_padding
+            yield (
+                node,
+                WindowOp(call, site, upright, self._shapes, self._facts, self._context, keeps),
+            )
 
     def _offers(self) -> set[Label]:
         if self._shapes.resized_in_place:  # then no rank or size can be trusted
@@ -122,11 +139,9 @@ class Mirror:
 
     def _flip_row(self, flip: Flip) -> Row:
         name, reason = site_name(flip.tensor), "the kernel cannot be stored mirrored"
-        if flip.border is None:
-            name += ".weight"
-        elif flip.tensor not in self._problem.kernels:
+        if flip.tensor not in self._problem.kernels:
             reason = self._describe(flip.border)
-        cells = flip.cells or self._facts.cells(flip.tensor)
+        cells = self._facts.cells(flip.tensor)
         dims = tuple(sorted(flip.dims))
         return Row(name, FLIP, "", FLIP, reason=reason, mirrored=dims, copied=(0, cells))
 
@@ -143,6 +158,5 @@ class Mirror:
 
     def mirror_kernels(self) -> None:
         """Call this once the steps are applied."""
-        self._flips.insert_kernel_flips(self._gm)
         stored = {t: end.orientation(self._labels) for t, end in self._problem.stored.items()}
         self._store.mirror({tensor: dims for tensor, dims in stored.items() if dims})

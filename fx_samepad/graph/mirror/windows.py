@@ -36,7 +36,8 @@ class WindowOp:
     """One call. `upright` is the step that it gets with no mirror, if it needs one.
 
     `site` is None where its padding is not known. For a transposed convolution it has all the
-    crops behind the op, and not only those that the op could take in as it stands.
+    crops behind the op, and not only those that the op could take in as it stands. With
+    `keeps_padding`, it is mirrored only where that needs no other padding than it has upright.
     """
 
     def __init__(
@@ -47,9 +48,11 @@ class WindowOp:
         shapes: Shapes,
         facts: Facts,
         context: Context,
+        keeps_padding: bool,
     ) -> None:
         self.call, self.site, self.upright = call, site, upright
         self._shapes, self._facts, self._context = shapes, facts, context
+        self._keeps_padding = keeps_padding
         self.frame: Frame = tuple(range(-1, -1 - call.rank, -1))
         self.source = site.source if site else call.input
         self.crops = site.crops if site else ()
@@ -67,7 +70,7 @@ class WindowOp:
         is_resized = self.call.arguments.get("output_size") is not None
         if self.call.is_observed or self.results is None or is_fixed or is_resized:
             return UPRIGHT
-        if self.site is None or not self.site.kernel_known:
+        if self.site is None or not self.site.kernel_known or self._keeps_padding:
             return self._even_axes
         return frozenset(range(self.call.rank))
 
