@@ -3,6 +3,7 @@
 from . import nn
 from .api import SamePadPass, explain, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
+from .graph.mirror.copy_back import copy_back
 from .integrations.compile import backend
 from .integrations.export import export
 from .integrations.onnx import export_onnx
@@ -14,6 +15,7 @@ __all__ = [
     "SamePadPass",
     "SamePadWarning",
     "backend",
+    "copy_back",
     "explain",
     "export",
     "export_onnx",

@@ -235,7 +235,7 @@ def test_specialize_for_decides_each_call_of_a_shared_module():
     model = Apply(lambda m, x: m.conv(m.conv(x)), conv=Subclass(2, 2, 3, 2))
     x = torch.randn(1, 2, 18, 18)
     gm = fx_samepad.symbolic_trace(model, specialize_for=(x,))
-    assert count(gm, "pad") == 1
+    assert count(gm, "pad") == 2 and not count(gm, "mod")
     assert_same(model, gm, [x])
     assert_same(model, fx_samepad.transform(model, specialize_for=(x,)), [x])
 

@@ -6,6 +6,7 @@ import os
 import opacus
 import pytest
 import torch
+import torch.nn.functional as F
 from checks import Apply
 from opacus.grad_sample import GradSampleModule, GradSampleModuleExpandedWeights
 from torch import distributed, nn
@@ -49,6 +50,57 @@ def test_per_sample_gradients(rank, convert, wrap):
     for uneven in ("pad", "crop"):
         wrapped = wrap(copy.deepcopy(convert(model, uneven=uneven)), loss_reduction="sum")
         assert_per_sample_gradients(model, wrapped, torch.randn(3, 2, *(12, 9, 8)[:rank]))
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+LAYOUTS = {
+    "channels-last": channels_last,
+    "transposed": lambda x: x.transpose(-1, -2).contiguous().transpose(-1, -2),
+    "every other cell": lambda x: channels_last(x.repeat_interleave(2, -1))[..., ::2],
+    "expanded": lambda x: channels_last(x[:1]).expand_as(x),
+}
+
+
+@pytest.mark.parametrize("wrap", [GradSampleModule, GradSampleModuleExpandedWeights])
+@pytest.mark.parametrize("convert", FORMS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_per_sample_gradients_in_any_layout_and_padding_mode(rank, convert, wrap):
+    fx_samepad.register_opacus()
+    conv = getattr(nn, f"Conv{rank}d")
+    model = nn.Sequential(
+        AnyRank(conv(2, 2, 1)),
+        conv(2, 2, 3, padding="same", dilation=2),
+        *(conv(2, 2, 3, padding="same", padding_mode=mode) for mode in ("reflect", "circular")),
+        conv(2, 2, 3, padding=1, padding_mode="replicate"),
+    )
+    converted = convert(model)
+    assert converted.get_submodule("2").padding == (1,) * rank
+    for layout in LAYOUTS.values():
+        wrapped = wrap(copy.deepcopy(converted), loss_reduction="sum")
+        assert_per_sample_gradients(model, wrapped, layout(torch.randn(3, 2, *(6, 5, 4)[:rank])))
+
+
+def test_per_sample_gradients_of_one_channels_last_position():
+    fx_samepad.register_opacus()
+    model = nn.Sequential(nn.Conv2d(2, 2, 3, padding="same"))
+    wrapped = GradSampleModule(copy.deepcopy(fx_samepad.transform(model)), loss_reduction="sum")
+    assert_per_sample_gradients(model, wrapped, torch.randn(3, 1, 1, 2).permute(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("convert", FORMS)
+def test_per_sample_gradients_of_a_conv_with_two_pads(convert):
+    def twice(m, x):
+        return m.conv(F.pad(m.conv(F.pad(m.stem(x), (1, 1, 1, 1))), (2, 2, 2, 2)))
+
+    fx_samepad.register_opacus()
+    model = Apply(twice, stem=Subclass(2, 2, 3), conv=nn.Conv2d(2, 2, 3))
+    converted = convert(model)
+    assert type(converted.stem) is nn.Conv2d
+    wrapped = GradSampleModule(copy.deepcopy(converted), loss_reduction="sum")
+    assert_per_sample_gradients(model, wrapped, torch.randn(3, 2, 8, 7))
 
 
 def test_per_sample_gradients_of_transposed_layers():

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
 
-from ..graph.mirror.kernels import MIRRORED, flipped, mirrored_name
+from ..graph.mirror.kernels import MIRRORED, mirrored_name
+from ..graph.mirror.ownership import copies_of, flipped
 
 State = dict[str, Any]
 
@@ -42,6 +43,10 @@ def mirrored_state(
                 copies[tensor] = flipped(tensor, dims)
             renamed[spec.target] = mirrored_name(spec.target, dims, taken), copies[tensor]
             spec.target = renamed[spec.target][0]
+
+    if renamed:  # then it shares no tensor with the original
+        own = copies_of(value for value in taken.values() if isinstance(value, Tensor))
+        renamed = {k: (k, own[v]) for k, v in taken.items() if isinstance(v, Tensor)} | renamed
 
     def with_new_keys(state: State) -> State:
         return dict(renamed.get(key, (key, value)) for key, value in state.items())

@@ -3,25 +3,52 @@
 from __future__ import annotations
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import nn as layers
 from ..errors import require
 
+Samples = dict[nn.Parameter, Tensor]
+Rule = Callable[[Any, list[Any], Tensor], Samples]
+
 
 def register_opacus() -> None:
-    """Teach Opacus the layers of `fx_samepad.nn`. Call it before wrapping a model."""
+    """Teach Opacus the layers of `fx_samepad.nn`, and mend its rule for torch's convolutions.
+
+    Call it before wrapping a converted model or a traced graph.
+    """
     require("opacus", "opacus")
-    from opacus.grad_sample import register_grad_sampler
+    from opacus.grad_sample import GradSampleModule, register_grad_sampler
 
     convs = [getattr(layers, name) for name in layers.__all__ if name.startswith("Conv")]
     register_grad_sampler(convs)(_grad_samples)
+    for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        rule = GradSampleModule.GRAD_SAMPLERS[kind]
+        if getattr(rule, "func", None) is not _mended:
+            register_grad_sampler(kind)(functools.partial(_mended, rule))
 
 
-def _grad_samples(layer: Any, inputs: list[Any], backprops: Tensor) -> dict[nn.Parameter, Tensor]:
+def _mended(rule: Rule, conv: Any, inputs: list[Any], backprops: Tensor) -> Samples:
+    """Opacus's rule reads any input as if it were contiguous, and pads with zeros in any mode.
+
+    A wrapper escapes that rule, but the plain conv that it is converted to does not.
+    """
+    x = inputs[0]
+    if conv.padding_mode != "zeros" and len(x) > 0:
+        x = F.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode)
+        conv = copy.copy(conv)
+        conv.padding, conv.padding_mode = (0,) * len(conv.stride), "zeros"
+    # Unlike `contiguous()`, this also resets the strides of the dims that are 1 long.
+    return rule(conv, [x.flatten().view(x.shape), *inputs[1:]], backprops)
+
+
+def _grad_samples(layer: Any, inputs: list[Any], backprops: Tensor) -> Samples:
     samples = {}
     if layer.weight.requires_grad:
         samples[layer.weight] = _weight_samples(layer, inputs[0].to(backprops.dtype), backprops)

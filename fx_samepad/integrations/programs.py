@@ -60,6 +60,7 @@ def transform_program(
     context = replace(
         context, prices=target.prices, whole_pads=target.whole_pads, multiples=target.uses_multiples
     )
+    context = replace(context, in_torch=target.title == TORCH.title)
     gm = twin(program.graph_module)
     _fix_borders(program, gm)
     for part in graphs_in(gm):

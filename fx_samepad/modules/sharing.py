@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..capture.references import walk
-from ..graph.mirror.kernels import originals_of
 from .copies import copy_graph, is_compiled
 
 
@@ -40,16 +39,10 @@ def _apply(
 ) -> nn.Module:
     """pickle stores a bound method by its name, so a stored model gets torch's own `_apply`."""
     shared = dict(self._buffers)
-    # The original still has the kernels that the result holds mirrored copies of.
-    tensors = [*self.parameters(), *self.buffers()] if isinstance(self, fx.GraphModule) else []
-    left_behind = [original for tensor in tensors for original in originals_of(tensor)]
     inherited = next(vars(kind)["_apply"] for kind in type(self).__mro__ if _defines_apply(kind))
     inherited(self, fn, *args, **kwargs)
     if torch.__future__.get_overwrite_module_params_on_conversion():
         return self
-    for original in left_behind:
-        with contextlib.suppress(RuntimeError), torch.no_grad():
-            original.data = fn(original)
     for name, old in shared.items():
         new = self._buffers.get(name)
         if old is not None and new is not None and new is not old:

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ...core.orient import Choice, Label, Orientation
-from ..dialects import aten, is_aten, recorded
+from ...core.orient import UPRIGHT, Choice, Label, Orientation
+from ..dialects import aten, is_aten, recorded, site_name
 from ..emit import Emitter
 from .narrows import mirror_crop
 from .problem import Problem, Read
+from .returned import forbid_autograd
+from .strides import swap_with_batch
 from .uses import data_users
 
 
@@ -23,8 +25,12 @@ class Flip(NamedTuple):
 
 
 class Flips:
-    def __init__(self, graph: fx.Graph, problem: Problem, labels: Mapping[Choice, Label]) -> None:
+    def __init__(
+        self, graph: fx.Graph, problem: Problem, labels: Mapping[Choice, Label], for_inference: bool
+    ) -> None:
         self._graph, self._problem, self._labels = graph, problem, labels
+        self._for_inference = for_inference
+        self._shared: dict[Hashable, fx.Node] = {}
         self._is_aten = any(is_aten(node.target) for node in graph.nodes)
         self.made: list[Flip] = []
         self._needed: dict[Read, Orientation] = {}
@@ -36,14 +42,24 @@ class Flips:
     def insert(self) -> dict[tuple[fx.Node, fx.Node], fx.Node]:
         """Returns the flip that each user is to take in place of each tensor."""
         borders = {read: self._border(read) for read in self._needed}
-        shared: dict[tuple[fx.Node, Hashable, Orientation], fx.Node] = {}
+        returned = {
+            read.tensor: read
+            for read in self._needed
+            if read.user.op == "output" and read.tensor in self._problem.returned
+        }
         taken = {}
-        for read, dims in self._needed.items():
-            key = read.tensor, read.epoch, dims
-            if key not in shared:
-                shared[key] = self._flip(read.tensor, dims, read.user)
-                self.made.append(Flip(read.tensor, dims, borders[read]))
-            taken[read.tensor, read.user] = shared[key]
+        for read in self._problem.reads:
+            tensor, dims = read.tensor, self._needed.get(read, UPRIGHT)
+            if (output := returned.get(tensor)) and not self._for_inference:
+                tensor = self._flip_once(tensor, self._needed[output], read, borders[output])
+                dims ^= self._needed[output]
+            if dims:
+                border = borders.get(read) or self._graph.output_node()
+                tensor = self._flip_once(tensor, dims, read, border)
+            if tensor is not read.tensor:
+                taken[read.tensor, read.user] = tensor
+        for read in returned.values() if self._for_inference else ():
+            forbid_autograd(taken[read.tensor, read.user], site_name(read.tensor))
         for (tensor, user), flip in taken.items():
             if tensor in user.all_input_nodes:  # else the user reads it through a pad
                 user.replace_input_with(tensor, flip)
@@ -52,15 +68,31 @@ class Flips:
                 mirror_crop(crop)
         return taken
 
-    def _flip(self, tensor: fx.Node, dims: Orientation, user: fx.Node) -> fx.Node:
+    def _flip_once(
+        self, tensor: fx.Node, dims: Orientation, read: Read, border: fx.Node
+    ) -> fx.Node:
+        """A flip of `tensor`, which is the one that is read, or its returned flip."""
+        channel_dim = self._problem.expanded.channel_dim(tensor, read.user)
+        if channel_dim is not None and min(dims) <= channel_dim:
+            channel_dim = None
+        key = tensor, read.epoch, dims, channel_dim
+        if key not in self._shared:
+            self._shared[key] = self._flip(tensor, dims, read, channel_dim)
+            self.made.append(Flip(read.tensor, dims, border))
+        return self._shared[key]
+
+    def _flip(
+        self, tensor: fx.Node, dims: Orientation, read: Read, channel_dim: int | None
+    ) -> fx.Node:
         # An output says nothing of the module that it is in.
-        emitter = Emitter(tensor if user.op == "output" else user, tensor)
-        value = recorded(tensor)
-        offset = value.dim() if self._is_aten and value is not None else 0
+        emitter = Emitter(read.tensor if read.user.op == "output" else read.user, tensor)
+        value = recorded(read.tensor)
+        rank = value.dim() if self._is_aten and value is not None else 0
         target = aten.flip.default if self._is_aten else torch.flip
-        with emitter.before(user):
-            flip = emitter.call(target, emitter.proxy(tensor), [offset + d for d in sorted(dims)])
-        return flip.node
+        with emitter.before(read.user):
+            x = swap_with_batch(emitter, emitter.proxy(tensor), channel_dim, rank)
+            x = emitter.call(target, x, [rank + dim for dim in sorted(dims)])
+            return swap_with_batch(emitter, x, channel_dim, rank).node
 
     def _border(self, read: Read) -> fx.Node:
         """The nearest op, on the less mirrored side of the flip, that cannot follow the other."""

@@ -8,24 +8,24 @@ A mirrored tensor has a key of its own, so that the original's checkpoint cannot
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Container, Iterator, Mapping
+import re
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ...core.orient import Orientation
-from ...nn.hooks import has_gradient_hooks, hooks_of
+from ...nn.hooks import hooks_of
 from ..dialects import Call, fetch, module_calls
 from ..leaves import own_copy, window_module
+from .ownership import can_be_copied, flipped, take_copies, tensors_of
 
 # In the `meta` of a program's placeholder: the dims along which its tensor is to be flipped.
 MIRRORED = "samepad_mirrored"
 
 _LETTERS = {-3: "d", -2: "h", -1: "w"}
-_ORIGINALS = WeakIdKeyDictionary()  # a weak reference to what each mirrored tensor was made from
+_MIRRORED_NAME = re.compile(r"(.+)_mirrored_([dhw]+)_*")
 
 
 class Kernel(NamedTuple):
@@ -42,7 +42,8 @@ class Store:
         self._root, self._graph = root, graph
         # A hook on the root may look anything up, unless it is torch's own check of the inputs.
         homes = [str(getattr(hook, "__module__", "")) for hook in hooks_of(root)]
-        self._lifted = lifted if all(home.startswith("torch.export.") for home in homes) else None
+        is_free = lifted is not None and all(home.startswith("torch.export.") for home in homes)
+        self._lifted = lifted if is_free and can_be_copied(root, (lifted or {}).values()) else None
         # A leaf reads its tensors where the graph does not show it.
         self._hidden: set[Tensor] = set()
         for path in module_calls(graph):
@@ -50,13 +51,13 @@ class Store:
             can_move = window_module(module) and not module._modules
             kernel = module._parameters.get("weight") if can_move else None
             for part in module.modules():
-                self._hidden.update(t for t in _tensors_of(part).values() if t is not kernel)
+                self._hidden.update(t for t in tensors_of(part).values() if t is not kernel)
 
     def tensor_at(self, node: fx.Node) -> Tensor | None:
         """The stored tensor that a node stands for, if it may be replaced."""
         if node.op == "get_attr":
             owner, name = self._owner(str(node.target))
-            return self._replaceable(_tensors_of(owner).get(name))
+            return self._replaceable(tensors_of(owner).get(name))
         return self._replaceable((self._lifted or {}).get(node))
 
     def kernel_of(self, call: Call) -> Kernel | None:
@@ -70,8 +71,7 @@ class Store:
         if self._lifted is None or tensor is None or type(tensor) not in (Tensor, nn.Parameter):
             return None
         is_dense = tensor.layout is torch.strided and not tensor.is_quantized
-        is_free = tensor not in self._hidden and not has_gradient_hooks(tensor)
-        return tensor if is_dense and is_free else None
+        return tensor if is_dense and tensor not in self._hidden else None
 
     def _owner(self, path: str) -> tuple[nn.Module, str]:
         parent, _, name = path.rpartition(".")
@@ -82,8 +82,10 @@ class Store:
         for node, tensor in (self._lifted or {}).items():
             if tensor in orientations:
                 node.meta[MIRRORED] = orientations[tensor]
-        if self._lifted:
+        if self._lifted or not orientations:
             return
+        copies = take_copies(self._root)
+        orientations = {copies[tensor]: dims for tensor, dims in orientations.items()}
         mirrored = {tensor: flipped(tensor, dims) for tensor, dims in orientations.items()}
         named = [node for node in self._graph.nodes if node.op in ("call_module", "get_attr")]
         moved: dict[str, str] = {}
@@ -104,7 +106,7 @@ class Store:
 
     def _move_module(self, path: str, weight: Tensor, dims: Orientation) -> str:
         owner, name = self._owner(path)
-        conv = own_copy(fetch(owner, name))
+        conv = own_copy(fetch(owner, name))  # another path may lead to it too
         conv._parameters["weight"] = weight  # type: ignore[assignment]
         new_name = mirrored_name(name, dims, dir(owner))
         _rename(owner._modules, name, new_name, conv)
@@ -112,7 +114,7 @@ class Store:
 
     def _move_tensor(self, path: str, tensor: Tensor, dims: Orientation) -> str:
         owner, name = self._owner(path)
-        if owner is not self._root:  # tracing may have left it shared with the model
+        if owner is not self._root:  # another path may lead to it too
             owner = own_copy(owner)
             self._root.set_submodule(path.rpartition(".")[0], owner)
         new_name = mirrored_name(name, dims, dir(owner))
@@ -122,11 +124,6 @@ class Store:
         if name in owner._non_persistent_buffers_set:
             owner._non_persistent_buffers_set.add(new_name)
         return path.removesuffix(name) + new_name
-
-
-def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    members = {**vars(module), **module._parameters, **module._buffers}
-    return {name: value for name, value in members.items() if isinstance(value, Tensor)}
 
 
 def _rename(holder: dict[str, Any], old: str, new: str, value: object) -> None:
@@ -143,18 +140,9 @@ def mirrored_name(name: str, dims: Orientation, taken: Container[str]) -> str:
     return name
 
 
-def flipped(tensor: Tensor, dims: Orientation) -> Tensor:
-    """A mirrored copy, which is a parameter if `tensor` is."""
-    with torch.inference_mode(False):
-        new = tensor.detach().flip(sorted(dims))
-        if isinstance(tensor, nn.Parameter):
-            new = nn.Parameter(new, tensor.requires_grad)
-    _ORIGINALS[new] = weakref.ref(tensor)
-    return new
-
-
-def originals_of(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensors that a mirrored one was made from, as far as they still exist."""
-    while tensor in _ORIGINALS and (original := _ORIGINALS[tensor]()) is not None:
-        yield original
-        tensor = original
+def unmirrored_name(name: str) -> tuple[str, Orientation] | None:
+    """What `mirrored_name` was given, if it made this name."""
+    found = _MIRRORED_NAME.fullmatch(name)
+    if found is None:
+        return None
+    return found[1], frozenset(dim for dim, letter in _LETTERS.items() if letter in found[2])

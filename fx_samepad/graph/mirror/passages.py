@@ -34,6 +34,10 @@ class Passages:
             node.all_input_nodes[0] if found.rule is pointwise else _first(found.arguments["input"])
         )
 
+    def is_pointwise(self, node: fx.Node) -> bool:
+        found = self._look_up(node)
+        return found is not None and found.rule is pointwise
+
     def _by_rank(self, node: fx.Node, ranks: range) -> dict[int, Passage]:
         """The passage at each rank that torch accepts. It is empty for a border."""
         found, passages = self._look_up(node), {}

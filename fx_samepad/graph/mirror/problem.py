@@ -17,11 +17,13 @@ from ...core.orient import NEVER, Choice, End, Frame, Label, Link
 from ..arithmetic import Sizes
 from ..dialects import FIXED
 from ..effects import Effects
-from ..steps import Prices
+from ..steps import Context
 from .facts import Facts
 from .kernels import Kernel, Store
 from .narrows import is_fitting_crop
+from .returned import is_for_inference, needs_gradients, path_to_other_users
 from .rules import DIMS, Passage
+from .strides import Expanded
 from .uses import data_users, reads_cells
 from .windows import WindowOp
 
@@ -50,7 +52,7 @@ class Problem:
         effects: Effects,
         store: Store,
         sizes: Sizes,
-        prices: Prices,
+        context: Context,
     ) -> None:
         self.choices: dict[fx.Node, Choice] = {}
         self.stored: dict[Tensor, End] = {}
@@ -60,8 +62,10 @@ class Problem:
         self.crops: dict[fx.Node, int] = {}  # those that are rewritten in a mirror, with their dims
         self.kernels: set[fx.Node] = set()
         self._facts, self._effects, self._store, self._sizes = facts, effects, store, sizes
-        self._prices = prices
+        self._prices = context.prices
         self._frames: dict[fx.Node, Frame] = {}
+
+        self.expanded = Expanded(graph, windows.values(), facts, effects, context)
 
         self.absorbed = _absorbed_pads(graph, windows)
         inside = set(self.absorbed)  # the nodes that are part of another's choice
@@ -75,6 +79,11 @@ class Problem:
             else:
                 self._read_upright(node, node.all_input_nodes)
         self._add_stored(windows.values())
+        # The returned tensors from which the graph computes on, and the reads that cannot flip.
+        self.returned: set[fx.Node] = set()
+        self._unflipped: set[tuple[fx.Node, fx.Node]] = set()
+        if needs_gradients(graph, context) or is_for_inference(context):
+            self._add_returned(graph.output_node())
         self._add_links()
 
     def all_choices(self) -> list[Choice]:
@@ -181,10 +190,22 @@ class Problem:
         frame = tuple(None if dim and kernel.size[dim] == 1 else dim for dim in op.frame)
         self.links.append(Link(NEVER, [stored, End(self.choices[op.call.node], frame)]))
 
+    def _add_returned(self, output: fx.Node) -> None:
+        """The other users can take a returned flip only if it is as good for all of them."""
+        epochs = defaultdict(set)
+        for read in self.reads:
+            epochs[read.tensor].add(read.epoch)
+        for tensor in output.all_input_nodes:
+            path = path_to_other_users(tensor, self._effects)
+            if path == [tensor] and len(epochs[tensor]) == 1:
+                self.returned.add(tensor)
+            else:
+                self._unflipped.update(zip(path, [output, *path], strict=False))
+
     def _add_links(self) -> None:
         sharing: dict[tuple[fx.Node, Hashable], list[End]] = defaultdict(list)
         for read in self.reads:
-            if self._needs_original(read):
+            if self._needs_original(read) or self.expanded.forbids_flip(read.tensor, read.user):
                 self.links.append(Link(NEVER, [self.makers[read.tensor], read.end]))
             else:
                 sharing[read.tensor, read.epoch].append(read.end)
@@ -197,6 +218,8 @@ class Problem:
 
     def _needs_original(self, read: Read) -> bool:
         """A flip copies, so a write through either tensor would not reach the other."""
+        if (read.tensor, read.user) in self._unflipped:
+            return True
         if self._effects.may_keep_history(read.tensor, read.user):
             return True
         if not self._effects.may_share_writes(read.tensor, read.user):

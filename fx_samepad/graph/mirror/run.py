@@ -8,6 +8,7 @@
 
 `facts` says what is known of each tensor. `table` and `windows` say how each op takes a flip,
 `problem` puts that as a minimum cut, and `flips` and `kernels` write the answer into the graph.
+`returned`, `strides` and `ownership` keep the original's gradients, memory format and tensors.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ from .flips import Flip, Flips
 from .inferred import InferredFacts
 from .kernels import Store
 from .problem import Problem
+from .returned import is_for_inference
 from .windows import WindowOp
 
 
@@ -64,7 +66,7 @@ class Mirror:
         while True:
             self._windows = dict(self._window_ops(sites, sizes, effects))
             self._problem = problem = Problem(
-                gm.graph, self._windows, self._facts, effects, self._store, sizes, context.prices
+                gm.graph, self._windows, self._facts, effects, self._store, sizes, context
             )
             self._labels = orient(problem.all_choices(), problem.links, self._offers())
             mirrored = [op.step(self._label(node)) for node, op in self._windows.items()]
@@ -72,7 +74,7 @@ class Mirror:
             if not conflicts:
                 break
             self._keep_padding |= conflicts
-        self._flips = Flips(gm.graph, problem, self._labels)
+        self._flips = Flips(gm.graph, problem, self._labels, is_for_inference(context))
 
     def _window_ops(
         self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects
