@@ -1,6 +1,7 @@
 """A mirrored graph shares all of its tensors or none, and `copy_back` returns what it learned."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -150,7 +151,15 @@ def with_a_gradient_hook(model):
     return fx_samepad.symbolic_trace(model)
 
 
-@pytest.mark.parametrize("graph_of", [with_a_list, with_a_closure, with_a_gradient_hook])
+def with_a_wrapped_forward(model):
+    gm = fx_samepad.symbolic_trace(model)
+    gm.head.forward = functools.partial(nn.Linear.forward, gm.head)
+    return gm
+
+
+@pytest.mark.parametrize(
+    "graph_of", [with_a_list, with_a_closure, with_a_gradient_hook, with_a_wrapped_forward]
+)
 def test_a_graph_whose_code_holds_a_tensor_shares_all(graph_of):
     model = network()
     gm = fx_samepad.transform(graph_of(model), mirror=True)

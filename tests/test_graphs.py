@@ -186,8 +186,23 @@ def test_one_module_called_with_two_pads():
 
     model = Apply(forward, conv=nn.Conv2d(2, 2, 3))
     gm = rewritten(model)
-    assert count(gm, "pad") == 0 and model.conv.padding == (0, 0)
+    assert targets(gm).count("Conv2d") == 3 and gm.conv.padding == model.conv.padding == (0, 0)
+    assert all("another call of the same module" in row.reason for row in fx_samepad.explain(gm))
     assert_same_gradients(model, gm)
+
+
+def test_a_write_through_an_identity_reaches_its_input():
+    def forward(m, x):
+        x = m.stem(x)
+        padded = F.pad(x, (1, 1, 1, 1))
+        m.same(x).mul_(2)
+        return m.conv(padded)
+
+    stem = nn.Conv2d(2, 2, 3, padding="same")
+    model = Apply(forward, stem=stem, same=nn.Identity(), conv=nn.Conv2d(2, 2, 3))
+    gm = rewritten(model)
+    assert gm.stem.padding == (1, 1)
+    assert_same(model, gm)
 
 
 def test_wrappers_left_as_leaves_become_plain_torch():

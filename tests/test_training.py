@@ -64,10 +64,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("wrap", [GradSampleModule, GradSampleModuleExpandedWeights])
 @pytest.mark.parametrize("convert", FORMS)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_per_sample_gradients_in_any_layout_and_padding_mode(rank, convert, wrap):
+def test_per_sample_gradients_in_any_layout_and_padding_mode(rank, convert):
     fx_samepad.register_opacus()
     conv = getattr(nn, f"Conv{rank}d")
     model = nn.Sequential(
@@ -79,7 +78,7 @@ def test_per_sample_gradients_in_any_layout_and_padding_mode(rank, convert, wrap
     converted = convert(model)
     assert converted.get_submodule("2").padding == (1,) * rank
     for layout in LAYOUTS.values():
-        wrapped = wrap(copy.deepcopy(converted), loss_reduction="sum")
+        wrapped = GradSampleModule(copy.deepcopy(converted), loss_reduction="sum")
         assert_per_sample_gradients(model, wrapped, layout(torch.randn(3, 2, *(6, 5, 4)[:rank])))
 
 

@@ -108,6 +108,8 @@ def family(module: nn.Module) -> str | None:
     """The file of `torch.nn.modules` whose code is all that the module runs, as in "conv"."""
     if is_layer(module):
         return "conv"  # like a conv, each of them returns a new tensor of another size
+    if runs_as(module, nn.Identity):
+        return "dropout"  # like dropout, and unlike the others in its file, it may return its input
     for base in type(module).__mro__:
         home, _, name = base.__module__.rpartition(".")
         if home == "torch.nn.modules" and "forward" in vars(base):

@@ -20,6 +20,8 @@ from ..leaves import own_copy, plain_class
 
 # Where a module keeps its state, and what `own_copy` drops.
 _REPLACED = ("_parameters", "_buffers", "_modules", "_apply")
+# These have code that is bound to the one instance.
+_COMPILED = (torch.jit.ScriptModule, fx.GraphModule)
 # Through these the whole process can be reached.
 _ENDS = (Tensor, type, types.ModuleType, types.FrameType, fx.Graph, fx.Node)
 
@@ -36,21 +38,22 @@ def _all_tensors(root: nn.Module) -> list[Tensor]:
 
 def can_be_copied(root: nn.Module, lifted: Iterable[Tensor]) -> bool:
     """Whether nothing would go on using a tensor once a copy has taken its place."""
-    if any(isinstance(module, torch.jit.ScriptModule) for module in root.modules()):
+    parts = [module for module in root.modules() if module is not root]
+    if any(isinstance(part, _COMPILED) and _all_tensors(part) for part in parts):
         return False
     tensors = [*_all_tensors(root), *lifted]
-    held = [value for module in root.modules() for value in _held_by_code(module, root)]
+    held = [*hooks_of(root), *(value for part in parts for value in _held_by_code(part))]
     is_hooked = any(map(has_gradient_hooks, tensors))
     return not is_hooked and set(map(id, tensors)).isdisjoint(map(id, _reachable(held)))
 
 
-def _held_by_code(module: nn.Module, root: nn.Module) -> list[object]:
-    """The hooks, and what the user's class keeps beside its state, such as a list or a closure."""
-    held: list[object] = [*hooks_of(module)]
-    if module is not root and not plain_class(module).__module__.startswith("torch.nn."):
-        attributes = vars(module).items()
-        held += [v for name, v in attributes if name not in _REPLACED and not torch.is_tensor(v)]
-    return held
+def _held_by_code(module: nn.Module) -> list[object]:
+    """Its hooks, and what it keeps beside its state, such as a list or a bound method."""
+    attributes = vars(module).items()
+    kept = [v for name, v in attributes if name not in _REPLACED and not isinstance(v, Tensor)]
+    if plain_class(module).__module__.startswith("torch.nn."):  # it keeps its own lists up to date
+        kept = list(filter(callable, kept))
+    return [*hooks_of(module), *kept]
 
 
 def _reachable(roots: list[object]) -> Iterator[object]:
