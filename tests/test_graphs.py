@@ -250,7 +250,8 @@ def test_specialize_for_decides_each_call_of_a_shared_module():
     model = Apply(lambda m, x: m.conv(m.conv(x)), conv=Subclass(2, 2, 3, 2))
     x = torch.randn(1, 2, 18, 18)
     gm = fx_samepad.symbolic_trace(model, specialize_for=(x,))
-    assert count(gm, "pad") == 2 and not count(gm, "mod")
+    pads = [node.args[1] for node in gm.graph.nodes if node.target is F.pad]
+    assert [list(amounts) for amounts in pads] == [[0, 2, 0, 2], [1, 1, 1, 1]]
     assert_same(model, gm, [x])
     assert_same(model, fx_samepad.transform(model, specialize_for=(x,)), [x])
 
