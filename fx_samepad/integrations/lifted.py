@@ -45,8 +45,9 @@ def mirrored_state(
             spec.target = renamed[spec.target][0]
 
     if renamed:  # then it shares no tensor with the original
-        own = copies_of(value for value in taken.values() if isinstance(value, Tensor))
-        renamed = {k: (k, own[v]) for k, v in taken.items() if isinstance(v, Tensor)} | renamed
+        others = {k: v for k, v in taken.items() if k not in renamed and isinstance(v, Tensor)}
+        own = copies_of(others.values())
+        renamed |= {key: (key, own[tensor]) for key, tensor in others.items()}
 
     def with_new_keys(state: State) -> State:
         return dict(renamed.get(key, (key, value)) for key, value in state.items())

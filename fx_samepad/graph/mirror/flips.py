@@ -50,6 +50,7 @@ class Flips:
         taken = {}
         for read in self._problem.reads:
             tensor, dims = read.tensor, self._needed.get(read, UPRIGHT)
+            # Every user of a returned tensor starts from the flip that is returned.
             if (output := returned.get(tensor)) and not self._for_inference:
                 tensor = self._flip_once(tensor, self._needed[output], read, borders[output])
                 dims ^= self._needed[output]

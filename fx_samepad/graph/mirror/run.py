@@ -13,7 +13,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from torch import fx
@@ -61,23 +61,25 @@ class Mirror:
 
         sizes = RecordedSizes(self._shapes) if context.recorded else Sizes(self._shapes)
         self._store = Store(gm, gm.graph, context.lifted)
-        # The modules whose calls would need different paddings in their mirrors.
-        self._keep_padding = set(context.shared)
-        while True:
-            self._windows = dict(self._window_ops(sites, sizes, effects))
-            self._problem = problem = Problem(
-                gm.graph, self._windows, self._facts, effects, self._store, sizes, context
-            )
-            self._labels = orient(problem.all_choices(), problem.links, self._offers())
-            mirrored = [op.step(self._label(node)) for node, op in self._windows.items()]
-            conflicts = modules_in_conflict(gm, gm.graph, filter(None, mirrored))
-            if not conflicts:
-                break
-            self._keep_padding |= conflicts
-        self._flips = Flips(gm.graph, problem, self._labels, is_for_inference(context))
+        self._decide(sites, sizes, effects, keep_padding=context.shared)
+        self._flips = Flips(gm.graph, self._problem, self._labels, is_for_inference(context))
+
+    def _decide(
+        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
+    ) -> None:
+        """If the calls of a module would then need different paddings, it keeps the one it has."""
+        gm = self._gm
+        self._windows = dict(self._window_ops(sites, sizes, effects, keep_padding))
+        self._problem = Problem(
+            gm.graph, self._windows, self._facts, effects, self._store, sizes, self._context
+        )
+        self._labels = orient(self._problem.all_choices(), self._problem.links, self._offers())
+        steps = [op.step(self._label(node)) for node, op in self._windows.items()]
+        if conflicts := modules_in_conflict(gm, gm.graph, filter(None, steps)):
+            self._decide(sites, sizes, effects, keep_padding | conflicts)
 
     def _window_ops(
-        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects
+        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
     ) -> Iterator[tuple[fx.Node, WindowOp]]:
         pads = {pad.node for step in self._upright.values() for pad in step.site.pads}
         for node in self._gm.graph.nodes:
@@ -87,11 +89,9 @@ class Mirror:
             site, upright = sites.get(node), self._upright.get(node)
             if call.kind == "conv_transpose":
                 site = find_all_crops(call, sizes, effects, pads)
-            keeps = node.target in self._keep_padding
-            yield (
-                node,
-                WindowOp(call, site, upright, self._shapes, self._facts, self._context, keeps),
-            )
+            keeps = node.target in keep_padding
+            op = WindowOp(call, site, upright, self._shapes, self._facts, self._context, keeps)
+            yield node, op
 
     def _offers(self) -> set[Label]:
         if self._shapes.resized_in_place:  # then no rank or size can be trusted
