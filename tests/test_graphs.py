@@ -186,8 +186,23 @@ def test_one_module_called_with_two_pads():
 
     model = Apply(forward, conv=nn.Conv2d(2, 2, 3))
     gm = rewritten(model)
-    assert count(gm, "pad") == 0 and model.conv.padding == (0, 0)
+    assert targets(gm).count("Conv2d") == 3 and gm.conv.padding == model.conv.padding == (0, 0)
+    assert all("another call of the same module" in row.reason for row in fx_samepad.explain(gm))
     assert_same_gradients(model, gm)
+
+
+def test_a_write_through_an_identity_reaches_its_input():
+    def forward(m, x):
+        x = m.stem(x)
+        padded = F.pad(x, (1, 1, 1, 1))
+        m.same(x).mul_(2)
+        return m.conv(padded)
+
+    stem = nn.Conv2d(2, 2, 3, padding="same")
+    model = Apply(forward, stem=stem, same=nn.Identity(), conv=nn.Conv2d(2, 2, 3))
+    gm = rewritten(model)
+    assert gm.stem.padding == (1, 1)
+    assert_same(model, gm)
 
 
 def test_wrappers_left_as_leaves_become_plain_torch():
@@ -235,7 +250,8 @@ def test_specialize_for_decides_each_call_of_a_shared_module():
     model = Apply(lambda m, x: m.conv(m.conv(x)), conv=Subclass(2, 2, 3, 2))
     x = torch.randn(1, 2, 18, 18)
     gm = fx_samepad.symbolic_trace(model, specialize_for=(x,))
-    assert count(gm, "pad") == 1
+    pads = [node.args[1] for node in gm.graph.nodes if node.target is F.pad]
+    assert [list(amounts) for amounts in pads] == [[0, 2, 0, 2], [1, 1, 1, 1]]
     assert_same(model, gm, [x])
     assert_same(model, fx_samepad.transform(model, specialize_for=(x,)), [x])
 

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
 
-from ..graph.mirror.kernels import MIRRORED, flipped, mirrored_name
+from ..graph.mirror.kernels import MIRRORED, mirrored_name
+from ..graph.mirror.ownership import copies_of, flipped
 
 State = dict[str, Any]
 
@@ -42,6 +43,11 @@ def mirrored_state(
                 copies[tensor] = flipped(tensor, dims)
             renamed[spec.target] = mirrored_name(spec.target, dims, taken), copies[tensor]
             spec.target = renamed[spec.target][0]
+
+    if renamed:  # then it shares no tensor with the original
+        others = {k: v for k, v in taken.items() if k not in renamed and isinstance(v, Tensor)}
+        own = copies_of(others.values())
+        renamed |= {key: (key, own[tensor]) for key, tensor in others.items()}
 
     def with_new_keys(state: State) -> State:
         return dict(renamed.get(key, (key, value)) for key, value in state.items())

@@ -8,11 +8,12 @@
 
 `facts` says what is known of each tensor. `table` and `windows` say how each op takes a flip,
 `problem` puts that as a minimum cut, and `flips` and `kernels` write the answer into the graph.
+`returned`, `strides` and `ownership` keep the original's gradients, memory format and tensors.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from torch import fx
@@ -25,6 +26,7 @@ from ..dialects import fetch, op_name, read_call, site_name
 from ..effects import Effects
 from ..find import find
 from ..recorded import RecordedSizes
+from ..shared import modules_in_conflict
 from ..site import Site
 from ..steps import Context, Step, plan_step
 from .facts import Facts, RecordedFacts
@@ -32,6 +34,7 @@ from .flips import Flip, Flips
 from .inferred import InferredFacts
 from .kernels import Store
 from .problem import Problem
+from .returned import is_for_inference
 from .windows import WindowOp
 
 
@@ -42,7 +45,12 @@ class Mirror:
         self._gm, self._context = gm, context
         self._upright = {step.site.node: step for step in steps}
         found = find(
-            gm, gm.graph, recorded=context.recorded, multiples=context.multiples, every_op=True
+            gm,
+            gm.graph,
+            recorded=context.recorded,
+            multiples=context.multiples,
+            every_op=True,
+            shared=context.shared,
         )
         self._shapes, effects = found.shapes, Effects(gm, gm.graph)
         sites = {site.node: site for site in found.sites if site.call}
@@ -52,17 +60,26 @@ class Mirror:
             self._facts = InferredFacts(gm.graph, self._shapes, sites, example)
 
         sizes = RecordedSizes(self._shapes) if context.recorded else Sizes(self._shapes)
-        self._windows = dict(self._window_ops(sites, sizes, effects))
         self._store = Store(gm, gm.graph, context.lifted)
-        problem = Problem(
-            gm.graph, self._windows, self._facts, effects, self._store, sizes, context.prices
+        self._decide(sites, sizes, effects, keep_padding=context.shared)
+        self._flips = Flips(gm.graph, self._problem, self._labels, is_for_inference(context))
+
+    def _decide(
+        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
+    ) -> None:
+        """If the calls of a module would then need different paddings, it keeps the one it has."""
+        gm = self._gm
+        self._windows = dict(self._window_ops(sites, sizes, effects, keep_padding))
+        self._problem = Problem(
+            gm.graph, self._windows, self._facts, effects, self._store, sizes, self._context
         )
-        self._problem = problem
-        self._labels = orient(problem.all_choices(), problem.links, self._offers())
-        self._flips = Flips(gm.graph, problem, self._labels)
+        self._labels = orient(self._problem.all_choices(), self._problem.links, self._offers())
+        steps = [op.step(self._label(node)) for node, op in self._windows.items()]
+        if conflicts := modules_in_conflict(gm, gm.graph, filter(None, steps)):
+            self._decide(sites, sizes, effects, keep_padding | conflicts)
 
     def _window_ops(
-        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects
+        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
     ) -> Iterator[tuple[fx.Node, WindowOp]]:
         pads = {pad.node for step in self._upright.values() for pad in step.site.pads}
         for node in self._gm.graph.nodes:
@@ -72,7 +89,9 @@ class Mirror:
             site, upright = sites.get(node), self._upright.get(node)
             if call.kind == "conv_transpose":
                 site = find_all_crops(call, sizes, effects, pads)
-            yield node, WindowOp(call, site, upright, self._shapes, self._facts, self._context)
+            keeps = node.target in keep_padding
+            op = WindowOp(call, site, upright, self._shapes, self._facts, self._context, keeps)
+            yield node, op
 
     def _offers(self) -> set[Label]:
         if self._shapes.resized_in_place:  # then no rank or size can be trusted
@@ -122,11 +141,9 @@ class Mirror:
 
     def _flip_row(self, flip: Flip) -> Row:
         name, reason = site_name(flip.tensor), "the kernel cannot be stored mirrored"
-        if flip.border is None:
-            name += ".weight"
-        elif flip.tensor not in self._problem.kernels:
+        if flip.tensor not in self._problem.kernels:
             reason = self._describe(flip.border)
-        cells = flip.cells or self._facts.cells(flip.tensor)
+        cells = self._facts.cells(flip.tensor)
         dims = tuple(sorted(flip.dims))
         return Row(name, FLIP, "", FLIP, reason=reason, mirrored=dims, copied=(0, cells))
 
@@ -143,6 +160,5 @@ class Mirror:
 
     def mirror_kernels(self) -> None:
         """Call this once the steps are applied."""
-        self._flips.insert_kernel_flips(self._gm)
         stored = {t: end.orientation(self._labels) for t, end in self._problem.stored.items()}
         self._store.mirror({tensor: dims for tensor, dims in stored.items() if dims})
