@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
+from .integrations.opacus import register_opacus
 from .integrations.programs import transform_program
 from .integrations.pt2e import record_origins
 from .modules.casts import part_on_cast
@@ -117,6 +119,8 @@ def _finish(result: nn.Module, original: nn.Module, options: Options) -> None:
     for part in result.modules():
         if isinstance(part, fx.GraphModule):
             record_origins(part)
+    if "opacus" in sys.modules:  # its own rule is wrong for some of the convs that we leave
+        register_opacus()
     if not options.inplace:
         part_on_cast(result, original)
 

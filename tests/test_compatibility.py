@@ -23,6 +23,7 @@ TOP = {
     "export_onnx": "model, args=(), f=None, *, mirror=False, **torch_onnx_export_kwargs",
     "backend": "inner='inductor', **options",
     "register_opacus": "",
+    "copy_back": "mirrored, original",
     "SamePadPass": "**options",
 }
 LAYERS = {

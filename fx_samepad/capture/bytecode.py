@@ -33,6 +33,8 @@ class Action(enum.Enum):
     MATCH_TYPE = enum.auto()
     UNPACK = enum.auto()
     SLICE = enum.auto()
+    LOOP = enum.auto()
+    NOTHING = enum.auto()  # it computes no value
     RAISE = enum.auto()
     HANDLE = enum.auto()  # the start of an `except` clause, or of the exit from a `with`
     OTHER = enum.auto()
@@ -51,10 +53,13 @@ _OPCODES = {
     Action.MATCH_TYPE: "MATCH_CLASS MATCH_SEQUENCE MATCH_MAPPING",
     Action.UNPACK: "UNPACK_SEQUENCE",
     Action.SLICE: "BUILD_SLICE BINARY_SLICE",
+    Action.LOOP: "FOR_ITER",
+    Action.NOTHING: "NOP PUSH_NULL EXTENDED_ARG LOAD_SUPER_ATTR",
     Action.RAISE: "RAISE_VARARGS",
     Action.HANDLE: "PUSH_EXC_INFO",
 }
 _ACTIONS = {name: action for action, names in _OPCODES.items() for name in names.split()}
+_LOADS = (Action.LOAD, Action.LOAD_GLOBAL, Action.LOAD_ATTRIBUTE, Action.CONSTANT, Action.NOTHING)
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RER")
 # Python 3.14 turns `any(... for ...)` into a loop, behind a test that `any` is still the builtin.
@@ -271,6 +276,51 @@ def _live_after(code: CodeType) -> list[frozenset[str]]:
     return [live.union(code.co_cellvars, code.co_freevars) for live in after]
 
 
+class Waiting(NamedTuple):
+    """What lies on Python's own stack during a call, as `a` does in `a * conv(x)`."""
+
+    variables: frozenset[str]  # those that it was made from
+    is_computed: bool  # it is more than those variables, their attributes and constants
+
+
+@functools.lru_cache(maxsize=1024)
+def _depths(code: CodeType) -> dict[int, int]:
+    """The height of the stack before each instruction, by its offset."""
+    listed = list(dis.get_instructions(code))
+    depths = {listed[0].offset: 0}
+    for instruction, following in itertools.pairwise(listed):
+        if instruction.offset in depths:
+            targets = [(instruction.argval, True)] if instruction.opcode in _JUMPS else []
+            if not instruction.opname.startswith(_NO_FALL_THROUGH):
+                targets.append((following.offset, False))
+            for offset, jump in targets:
+                effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
+                depths.setdefault(offset, depths[instruction.offset] + effect)
+    return depths
+
+
+@functools.lru_cache(maxsize=4096)
+def _waiting(code: CodeType, index: int) -> Waiting:
+    """The steps before the call's own expression, back to its statement's start, put it there."""
+    listed, depths = steps(code), _depths(code)
+    after = next((step for step in listed[index:] if step.offset > listed[index].offset), None)
+    if after is None or after.offset not in depths:
+        return Waiting(frozenset(code.co_varnames), is_computed=True)
+    end = index
+    while end > 0 and depths.get(listed[end].offset, 0) >= depths[after.offset]:
+        end -= 1
+    loop_ends = [step.jumps_to or 0 for step in listed[:end] if step.action is Action.LOOP]
+    iterators = sum(offset > listed[end].offset for offset in loop_ends)
+    start = end
+    while start > 0 and depths.get(listed[start].offset, 0) > iterators:
+        start -= 1
+    made_by = listed[start : end + 1]
+    is_computed = any(step.action not in _LOADS for step in made_by[:-1])
+    is_computed |= any(step.is_joined for step in made_by[1:])
+    names = [step.value for step in made_by[:-1] if step.action in (Action.LOAD, Action.STORE)]
+    return Waiting(frozenset(names), is_computed)
+
+
 # What the running code is doing.
 
 
@@ -284,6 +334,7 @@ class Position(NamedTuple):
     code: CodeType
     offset: int
     live: dict[str, object]
+    hides_values: bool  # on Python's own stack, which cannot be read
 
 
 def _captured_frames() -> Iterator[FrameType]:
@@ -338,9 +389,10 @@ def positions() -> list[Position]:
     for frame in _captured_frames():
         code = frame.f_code
         index = _index_at(code, frame.f_lasti)
-        names = _live_after(code)[index]
+        waiting = _waiting(code, index)
+        names = _live_after(code)[index] | waiting.variables
         live = {name: value for name, value in frame.f_locals.items() if name in names}
-        found.append(Position(code, steps(code)[index].offset, live))
+        found.append(Position(code, steps(code)[index].offset, live, waiting.is_computed))
     return found
 
 

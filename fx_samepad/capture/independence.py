@@ -4,8 +4,8 @@ Ten convolutions that each branch on two remainders have 4**10 cases. But if the
 state at a convolution whichever way it branched before, then what it does afterwards cannot depend
 on those branches. Such a convolution is a *cut*, and each stretch between cuts is explored alone.
 
-The state is each frame's position and live variables. Operands that wait on Python's own stack
-cannot be read, so a cut also needs every run through it to go on in the same way.
+The state is each frame's position and live variables. A computed value that waits on Python's own
+stack cannot be read, so there is no cut where one does.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..core.expr import Var
 from ..core.sizes import Progression, Region, span
 from .assumptions import is_plain
 from .loans import Loan
-from .record import Recorder
+from .record import Mark, Recorder
 from .symbols import Opaque, Shape, Symbol
 from .tokens import Token
 
@@ -42,7 +42,7 @@ class Independence:
     def add(self, recorder: Recorder, calls: list[object], completed: bool) -> None:
         ends = [mark.steps for mark in recorder.marks]
         stretches = [calls[a:b] for a, b in zip([0, *ends], [*ends, None], strict=True)]
-        states = [_fingerprint(mark.positions, recorder) for mark in recorder.marks]
+        states = [_state_at(mark, recorder) for mark in recorder.marks]
         region = recorder.case.region
         group = self._groups.setdefault(frozenset(_modes(region)), _Group())
         group.add(_Trail(region, states, stretches, completed), recorder.questions.mentions)
@@ -119,6 +119,11 @@ def _modes(region: Region) -> Iterator[tuple[Var, Progression]]:
 def _contains(values: Progression, number: int) -> bool:
     index, rest = divmod(number - values.start, values.step)
     return rest == 0 and index >= 0 and (values.length is None or index < values.length)
+
+
+def _state_at(mark: Mark, recorder: Recorder) -> object:
+    is_hidden = any(position.hides_values for position in mark.positions)
+    return object() if is_hidden else _fingerprint(mark.positions, recorder)
 
 
 def _fingerprint(value: Any, recorder: Recorder) -> object:

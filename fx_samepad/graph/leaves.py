@@ -16,7 +16,7 @@ from ..core.geometry import PadTable
 from ..core.plan import Kind, Plan, Task, plan
 from ..core.spell import both_sides
 from ..nn.base import Replanned
-from ..nn.helpers import Convolve, Pad
+from ..nn.helpers import Pad
 from ..nn.layout import Layout
 
 # An op's arguments or a layer's attributes, by name.
@@ -97,7 +97,7 @@ def layer_base(module: nn.Module) -> type[nn.Module] | None:
 
 def is_layer(module: nn.Module) -> bool:
     """Whether the module is one of this package's, with no code of the user's."""
-    return runs_as(module, Pad) or runs_as(module, Convolve) or layer_base(module) is not None
+    return runs_as(module, Pad) or layer_base(module) is not None
 
 
 def layout_of(module: nn.Module) -> Layout | None:
