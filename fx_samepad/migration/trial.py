@@ -51,7 +51,7 @@ class Trial:
         self.refusal = "its forward is not a method"
         forward = forward_of(module)
         if isinstance(forward, types.FunctionType):
-            proof = prove(module, forward, ())
+            proof = prove(module, forward, {})
             self._graphs, self.refusal = proof.graphs, proof.refusal
         found = [find(module, graph, every_op=True) for graph in self._graphs]
         self.sites = {site.node: site for findings in found for site in findings.sites}
