@@ -1,5 +1,6 @@
 """Each runtime's own converter, applied to an exported program."""
 
+import functools
 import operator
 import os
 import tempfile
@@ -39,19 +40,25 @@ def executorch(program: ExportedProgram) -> Converted:
             ops[node.target.__name__] += 1
     delegates = ops.pop("executorch_call_delegate", 0)
 
+    serialized = functools.cache(lambda: edge.to_executorch().buffer)  # it changes `edge`
+
     def run(x: torch.Tensor) -> torch.Tensor:
-        loaded = Runtime.get().load_program(edge.to_executorch().buffer)
+        loaded = Runtime.get().load_program(serialized())
         return loaded.load_method("forward").execute([x])[0].clone()
 
     return Converted(ops, run, delegates)
 
 
-def coreml(program: ExportedProgram) -> Converted:
+def coreml_program(program: ExportedProgram):
     import coremltools
 
     if program.dialect == "TRAINING":
         program = program.run_decompositions({})
-    mil = coremltools.convert(program, convert_to="milinternal")
+    return coremltools.convert(program, convert_to="milinternal")
+
+
+def coreml(program: ExportedProgram) -> Converted:
+    mil = coreml_program(program)
     return Converted(Counter(op.op_type for op in mil.functions["main"].operations), None)
 
 

@@ -63,7 +63,7 @@ class Options:
         warnings.warn(message, SamePadWarning, stacklevel=depth + 2)
 
     def caution(self, notes: Iterable[str]) -> None:
-        """Raise or warn, once, about what a runtime will reject or get wrong."""
+        """Raise or warn, once, about what a runtime will reject."""
         message = "\n".join(dict.fromkeys(notes))
         if message and self.strict:
             raise SamePadError(message)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -119,10 +118,6 @@ def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
 
 def is_bounded(row: Row) -> bool:
     return "<=" in row.holds_for or ">=" in row.holds_for
-
-
-def has_least_size(row: Row) -> bool:
-    return bool(re.search(r">= \d|\d <= ", row.holds_for))
 
 
 def within(row: Row, bounds: Sequence[object]) -> Row:

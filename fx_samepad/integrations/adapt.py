@@ -29,9 +29,6 @@ from ..report import SIZE_DEPENDENT, Row, describe_pads
 Adapter = Callable[[fx.GraphModule, Call, Row], Row | None]
 
 
-NO_FORM = "the runtime takes this padding in no form at open sizes"
-
-
 class _Padded(NamedTuple):
     source: fx.Node
     amounts: list[int]  # in the order of `F.pad`
@@ -111,8 +108,6 @@ def crop_after_transposed(gm: fx.GraphModule, call: Call, row: Row) -> Row | Non
     if not any(padding) or pairs == same or any(right < 0 for _, right in pairs):
         return None
     node, users = call.node, list(call.node.users)
-    if not all(isinstance(size, int) for size in recorded(node).shape[-call.rank :]):
-        return replace(row, reason=NO_FORM)  # LiteRT would fix the size of the crop, silently
     write_call(node, dict.fromkeys(("padding", "output_padding"), (0,) * call.rank))
     emitter = Emitter(node, node)
     with emitter.before(node.next):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,10 +16,14 @@ from ..errors import SamePadError
 from ..modules.copies import check_convertible, is_compiled, twin
 from ..options import Options
 from ..report import REFUSED, Row, across_export
-from .narrowing import narrowed_sizes
+from .memory_formats import compact_examples, computing_contiguously
 from .onnx_capture import Args, Kwargs
+from .open_sizes import OpenSizes
 from .programs import transform_program
 from .targets import Target, target_named
+
+if TYPE_CHECKING:
+    from .limits import Origin
 
 # The keywords that go to `torch.export.export`, with its names for them.
 _FOR_TORCH = {
@@ -33,7 +37,7 @@ COMPILED = "it is scripted or compiled already; export the original"
 class Exported(NamedTuple):
     program: ExportedProgram
     rows: list[Row]
-    notes: list[str]  # on what the runtime will reject, or get wrong
+    notes: list[str]  # on what the runtime will reject
 
 
 def export(
@@ -51,6 +55,10 @@ def export(
         target: "torch", "executorch", "coreml", "openvino" or "litert".
         options: Those of `transform`, which override the target's choice, and the other keywords
             of `torch.export.export`. Its `strict` is called `strict_capture` here.
+
+    Raises:
+        SamePadError: The program holds for only some of the sizes that the runtime would accept,
+            and that runtime cannot be made to check them.
     """
     for_torch = {name: options.pop(ours) for ours, name in _FOR_TORCH.items() if ours in options}
     settings, runtime = Options.of(options), target_named(target)
@@ -78,26 +86,63 @@ def export_for(
     options: Options,
     capture: Callable[[nn.Module, Args, Kwargs, Any], ExportedProgram],
 ) -> Exported:
-    rows: list[Row] = []
-    module: nn.Module | None = None
     if isinstance(model, ExportedProgram):
-        program = model
-    else:
-        module, rows = converted_twin(model, pipeline.prepare_export)
-        if options.strict:  # before an export that may take minutes
-            options.announce(rows)
+        return _for_target(target, model, None, options, [])
+    module, rows = converted_twin(model, pipeline.prepare_export)
+    if options.strict:  # before an export that may take minutes
+        options.announce(rows)
+    args, kwargs = inputs
+    if not target.keeps_guards:
+        args, kwargs = compact_examples(inputs, keep_channels_last=target.has_dim_order)
+
+    def capture_with(shapes: Any) -> ExportedProgram:
         with _blaming(rows):
-            program = capture(module, *inputs, shapes)
+            return capture(module, args, kwargs, shapes)
+
+    def finish(program: ExportedProgram, origin: Origin | None) -> Exported:
+        return _for_target(target, program, origin, options, rows)
+
+    if target.keeps_guards:
+        return finish(capture_with(shapes), None)
+    from .capturing import with_fewest_limits  # it imports sympy, which is slow
+
+    sizes = OpenSizes(module, (args, kwargs), shapes)
+    return with_fewest_limits(target, module, sizes, rows, capture_with, finish)
+
+
+def _for_target(
+    target: Target,
+    program: ExportedProgram,
+    origin: Origin | None,
+    options: Options,
+    earlier: list[Row],
+) -> Exported:
     if target.decomposed:
         program = program.run_decompositions({})
-    narrowed = []
-    # Before the pass, whose own guards every target keeps.
-    if not target.keeps_guards and (shapes is not None or program.range_constraints):
-        narrowed = narrowed_sizes(module, program, *inputs, shapes)
     options = replace(options, mirror=target.mirror)
-    program, later = transform_program(program, options, target=target, earlier=rows)
-    notes = target.cannot_express(later) + target.cannot_check(narrowed)
-    return Exported(program, across_export(rows, later), notes)
+    program, later = transform_program(program, options, target=target, earlier=earlier)
+    exported = Exported(program, across_export(earlier, later), target.cannot_express(later))
+    return exported if target.keeps_guards else _right_or_failing(exported, target, origin)
+
+
+def _right_or_failing(exported: Exported, target: Target, origin: Origin | None) -> Exported:
+    """See to it that the runtime fails at each size for which the program does not hold."""
+    from .limits import find_limits, restore_ranges
+    from .size_check import with_check
+
+    program, rows, notes = exported
+    if notes and origin and origin.sizes.has_multiples and not target.takes_check:
+        # Its converter is given the multiples again, and would settle the pads by them.
+        raise SamePadError("\n".join([f"{target.title} checks no multiples.", *notes]))
+    if target.refuse:
+        target.refuse(program)
+    limits = find_limits(program, origin)
+    program = with_check(program, limits, target, origin)
+    if target.has_dim_order:
+        program = computing_contiguously(program)
+    if origin and not origin.is_as_declared:
+        restore_ranges(program, limits.axes, origin.sizes.declared)
+    return Exported(program, rows, notes + target.will_reject(limits.narrowed(origin)))
 
 
 def converted_twin(

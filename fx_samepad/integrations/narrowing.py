@@ -1,18 +1,19 @@
-"""Which of the sizes that the user left open an exported program no longer covers.
+"""Trying a program at sizes that break one of its conditions.
 
-Export follows one side of `if x.size(2) % 2`, and keeps a guard for it. A runtime that drops the
-guard is silently wrong on the other side. But most guards are harmless: they say what the model
-needs anyway, or they only picked a memory layout. So each one is tried at sizes that break it.
+torch's own ops leave many guards that are harmless: they say what the op needs anyway, or they only
+picked a memory layout. A check of those would reject sizes at which the program is right. A guard
+that the model's own code made is never let off by a trial.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
@@ -23,13 +24,11 @@ from ..graph.dialects import op_name
 from ..modules.copies import sandbox
 from ..modules.rehearsal import run_example
 from ..outputs import difference, leaves_in
-from ..report import BOUNDED
 from ..trees import leaves_of, map_leaves
+from .open_sizes import Inputs
+from .size_guards import Axis, Condition, Sizes
 
-if TYPE_CHECKING:
-    from sympy import Basic
-
-    from .open_sizes import Inputs, OpenSizes, Sizes
+Axes = Mapping[sympy.Symbol, Axis]
 
 # A layer behind strides that multiply to 32 changes parity when the input grows by 32.
 _STEPS = (1, 2, 3, 4, 8, 9, 16, 32, 64, 128)
@@ -38,80 +37,47 @@ _MOST_TRIES = 4  # for one constraint, since each runs the model
 _MOST_GROWTH, _SMALL_INPUT = 8, 2**21
 
 
-def narrowed_sizes(
-    module: nn.Module | None,
+def harmful(
+    suspects: Collection[Condition],
+    checked: Collection[Condition],
+    module: nn.Module,
     program: ExportedProgram,
-    args: tuple[object, ...],
-    kwargs: dict[str, object] | None,
-    dynamic_shapes: object,
-) -> list[str]:
-    """What `program` needs and `module` does not, such as "h % 2 == 0, which rules out h=9".
-
-    `program` is what the runtime will get, after any pass that relied on its guards. An axis in
-    `dynamic_shapes` may be a name. With no `module` to ask, only remainders are reported.
-    """
-    from .open_sizes import OpenSizes
-
-    inputs = (args, kwargs or {})
-    open_sizes = OpenSizes(module, program, inputs, dynamic_shapes)
-    conditions = open_sizes.conditions()
-    if module is None:
-        conditions = [condition for condition in conditions if _is_on_remainder(condition)]
-
-    witnesses: dict[Basic, Sizes] = {}
-    tries: Counter[Basic] = Counter()
-    for sizes, broken in _trials(open_sizes, conditions, inputs):
-        # What goes wrong at these sizes might be due to a constraint that is known already.
-        if witnesses.keys() & broken or min(tries[each] for each in broken) >= _MOST_TRIES:
+    inputs: Inputs,
+    axes: Axes,
+) -> list[Condition]:
+    """The suspects without which the program differs from the module, at sizes `checked` admits."""
+    found: list[Condition] = []
+    tries: Counter[Condition] = Counter()
+    for sizes, broken in trials(suspects, axes):
+        if min(tries[each] for each in broken) >= _MOST_TRIES:
+            continue
+        if not all(holds(each, sizes) for each in (*checked, *found)):
             continue
         tries.update(broken)
-        certain = [each for each in broken if _is_on_remainder(each) or _fixes_a_size(each)]
-        if _is_lost(module, program, _resized(inputs, open_sizes, sizes), bool(certain)):
-            witnesses |= dict.fromkeys(certain or broken, sizes)
-    # Conditions that the same sizes break mostly say the same. The shortest speaks for them.
-    alike = defaultdict(list)
-    for each in filter(witnesses.__contains__, conditions):
-        key = frozenset((symbol, witnesses[each][symbol]) for symbol in each.free_symbols)
-        alike[key].append(_describe(each, witnesses[each]))
-    named = [min(wordings, key=len) for wordings in alike.values()]
-    return named if module is not None else named + _least_sizes(program)
+        certain = [each for each in broken if _is_on_remainder(each)]
+        if _differs(module, program, _resized(inputs, axes, sizes), bool(certain)):
+            found += certain or broken
+    return found
 
 
-def _least_sizes(program: ExportedProgram) -> list[str]:
-    """The bounds of proofs, for which the program has assertions of our own."""
-    bounds = []
-    for node in program.graph.nodes:
-        if (
-            op_name(node) == "_assert_scalar"
-            and getattr(node.args[0], "target", None) is operator.ge
-        ):
-            owner, is_ours, rest = str(node.args[1]).partition(f" {BOUNDED} ")
-            if is_ours:
-                bounds.append(f"{rest.partition(';')[0]} in {owner.split()[-1]}")
-    return list(dict.fromkeys(bounds))
-
-
-def _trials(
-    open_sizes: OpenSizes, conditions: list[Basic], inputs: Inputs
-) -> list[tuple[Sizes, list[Basic]]]:
+def trials(conditions: Collection[Condition], axes: Axes) -> list[tuple[Sizes, list[Condition]]]:
     """Sizes that break a condition, with those that they break: the fewest and nearest first."""
-    example = open_sizes.example
-    affordable = max(_SMALL_INPUT, _MOST_GROWTH * _cells(inputs, open_sizes, example))
-    trials = []
-    for change in _changes(example, conditions):
+    example = {size: sympy.Integer(axis.example) for size, axis in axes.items()}
+    affordable = max(_SMALL_INPUT, _MOST_GROWTH * _cells(axes, example))
+    named = {size: example[size] for size in axes if any(c.has(size) for c in conditions)}
+    found = []
+    for change in _changes(named, conditions):
         sizes = example | change
-        if not open_sizes.were_asked_for(sizes) or _cells(inputs, open_sizes, sizes) > affordable:
+        if min(change.values()) < 1 or _cells(axes, sizes) > affordable:
             continue
         touched = [each for each in conditions if each.free_symbols & change.keys()]
-        if broken := [each for each in touched if not _holds(each, sizes)]:
-            trials.append((sizes, broken))
-    return sorted(trials, key=lambda trial: len(trial[1]))
+        if broken := [each for each in touched if not holds(each, sizes)]:
+            found.append((sizes, broken))
+    return sorted(found, key=lambda trial: len(trial[1]))
 
 
-def _changes(example: Sizes, conditions: list[Basic]) -> Iterator[Sizes]:
+def _changes(example: Sizes, conditions: Collection[Condition]) -> Iterator[Sizes]:
     """Each size moves alone, and with the sizes that equal it, which the model may tie to it."""
-    import sympy
-
     alike = defaultdict(list)
     for symbol, size in example.items():
         alike[size].append(symbol)
@@ -119,7 +85,7 @@ def _changes(example: Sizes, conditions: list[Basic]) -> Iterator[Sizes]:
     for group in groups:
         size = int(example[group[0]])
         values = {size + sign * step for step in _STEPS for sign in (1, -1)}
-        values |= {size // 4, size // 2, size * 2, size * 4}
+        values |= {1, size // 4, size // 2, size * 2, size * 4}
         for condition in conditions:  # a threshold may be far away
             if condition.free_symbols.intersection(group):
                 numbers = [abs(int(number)) for number in condition.atoms(sympy.Integer)]
@@ -128,59 +94,43 @@ def _changes(example: Sizes, conditions: list[Basic]) -> Iterator[Sizes]:
             yield dict.fromkeys(group, sympy.Integer(value))
 
 
-def _holds(condition: Basic, sizes: Sizes) -> bool:
+def holds(condition: Condition, sizes: Sizes) -> bool:
     try:
         return bool(condition.xreplace(sizes))
     except (ArithmeticError, AssertionError, TypeError):  # some size on the way is zero or less
         return False
 
 
-def _is_on_remainder(condition: Basic) -> bool:
-    is_equation = getattr(condition, "rel_op", "") in ("==", "!=")
-    return is_equation and any(type(side).__name__.endswith("Mod") for side in condition.args)
+def _is_on_remainder(condition: Condition) -> bool:
+    """Equal outputs do not let such a guard off, since a converter builds its shapes on it."""
+    if not isinstance(condition, sympy.Eq | sympy.Ne):
+        return False
+    return any(type(side).__name__.endswith("Mod") for side in condition.args)
 
 
-def _fixes_a_size(condition: Basic) -> bool:
-    is_equation = getattr(condition, "rel_op", "") == "=="
-    return is_equation and condition.args[0].is_Symbol and condition.args[1].is_Integer
-
-
-def _is_lost(
-    module: nn.Module | None, program: ExportedProgram, inputs: Inputs, is_certain: bool
-) -> bool:
-    """Whether the model takes these inputs and the program cannot be trusted with them.
-
-    A fixed size or a remainder is not put to the test of equal outputs: a runtime builds on both,
-    and a branch that changes only a border may hardly show in one output.
-    """
-    if module is None:
-        return _outputs(_Unguarded(program), inputs) is not None
-    try:
-        expected = _run(sandbox(module), inputs)
-    except SamePadError as error:  # a traced graph rejects sizes that its model took
-        return BOUNDED in str(error)
-    if is_certain:
+def _differs(module: nn.Module, program: ExportedProgram, inputs: Inputs, is_certain: bool) -> bool:
+    """Whether only one of them takes these inputs, or the program cannot be trusted with them."""
+    expected = _outputs(sandbox(module), inputs)
+    if expected is not None and is_certain:
         return True
     actual = _outputs(_Unguarded(program), inputs)
-    return actual is None or bool(difference(list(leaves_in(expected)), list(leaves_in(actual))))
+    if expected is None or actual is None:
+        return expected is not actual
+    return bool(difference(list(leaves_in(expected)), list(leaves_in(actual))))
 
 
 def _outputs(run: Callable[..., object], inputs: Inputs) -> list[Tensor] | None:
     """None if it rejects the inputs."""
-    try:
-        return _run(run, inputs)
-    except SamePadError:
-        return None
-
-
-def _run(run: Callable[..., object], inputs: Inputs) -> list[Tensor]:
     results = []
 
     def noting(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         results.append(run(*args, **kwargs))
         return results[-1]
 
-    run_example(noting, inputs)
+    try:
+        run_example(noting, inputs)
+    except SamePadError:
+        return None
     return [leaf for leaf in leaves_of(results[0]) if isinstance(leaf, Tensor)]
 
 
@@ -208,20 +158,22 @@ class _Unguarded(fx.Interpreter):
         return super().run_node(n)
 
 
-def _shapes(inputs: Inputs, open_sizes: OpenSizes, sizes: Sizes) -> list[list[int]]:
-    shapes = [list(leaf.shape) if isinstance(leaf, Tensor) else [] for leaf in leaves_of(inputs)]
-    for axis in open_sizes.axes:
-        shapes[axis.leaf][axis.dim] = int(axis.asked.xreplace(sizes))
+def _shapes(axes: Axes, sizes: Sizes) -> dict[int, list[int]]:
+    """By the index of the input."""
+    shapes = defaultdict(list)
+    for size, axis in axes.items():
+        shapes[axis.place[0]].append(int(sizes[size]))
     return shapes
 
 
-def _cells(inputs: Inputs, open_sizes: OpenSizes, sizes: Sizes) -> int:
-    return sum(math.prod(shape) for shape in _shapes(inputs, open_sizes, sizes))
+def _cells(axes: Axes, sizes: Sizes) -> int:
+    return sum(map(math.prod, _shapes(axes, sizes).values()))
 
 
-def _resized(inputs: Inputs, open_sizes: OpenSizes, sizes: Sizes) -> Inputs:
+def _resized(inputs: Inputs, axes: Axes, sizes: Sizes) -> Inputs:
     """Inputs of these sizes. Their values are the example's, so that indices stay in range."""
-    shapes = iter(_shapes(inputs, open_sizes, sizes))
+    by_input = _shapes(axes, sizes)
+    shapes = (by_input[index] for index in itertools.count())
     generator = torch.Generator().manual_seed(0)
 
     def resize(leaf: object) -> object:
@@ -235,10 +187,3 @@ def _resized(inputs: Inputs, open_sizes: OpenSizes, sizes: Sizes) -> Inputs:
 
     resized: Inputs = map_leaves(resize, inputs)
     return resized
-
-
-def _describe(condition: Basic, sizes: Sizes) -> str:
-    from torch.utils._sympy.printers import PythonPrinter
-
-    values = [f"{symbol}={sizes[symbol]}" for symbol in sizes if symbol in condition.free_symbols]
-    return f"{PythonPrinter().doprint(condition)}, which rules out {', '.join(values)}"

@@ -1,6 +1,7 @@
 """ONNX export in which a padded convolution or pool is one node.
 
 convert the module -> capture it as torch would -> rewrite the program -> torch.onnx.export
+-> add a check of the sizes that the program holds for
 """
 
 from __future__ import annotations
@@ -11,21 +12,25 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
 
 from .. import pipeline
-from ..errors import require
+from ..errors import SamePadError, describe, require
 from ..modules.copies import check_convertible, is_compiled
 from ..options import Options
-from ..report import Row, across_export, has_least_size
+from ..report import Row, across_export
 from . import onnx_capture
 from .export import COMPILED, converted_twin, refusal
-from .narrowing import narrowed_sizes
+from .memory_formats import compact_examples
 from .onnx_capture import Args
+from .open_sizes import OpenSizes
 from .programs import Transformed, transform_program
 from .targets import ONNX
 
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
+
+    from .limits import Limits, Origin
 
 Model = nn.Module | ExportedProgram | torch.jit.ScriptFunction
 File = str | os.PathLike[str] | IO[bytes] | None
@@ -35,6 +40,10 @@ class Written(NamedTuple):
     program: ONNXProgram | None  # the TorchScript exporter returns none
     rows: list[Row]
     notes: list[str]  # what the user has to be warned of, besides refusals
+
+
+class _NotCaptured(SamePadError):
+    """None of the exporter's strategies could capture the module."""
 
 
 def export_onnx(
@@ -50,7 +59,8 @@ def export_onnx(
     It takes torch's arguments and returns what torch does: the `torch.onnx.ONNXProgram`, which is
     also written to `f` if that is given. `mirror` is as in `transform`.
 
-    A `SamePadWarning` names the constraint if the file is right at only some of the open sizes.
+    If the model can be exported for only some of the open sizes, the file fails at the others, and
+    a `SamePadWarning` names the constraint.
     """
     options = Options(mirror=mirror)
     written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
@@ -75,6 +85,7 @@ def write_onnx(
         return Written(_stock(model, args, f, settings), [refusal(model, COMPILED)], [])
     check_convertible(model)
     assert isinstance(model, nn.Module)
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     if settings.get("dynamo", True) is not True and not onnx_capture.describes_itself(model):
         if options.mirror and not isinstance(model, torch.fx.GraphModule):
             raise ValueError(
@@ -82,49 +93,96 @@ def write_onnx(
                 "Export symbolic_trace(model, mirror=True), or leave dynamo=False out."
             )
         module, rows = converted_twin(model, lambda module: pipeline.convert(module, options))
-        bounded = filter(has_least_size, rows if settings.get("dynamic_axes") else ())
-        notes = ONNX.cannot_check([f"{row.holds_for} at {row.name}" for row in bounded])
-        return Written(_stock(module, args, f, settings), rows, notes)
-    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+        from .onnx_traced import write_traced
+
+        return Written(None, rows, write_traced(module, args, f, settings, rows))
     return _write_module(model, args, f, options, settings)
 
 
 def _write_module(
     model: nn.Module, args: Args, f: File, options: Options, settings: dict[str, Any]
 ) -> Written:
+    from .capturing import with_fewest_limits  # it imports sympy, which is slow
+
     args, settings = onnx_capture.with_own_examples(model, args, settings)
     request = onnx_capture.read_request(model, args, settings)
+    dense = compact_examples((request.args, request.kwargs), keep_channels_last=False)
+    request = onnx_capture.Request(*dense, request.shapes)
     module, rows = converted_twin(model, pipeline.prepare_export)
     if options.strict:  # before an export that may take minutes
         options.announce(rows)
-    try:
-        captured = onnx_capture.capture_as_exporter(module, request)
-    except Exception:
-        captured = None
-    if captured is None:
-        # torch has the last word: its own error, with the report that `report=True` asks for.
-        return Written(_stock(module, args, f, settings), rows, [])
-    onnx_capture.warn_if_training(model, stacklevel=4)
 
-    program, later = _rewritten(captured, options, settings)
-    notes = ONNX.cannot_check(narrowed_sizes(module, program, *request))
-    written = _translate(program, f, settings | {"dynamic_shapes": request.shapes})
+    def capture(shapes: Any) -> ExportedProgram:
+        try:
+            return onnx_capture.capture_as_exporter(module, request._replace(shapes=shapes))
+        except Exception as error:
+            raise _NotCaptured(describe(error)) from error
+
+    def finish(program: ExportedProgram, origin: Origin) -> Written:
+        return _write(program, origin, f, options, settings | {"dynamic_shapes": request.shapes})
+
+    sizes = OpenSizes(module, dense, request.shapes)
+    try:
+        written = with_fewest_limits(ONNX, module, sizes, rows, capture, finish)
+    except _NotCaptured:
+        # torch has the last word: its own error, with the report that `report=True` asks for.
+        _stock(module, args, None, settings)
+        raise
+    onnx_capture.warn_if_training(model, stacklevel=4)
     if settings.get("dynamic_shapes") is not None:
-        notes += _unheeded_axes(written, settings, "dynamic_shapes is given too")
-    return Written(written, across_export(rows, later), notes)
+        written.notes.extend(_unheeded_axes(written, settings, "dynamic_shapes is given too"))
+    return written._replace(rows=across_export(rows, written.rows))
 
 
 def _write_program(
     given: ExportedProgram, f: File, options: Options, settings: dict[str, Any]
 ) -> Written:
-    program, rows = _rewritten(given, options, settings)
-    notes = []
-    if given.example_inputs is not None:
-        (args, kwargs), shapes = given.example_inputs, settings.get("dynamic_shapes")
-        notes += ONNX.cannot_check(narrowed_sizes(None, program, args, kwargs, shapes))
-    written = _translate(program, f, settings)
-    notes += _unheeded_axes(written, settings, "the model is an ExportedProgram already")
-    return Written(written, rows, notes)
+    written = _write(given, None, f, options, settings)
+    written.notes.extend(
+        _unheeded_axes(written, settings, "the model is an ExportedProgram already")
+    )
+    return written
+
+
+def _write(
+    captured: ExportedProgram,
+    origin: Origin | None,
+    f: File,
+    options: Options,
+    settings: dict[str, Any],
+) -> Written:
+    from .limits import find_limits
+
+    program, rows = _rewritten(captured, options, settings)
+    limits = find_limits(program, origin)
+    translated = _translate(program, settings)
+    _add_check(translated, program, limits)
+    if f is not None:
+        _save(translated, f, settings)
+    return Written(translated, rows, ONNX.will_reject(limits.narrowed(origin)))
+
+
+def _add_check(translated: ONNXProgram, program: ExportedProgram, limits: Limits) -> None:
+    from .onnx_check import add_check
+
+    # An input that is a constant has no place in the file.
+    specs = [s for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
+    leaves = [leaf for leaf, s in enumerate(specs) if not isinstance(s.arg, ConstantArgument)]
+    inputs = dict(zip(leaves, translated.model.graph.inputs, strict=False))
+    add_check(translated.model, limits, inputs)
+
+
+def _save(translated: ONNXProgram, f: Any, settings: dict[str, Any]) -> None:
+    """As `torch.onnx.export` would have."""
+    if not isinstance(f, str | os.PathLike):
+        f.write(translated.model_proto.SerializeToString())
+        return
+    translated.save(
+        f,
+        include_initializers=settings.get("export_params", True),
+        keep_initializers_as_inputs=settings.get("keep_initializers_as_inputs", False),
+        external_data=settings.get("external_data", True),
+    )
 
 
 def _is_out_of_reach(model: object) -> bool:
@@ -143,7 +201,7 @@ def _rewritten(program: ExportedProgram, options: Options, settings: dict[str, A
     return transform_program(program, options, onnx_ops.claim, onnx_ops.fuse_shares, ONNX)
 
 
-def _translate(program: ExportedProgram, f: File, settings: dict[str, Any]) -> ONNXProgram:
+def _translate(program: ExportedProgram, settings: dict[str, Any]) -> ONNXProgram:
     """Of `dynamic_shapes`, torch now reads only the names of the axes."""
     from . import onnx_ops
 
@@ -151,7 +209,7 @@ def _translate(program: ExportedProgram, f: File, settings: dict[str, Any]) -> O
         onnx_ops.WINDOW: onnx_ops.translate,
         **(settings.get("custom_translation_table") or {}),
     }
-    written = _stock(program, (), f, settings | {"custom_translation_table": table})
+    written = _stock(program, (), None, settings | {"custom_translation_table": table})
     assert written is not None
     return written
 
@@ -160,11 +218,12 @@ def _stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXPro
     return torch.onnx.export(model, args, f, **settings)
 
 
-def _unheeded_axes(written: ONNXProgram, settings: dict[str, Any], why: str) -> list[str]:
+def _unheeded_axes(written: Written, settings: dict[str, Any], why: str) -> list[str]:
     """Where torch ignores `dynamic_axes`, say which of those axes are fixed in the file."""
     asked = settings.get("dynamic_axes") or {}
     fixed = []
-    for value in written.model.graph.inputs:
+    assert written.program is not None
+    for value in written.program.model.graph.inputs:
         for axis in asked.get(value.name) or ():
             if value.shape is not None and isinstance(value.shape[axis], int):
                 fixed.append(f"{value.name}.size({axis}) == {value.shape[axis]}")

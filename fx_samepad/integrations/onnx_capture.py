@@ -7,6 +7,7 @@ need onnxscript.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,8 @@ from ..trees import leaves_of, map_leaves
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Axes = Mapping[int, str] | Sequence[int] | None
+
+_DEFERS_GUARDS = "PREFER_DEFERRED_RUNTIME_ASSERTS_OVER_GUARDS"
 
 
 class Request(NamedTuple):
@@ -142,11 +145,26 @@ def capture_as_exporter(module: nn.Module, request: Request) -> ExportedProgram:
     for strategy in CAPTURE_STRATEGIES:
         # A model may ask `torch.onnx.is_in_onnx_export()`.
         run: Callable[..., Any] = set_onnx_exporting_flag(strategy())
-        result = run(module, request.args, request.kwargs, shapes)
+        with _keeping_guards(shapes):
+            result = run(module, request.args, request.kwargs, shapes)
         if result.exported_program is not None:
             return result.exported_program
         errors.append(result.exception)
     raise errors[0]
+
+
+def _keeping_guards(shapes: Any) -> contextlib.AbstractContextManager[object]:
+    """The exporter defers guards to assertions, which do not say whose code made them.
+
+    A named Dim needs that, since it tolerates no guard.
+    """
+    from unittest import mock
+
+    from torch.onnx import _flags
+
+    if any(isinstance(axis, Dim) for axis in leaves_of(shapes)):
+        return contextlib.nullcontext()
+    return mock.patch.object(_flags, _DEFERS_GUARDS, False, create=True)
 
 
 def capture(

@@ -1,167 +1,101 @@
-"""The sizes that the user left open, and what a program assumes of them, in the user's names.
+"""What `dynamic_shapes` declares of each axis, and capturing a module without relying on that.
 
-    dynamic_shapes = ({2: "h"},),  guard Eq(Mod(s53, 2), 0)    ->    Eq(Mod(h, 2), 0)
-
-Importing this file imports sympy, which is slow.
+Export takes a `Dim`'s limits for granted: under `Dim("n", min=16)` it follows one side of
+`if n < 8` and leaves no guard. Captured without them, a program has a guard for all that it needs,
+and is right at every other size.
 """
 
 from __future__ import annotations
 
 import inspect
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import sympy
-import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind
 
-from ..graph.dialects import aten, recorded
 from ..trees import leaves_of, map_leaves
 
 Inputs = tuple[tuple[object, ...], dict[str, object]]
-Sizes = dict[sympy.Symbol, sympy.Integer]
-
-_SIZE_IN_GUARD = re.compile(r"L\['(\w+)'\]\.size\(\)\[(\d+)\]")
-_REMAINDER_GUARD = re.compile(r"([\d\s()+*/%_-]*%[\d\s()+*/%_-]*)(==|!=)\s*(\d+)")
+Place = tuple[int, int]  # the index of an input among the flattened ones, and a dim
 
 
-class Axis(NamedTuple):
-    leaf: int  # among the flattened inputs
-    dim: int
-    input_name: str
-    asked: sympy.Expr  # in the user's symbols: `h`, or `2*d` for a derived Dim
-    exported: sympy.Expr  # in the program's symbols; a number if it came out fixed
+class Declared(NamedTuple):
+    """The sizes that the user left open on one axis."""
+
+    least: int = 1
+    most: int | None = None
+    step: int = 1
+    remainder: int = 0
+
+    def admits(self, size: int) -> bool:
+        return self.least <= size <= (self.most or size) and size % self.step == self.remainder
 
 
 class OpenSizes:
-    def __init__(
-        self, module: nn.Module | None, program: ExportedProgram, inputs: Inputs, shapes: Any
-    ) -> None:
-        self.axes: list[Axis] = []
-        self.example: Sizes = {}
-        self._limits: list[sympy.Basic] = []
-        self._program = program
-        self._shape_env: Any = None
+    """A module's example inputs with their `dynamic_shapes`, in which an axis may be a name."""
 
-        nodes = program.graph.find_nodes(op="placeholder")
-        specs = zip(nodes, program.graph_signature.input_specs, strict=True)
-        given = [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
-        requests = _requests(module, inputs, shapes)
-        for index, (node, leaf) in enumerate(zip(given, leaves_of(inputs), strict=True)):
-            for dim in range(leaf.dim() if isinstance(leaf, Tensor) else 0):
-                size, request = recorded(node).shape[dim], requests.get((index, dim))
-                exported = sympy.Integer(size) if isinstance(size, int) else size.node.expr
-                if isinstance(size, torch.SymInt):
-                    self._shape_env = size.node.shape_env
-                if _is_open(request) or exported.free_symbols:
-                    asked = self._declare(request, f"{node.name}.size({dim})", leaf.shape[dim])
-                    self.axes.append(Axis(index, dim, node.name, asked, exported))
+    def __init__(self, module: nn.Module, inputs: Inputs, shapes: Any) -> None:
+        if hasattr(shapes, "dynamic_shapes"):  # such as a ShapesCollection
+            shapes = shapes.dynamic_shapes(module, *inputs)
+        self.inputs, self.shapes = inputs, shapes
+        self.declared = _declarations(module, inputs, shapes)
 
-    def _declare(self, request: Any, fallback: str, size: int) -> sympy.Expr:
-        """Note an axis's symbol, its example value and the limits that the user put on it."""
-        root = getattr(request, "root", request)  # a derived Dim is a function of its root
-        name = root if isinstance(root, str) else getattr(root, "__name__", fallback)
-        symbol = sympy.Symbol(name, integer=True)
-        asked = symbol if root is request else request.fn(symbol)
-        value = _solve(asked, symbol, sympy.Integer(size))
-        if self.example.setdefault(symbol, value) != value:  # one name for two sizes
-            return self._declare(None, fallback, size)
-        if isinstance(lowest := getattr(root, "min", None), int):
-            self._limits.append(symbol >= lowest)
-        if isinstance(highest := getattr(root, "max", None), int):
-            self._limits.append(symbol <= highest)
-        return asked
+    @property
+    def has_limits(self) -> bool:
+        return any(axis != Declared() for axis in self.declared.values())
 
-    def were_asked_for(self, sizes: Sizes) -> bool:
-        is_empty = any(axis.asked.xreplace(sizes) < 1 for axis in self.axes)
-        return not is_empty and all(limit.xreplace(sizes) for limit in self._limits)
+    @property
+    def has_multiples(self) -> bool:
+        return any(axis.step > 1 for axis in self.declared.values())
 
-    def conditions(self) -> list[sympy.Basic]:
-        """All that the program assumes of these sizes, and that they do not satisfy anyway."""
-        solved: dict[sympy.Symbol, sympy.Expr] = {}
-        found = []
-        for axis in sorted(self.axes, key=lambda axis: not axis.exported.is_Symbol):
-            unknown = axis.exported.free_symbols - solved.keys()
-            if len(unknown) == 1 and sympy.diff(axis.exported, *unknown).is_Integer:
-                (symbol,) = unknown
-                # An axis that came out as 2*s + 1 takes only odd sizes.
-                step, offset = sympy.diff(axis.exported, symbol), axis.exported.subs(symbol, 0)
-                offset = offset.xreplace(solved)
-                solved[symbol] = sympy.floor((axis.asked - offset) / step)
-                found.append(sympy.Eq(sympy.Mod(axis.asked, step), offset % step))
-            else:
-                found.append(sympy.Eq(axis.asked, axis.exported.xreplace(solved)))
-        found += [condition.xreplace(solved) for condition in self._assumed()]
-        found += self._stored_guards()
-        # What depends on data is no matter of sizes.
-        return [
-            condition
-            for condition in dict.fromkeys(found)
-            if condition.free_symbols and condition.free_symbols <= self.example.keys()
-        ]
-
-    def _assumed(self) -> Iterator[sympy.Basic]:
-        for symbol, limits in self._program.range_constraints.items():
-            if limits.lower == limits.upper:
-                yield sympy.Eq(symbol, limits.lower)
-                continue
-            if isinstance(limits.lower, sympy.Integer):
-                yield symbol >= limits.lower
-            if isinstance(limits.upper, sympy.Integer):
-                yield symbol <= limits.upper
-        if self._shape_env is None:
-            return
-        checks = [guard.expr for guard in self._shape_env.guards]
-        for deferred in self._shape_env.deferred_runtime_asserts.values():
-            checks += [check.expr for check in deferred]
-        target = aten._assert_scalar.default
-        for node in self._program.graph.find_nodes(op="call_function", target=target):
-            holds = [recorded(operand) for operand in node.all_input_nodes]
-            checks += [value.node.expr for value in holds if isinstance(value, torch.SymBool)]
-        for check in checks:
-            yield check.xreplace(self._shape_env.replacements)
-
-    def _stored_guards(self) -> Iterator[sympy.Basic]:
-        """A loaded program has its guards only as code. Those on a remainder are read back."""
-        if self._shape_env is None or self._shape_env.guards:
-            return
-        sizes = {(axis.input_name, str(axis.dim)): axis.asked for axis in self.axes}
-        for code in self._program._guards_code:
-            named = set(_SIZE_IN_GUARD.findall(code))
-            parts = _REMAINDER_GUARD.fullmatch(_SIZE_IN_GUARD.sub("_", code))
-            if parts and len(named) == 1 and named <= sizes.keys():
-                remainder = sympy.parse_expr(parts[1].strip(), {"_": sizes[named.pop()]})
-                yield sympy.Rel(remainder, int(parts[3]), parts[2])
-
-
-def _solve(linear: sympy.Expr, symbol: sympy.Symbol, value: sympy.Integer) -> sympy.Integer:
-    return (value - linear.subs(symbol, 0)) // sympy.diff(linear, symbol)
+    def capture_without_limits(
+        self, capture: Callable[[Any], ExportedProgram]
+    ) -> ExportedProgram | None:
+        """None if that fails. The capture as declared then succeeds, or gives torch's own error."""
+        leaves = leaves_of(self.inputs)
+        for (leaf, dim), axis in self.declared.items():
+            if not axis.admits(leaves[leaf].shape[dim]):
+                return None
+        try:
+            return capture(map_leaves(_without_limits, self.shapes))
+        except Exception:
+            return None
 
 
 def _is_open(request: object) -> bool:
     return not (request is None or isinstance(request, int) or request == Dim.STATIC)
 
 
-def _requests(
-    module: nn.Module | None, inputs: Inputs, shapes: Any
-) -> dict[tuple[int, int], object]:
-    """What `dynamic_shapes` says of each axis, by the index of its input and its dim."""
-    if module is not None and hasattr(shapes, "dynamic_shapes"):  # such as a ShapesCollection
-        shapes = shapes.dynamic_shapes(module, *inputs)
+def _without_limits(request: object) -> object:
+    if not _is_open(request):
+        return request
+    may_be_fixed = getattr(request, "type", None) is Dim.AUTO.type
+    return Dim.AUTO if may_be_fixed else Dim.DYNAMIC
+
+
+def _declared(request: Any) -> Declared:
+    least, most = getattr(request, "min", None), getattr(request, "max", None)
+    declared = Declared(max(least or 1, 1), most if isinstance(most, int) else None)
+    if not hasattr(request, "root"):
+        return declared
+    step = request.fn(1) - request.fn(0)  # a derived Dim is a linear function of its root
+    return declared._replace(step=step, remainder=request.fn(0) % step)
+
+
+def _declarations(module: nn.Module, inputs: Inputs, shapes: Any) -> dict[Place, Declared]:
+    if shapes is None:
+        return {}
     # One tensor may be given twice, so each place gets an object of its own.
     args, kwargs = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, inputs)
-    places = {id(leaf): index for index, leaf in enumerate(leaves_of((args, kwargs)))}
-    arguments: object = [*args, *kwargs.values()]
-    if module is not None:
-        arguments = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-    requests = {}
+    leaves = {id(leaf): index for index, leaf in enumerate(leaves_of((args, kwargs)))}
+    arguments = inspect.signature(module.forward).bind(*args, **kwargs).arguments
+    declared = {}
     for tensor, axes in _paired(arguments, shapes):
         for dim, request in axes.items() if isinstance(axes, Mapping) else enumerate(axes):
-            requests[places[id(tensor)], dim] = request
-    return requests
+            if _is_open(request) and dim in range(tensor.dim()):
+                declared[leaves[id(tensor)], dim] = _declared(request)
+    return declared
 
 
 def _paired(value: object, shapes: Any) -> Iterator[tuple[Tensor, Any]]:

@@ -25,16 +25,19 @@ from ..options import Options
 from ..report import Row
 from ..trees import leaves_of
 from .adapt import adapt
+from .divisors import spell_out_divisors
 from .lifted import lifted_tensors, mirrored_state
 from .pt2e import record_origins
 from .respell import (
     count_from_the_end,
     drop_settled_guards,
+    fold_fixed_sizes,
     move_pads_to_their_ops,
     spell_ceil_in_integers,
     spell_out_remainders,
 )
 from .targets import TORCH, Target
+from .value_checks import settle_value_checks
 
 
 class Transformed(NamedTuple):
@@ -62,6 +65,10 @@ def transform_program(
     )
     gm = twin(program.graph_module)
     _fix_borders(program, gm)
+    if not target.keeps_guards:
+        settle_value_checks(gm, lifted_tensors(program, gm))
+    if not target.has_divisor and sum(map(spell_out_divisors, graphs_in(gm))):
+        refresh(gm)
     for part in graphs_in(gm):
         drop_settled_guards(part)
     if sum(move_pads_to_their_ops(part) for part in graphs_in(gm)):
@@ -85,8 +92,10 @@ def transform_program(
         record_origins(part)
     refresh(gm)
     for part in graphs_in(gm):
+        if not target.keeps_guards:
+            fold_fixed_sizes(part)
         part.recompile()
-    return Transformed(_with_graph(program, gm), rows)
+    return Transformed(with_graph(program, gm), rows)
 
 
 def _fix_borders(program: ExportedProgram, gm: fx.GraphModule) -> None:
@@ -106,7 +115,8 @@ def _arguments_of(calls: list[ModuleCallEntry]) -> list[ArgumentSpec]:
     return arguments
 
 
-def _with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
+def with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
+    """The program with a rewritten graph, whose nodes may have new names."""
     signature = copy.deepcopy(program.graph_signature)
     calls = copy.deepcopy(program.module_call_graph)
     # Signatures refer to nodes by name, and a rewritten node has a new one.

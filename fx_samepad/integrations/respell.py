@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -85,6 +86,22 @@ def spell_ceil_in_integers(gm: fx.GraphModule) -> None:
                 spelled = (emitter.proxy(size) + (int(step) - 1)) // int(step)
             redirect(node, spelled.node)
             erase_orphans(gm, [node])
+
+
+def fold_fixed_sizes(gm: fx.GraphModule) -> None:
+    """Put a number for arithmetic on an axis that is not open, which ExecuTorch fails on."""
+    for node in list(gm.graph.nodes):
+        value = recorded(node)
+        if node.op != "call_function" or type(value) is not int or FIXED in node.meta:
+            continue
+        for user in [user for user in node.users if user.op != "output"]:
+            user.args, user.kwargs = _with_number(user, node, value)
+        if not node.users:
+            gm.graph.erase_node(node)
+
+
+def _with_number(user: fx.Node, node: fx.Node, value: int) -> tuple[Any, Any]:
+    return fx.map_arg((user.args, user.kwargs), lambda x: value if x is node else x)
 
 
 def count_from_the_end(gm: fx.GraphModule) -> None:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import enum
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+
+from torch.export import ExportedProgram
 
 from ..graph.steps import Prices
 from ..report import SIZE_DEPENDENT, Row
-from .adapt import NO_FORM, Adapter, crop_after_transposed, pad_before_average, same_as_string
+from .adapt import Adapter, crop_after_transposed, pad_before_average, same_as_string
+from .litert import refuse_what_it_fixes
 
 # More than the cells that any graph copies, so that a count of ops decides before the cells do.
 _OP = 2**46
+
+
+class FixedSizes(enum.Enum):
+    """Whether a runtime rejects an input that differs on an axis which was not left open."""
+
+    CHECKED = enum.auto()
+    CHECKED_IF_ALL_ARE = enum.auto()  # of an input with an open axis, it only bounds the cells
+    UNCHECKED = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -21,13 +33,19 @@ class Target:
     whole_pads: bool = False  # it knows TensorFlow's pad only whole, before an unpadded op
     has_remainder: bool = True  # it takes `%` on sizes
     takes_varying_pads: bool = True
-    # Pads may rest on `32 * Dim("blocks")`. Only torch checks that, so a runtime that takes the
-    # pads for every size gets those.
+    # Pads may rest on `32 * Dim("blocks")`, under a check. Else it gets the pads for every size.
     uses_multiples: bool = True
     slices_from_the_end: bool = False  # it takes no computed end of a slice
     decomposed: bool = False  # it takes only what `run_decompositions` returns
     adapter: Adapter | None = None
     keeps_guards: bool = False  # it rejects a size that export ruled out
+    checks_ranges: bool = False  # it rejects a size outside the program's `range_constraints`
+    fixed_sizes: FixedSizes = FixedSizes.CHECKED
+    takes_check: bool = True  # it converts the view that `size_check` adds
+    infers_one_size: bool = True  # it drops or corrects a view that has a single wrong size
+    has_divisor: bool = True  # it heeds an average's `divisor_override`
+    has_dim_order: bool = False  # its inputs keep the example's memory format
+    refuse: Callable[[ExportedProgram], None] | None = None  # raises for what it would get wrong
 
     def with_mirror(self, mirror: bool) -> Target:
         """A user who asks for the mirror wants it in place of constant pads too."""
@@ -38,38 +56,33 @@ class Target:
 
     def cannot_express(self, rows: Iterable[Row]) -> list[str]:
         """A sentence on each site that its converter will reject."""
-        way_out = (
-            "Export at a fixed size, or at multiples of the total stride, as in 32 * Dim('blocks')"
-        )
+        if self.takes_varying_pads:
+            return []
+        way_out = "Export at a fixed size"
+        if self.uses_multiples:
+            way_out += ", or at multiples of the total stride, as in 32 * Dim('blocks')"
         if not self.mirror:
             way_out += ", or try mirror=True"
-        notes = []
-        for row in rows:
-            if row.becomes == SIZE_DEPENDENT and not self.takes_varying_pads:
-                keeps = f"{row.name} keeps one: {row.pads}"
-                notes.append(f"{self.title} takes no {row.becomes}, and {keeps}. {way_out}.")
-            elif row.reason == NO_FORM:
-                notes.append(
-                    f"{self.title} takes the padding of {row.name} only at a fixed size. "
-                    "Export at one."
-                )
-        return notes
-
-    def cannot_check(self, constraints: Sequence[str]) -> list[str]:
-        """A sentence on the sizes that were left open, and that the program does not cover."""
-        if not constraints:
-            return []
-        listing = "".join(f"\n  {constraint}" for constraint in constraints)
         return [
-            f"export narrowed the sizes that were left open, and {self.title} does not check "
-            f"them. The result is right only where{listing}\nAt other sizes it fails or is "
-            "silently wrong. Leave those sizes out of dynamic_shapes, export once for each kind of "
+            f"{self.title} takes no {row.becomes}, and {row.name} keeps one: {row.pads}. {way_out}."
+            for row in rows
+            if row.becomes == SIZE_DEPENDENT
+        ]
+
+    def will_reject(self, limits: Sequence[str]) -> list[str]:
+        """A sentence on the sizes that were left open, and that the program does not cover."""
+        if not limits:
+            return []
+        listing = "".join(f"\n  {limit}" for limit in limits)
+        return [
+            f"export narrowed the sizes that were left open. In {self.title} the result fails "
+            f"unless{listing}\nGive each Dim limits that say so, export once for each kind of "
             "size, or take the branch on the size out of the model."
         ]
 
 
 TORCH = Target("torch", keeps_guards=True)
-ONNX = Target("ONNX", uses_multiples=False)  # `export_onnx` writes it
+ONNX = Target("ONNX", uses_multiples=False, has_divisor=False)  # `export_onnx` writes it
 TARGETS = {
     "torch": TORCH,
     # XNNPACK takes a constant pad. A varying pad or a flip ends a delegate, unless the flip is at
@@ -79,6 +92,9 @@ TARGETS = {
         mirror=True,
         prices=Prices(flip=10 * _OP, outer_flip=6 * _OP, constant_pad=None, varying_pad=11 * _OP),
         adapter=pad_before_average,
+        fixed_sizes=FixedSizes.CHECKED_IF_ALL_ARE,
+        infers_one_size=False,
+        has_dim_order=True,
     ),
     "coreml": Target(
         "Core ML",
@@ -89,6 +105,8 @@ TARGETS = {
         slices_from_the_end=True,
         decomposed=True,
         adapter=same_as_string,
+        checks_ranges=True,
+        has_divisor=False,
     ),
     "openvino": Target(
         "OpenVINO",
@@ -96,6 +114,8 @@ TARGETS = {
         prices=Prices(constant_pad=None),
         has_remainder=False,
         uses_multiples=False,
+        fixed_sizes=FixedSizes.UNCHECKED,
+        has_divisor=False,
     ),
     "litert": Target(
         "LiteRT",
@@ -105,6 +125,9 @@ TARGETS = {
         has_remainder=False,
         takes_varying_pads=False,
         adapter=crop_after_transposed,
+        uses_multiples=False,
+        takes_check=False,
+        refuse=refuse_what_it_fixes,
     ),
 }
 

@@ -1,0 +1,86 @@
+"""An average pool with `divisor_override`, for the converters that ignore that argument.
+
+avg_pool2d(x, 3, 2, divisor_override=2)   ->   avg_pool2d(x, 3, 2) * (9 / 2)
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from ..graph.dialects import WINDOW_OPS, aten, read_call, set_input, write_call
+from ..graph.emit import Emitter, redirect
+from ..graph.leaves import Settings
+
+
+class _Plain(NamedTuple):
+    """Pad with zeros by `amounts`, pool with `settings`, and multiply by `factor`."""
+
+    amounts: list[int]
+    settings: Settings
+    factor: float
+
+
+def _without_divisor(arguments: Settings, rank: int) -> _Plain:
+    """Each window has to count all of its cells, so the zeros that `ceil_mode` adds are a pad."""
+    kernel, stride, padding = (
+        _per_axis(value, rank)
+        for value in (
+            arguments["kernel_size"],
+            arguments["stride"] or arguments["kernel_size"],
+            arguments["padding"],
+        )
+    )
+    amounts = []
+    for size, step, cells in reversed(list(zip(kernel, stride, padding, strict=True))):
+        # The last window must start before the right pad does.
+        amounts += [cells, min(cells + step, size) - 1 if arguments["ceil_mode"] else cells]
+    settings = {"kernel_size": kernel, "stride": stride, "padding": [0] * rank}
+    settings_of_count = {"ceil_mode": False, "count_include_pad": True, "divisor_override": None}
+    factor = math.prod(kernel) / arguments["divisor_override"]
+    return _Plain(amounts, {**settings, **settings_of_count}, factor)
+
+
+def _per_axis(value: Any, rank: int) -> list[int]:
+    values = list(value) if isinstance(value, tuple | list) else [value]
+    return values * (rank // len(values))
+
+
+def spell_out_divisors(gm: fx.GraphModule) -> int:
+    """Returns a count."""
+    count = 0
+    for node in list(gm.graph.nodes):
+        pool = read_call(gm, node)
+        if pool is None or not pool.arguments.get("divisor_override"):
+            continue
+        count += 1
+        source, users = pool.input, list(node.users)
+        plain, emitter = _without_divisor(pool.arguments, pool.rank), Emitter(node, source)
+        write_call(node, plain.settings)
+        if any(plain.amounts):
+            with emitter.before(node):
+                pad = aten.constant_pad_nd.default
+                set_input(node, emitter.call(pad, emitter.proxy(source), plain.amounts, 0.0).node)
+        with emitter.before(node.next):
+            scaled = emitter.call(aten.mul.Tensor, emitter.proxy(node), plain.factor)
+        redirect(node, scaled.node, users)
+    return count
+
+
+class SpellingOutDivisors(TorchFunctionMode):
+    """The same for TorchScript's exporter, which traces the model's calls."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = WINDOW_OPS.get(func), kwargs or {}
+        if op is None or op.kind != "avg_pool" or op.rank is None:
+            return func(*args, **kwargs)
+        arguments = op.parameters | dict(zip(op.parameters, args, strict=False)) | kwargs
+        if not arguments.get("divisor_override"):
+            return func(*args, **kwargs)
+        plain, x = _without_divisor(arguments, op.rank), arguments["input"]
+        x = F.pad(x, plain.amounts) if any(plain.amounts) else x
+        return func(x, **plain.settings) * plain.factor

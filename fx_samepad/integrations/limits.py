@@ -1,0 +1,160 @@
+"""The limits of a program: the conditions on its inputs' sizes that a runtime has to check."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sympy
+from torch import nn
+from torch.export import ExportedProgram
+
+from .narrowing import Axes, harmful, holds, trials
+from .open_sizes import Declared, OpenSizes, Place
+from .size_guards import Condition, SizeGuards, adopt_ranges, limit_range, truth_over, wording
+
+_ENDLESS = 2**40  # stands for a size with no upper bound
+
+
+class Origin(NamedTuple):
+    """What a program was captured from."""
+
+    module: nn.Module
+    sizes: OpenSizes
+    is_as_declared: bool  # and not without the limits of its Dims
+
+
+@dataclass
+class Limits:
+    """A condition that only bounds one size is in `ranges`, and any other in `others`."""
+
+    axes: Axes
+    exported_with: Mapping[Place, Declared]  # the open axes, as the program itself declares them
+    ranges: dict[sympy.Symbol, tuple[int, int]] = field(default_factory=dict)
+    others: list[Condition] = field(default_factory=list)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        bounds = []
+        for size, (least, most) in self.ranges.items():
+            if least == most:
+                bounds.append(sympy.Eq(size, least))
+            else:
+                bounds += [size >= least] * (least > 1) + [size <= most] * (most < _ENDLESS)
+        return bounds + self.others
+
+    def add(self, condition: Condition) -> None:
+        if truth_over(condition, dict.fromkeys(condition.free_symbols, (1, _ENDLESS))):
+            return
+        size, *more = condition.free_symbols
+        ends = None if more else _as_range(condition, size, self.axes[size].example)
+        if ends is None:
+            self.others.append(condition)
+            return
+        least, most = self.ranges.get(size, ends)
+        self.ranges[size] = max(least, ends[0]), min(most, ends[1])
+
+    def hand_ranges_to(self, program: ExportedProgram) -> None:
+        """Leave it to the program's `range_constraints` to state the ranges that they can."""
+        for size in list(self.ranges):
+            if (symbol := self.axes[size].exported).is_Symbol:
+                least, most = self.ranges.pop(size)
+                limit_range(program, symbol, least, most if most < _ENDLESS else None)
+
+    def narrowed(self, origin: Origin | None) -> list[str]:
+        """The limits that exclude a size which the user left open, each with such a size."""
+        declared = origin.sizes.declared if origin else self.exported_with
+        named: dict[Condition, str] = {}
+        conditions = self.conditions + _fixed_against(declared, self.axes)
+        for sizes, broken in trials(conditions, self.axes):
+            changed = {size: int(n) for size, n in sizes.items() if n != self.axes[size].example}
+            asked = [(declared.get(self.axes[size].place), n) for size, n in changed.items()]
+            if all(axis and axis.admits(n) for axis, n in asked):
+                example = ", ".join(f"{size} = {n}" for size, n in changed.items())
+                for condition in broken:
+                    named.setdefault(condition, f"{wording(condition)}, which rules out {example}")
+        return list(named.values())
+
+
+def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:
+    """With no module to try it against, a program is held to all that torch would check."""
+    guards = SizeGuards(program, origin is None or origin.is_as_declared)
+    needed = [condition for condition, is_own in guards.conditions.items() if is_own]
+    suspects = [condition for condition, is_own in guards.conditions.items() if not is_own]
+    if origin is None:
+        needed += [each for each in suspects if not _excludes_only_one(each)]
+    else:
+        needed += harmful(
+            suspects, needed, origin.module, program, origin.sizes.inputs, guards.axes
+        )
+    return _limits_of(needed, guards)
+
+
+def own_limits(program: ExportedProgram, declared: Mapping[Place, Declared]) -> Limits:
+    """Only what the model's own code asked of the sizes, as it also does of a trace's."""
+    guards = SizeGuards(program, is_as_declared=False)
+    needed = [condition for condition, is_own in guards.conditions.items() if is_own]
+    fixed = _fixed_against(declared, guards.axes) if guards.has_own_equation else []
+    return _limits_of(needed + fixed, guards)
+
+
+def _limits_of(conditions: Collection[Condition], guards: SizeGuards) -> Limits:
+    limits = Limits(guards.axes, guards.declarations())
+    for condition in conditions:
+        limits.add(condition)
+    return limits
+
+
+def _excludes_only_one(condition: Condition) -> bool:
+    """Export takes each size to be two or more, but torch runs the program at one as well."""
+    return bool(truth_over(condition, dict.fromkeys(condition.free_symbols, (2, _ENDLESS))))
+
+
+def _fixed_against(declared: Mapping[Place, Declared], axes: Axes) -> list[Condition]:
+    return [
+        sympy.Eq(size, axis.exported)
+        for size, axis in axes.items()
+        if axis.place in declared and axis.exported.is_Integer
+    ]
+
+
+def _as_range(condition: Condition, size: sympy.Symbol, example: int) -> tuple[int, int] | None:
+    """The least and the greatest size at which it holds, if it holds at all those between."""
+
+    def over(least: int, most: int) -> bool | None:
+        return truth_over(condition, {size: (least, most)})
+
+    if not over(example, example):
+        return None
+    below, above = range(example, 0, -1), range(example, _ENDLESS + 1)
+    least = below[bisect.bisect_left(below, True, key=lambda n: not over(n, example)) - 1]
+    most = _ENDLESS
+    if not over(example, most):
+        most = above[bisect.bisect_left(above, True, key=lambda n: not over(example, n)) - 1]
+    outside = [ends for ends in ((1, least - 1), (most + 1, _ENDLESS)) if ends[0] <= ends[1]]
+    return (least, most) if all(over(*ends) is False for ends in outside) else None
+
+
+def admits_example(program: ExportedProgram) -> bool:
+    """A proof's bound is asserted at any open size, even if the example is outside it."""
+    guards = SizeGuards(program, is_as_declared=False)
+    example = {size: sympy.Integer(axis.example) for size, axis in guards.axes.items()}
+    return all(holds(condition, example) for condition in guards.conditions)
+
+
+def restore_ranges(
+    program: ExportedProgram, axes: Axes, declared: Mapping[Place, Declared]
+) -> None:
+    """Give a program that was captured without them the `min` and `max` of its Dims."""
+    for axis in axes.values():
+        asked = declared.get(axis.place)
+        if asked is None or not axis.exported.free_symbols:
+            continue
+        symbol, *more = axis.exported.free_symbols
+        step, offset = sympy.diff(axis.exported, symbol), axis.exported.subs(symbol, 0)
+        if not more and step.is_Integer and step > 0:
+            most = asked.most and (asked.most - offset) // step
+            limit_range(program, symbol, -((offset - asked.least) // step), most)
+    adopt_ranges(program)

@@ -1,0 +1,129 @@
+"""Keeping channels-last tensors away from the ops that a runtime gets wrong on them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from ..errors import SamePadError
+from ..graph.dialects import PAD_OPS, aten, op_name, recorded
+from ..graph.fakes import refresh
+from ..graph.rewrite import graphs_in
+from ..trees import map_leaves
+from .open_sizes import Inputs
+from .programs import with_graph
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def compact_examples(inputs: Inputs, keep_channels_last: bool) -> Inputs:
+    """A runtime's inputs are dense, so a program must not be specialized to other strides."""
+
+    def compact(leaf: object) -> object:
+        if not isinstance(leaf, Tensor) or leaf.layout is not torch.strided:
+            return leaf
+        return leaf if keep_channels_last and _channels_last(leaf) else leaf.contiguous()
+
+    compacted: Inputs = map_leaves(compact, inputs)
+    return compacted
+
+
+def _channels_last(value: object) -> torch.memory_format | None:
+    """By the example's strides, since a question about a symbolic one would add a guard."""
+    if not isinstance(value, Tensor) or value.dim() not in _CHANNELS_LAST:
+        return None
+    shape, strides = (
+        [n if isinstance(n, int) else n.node.hint or 2 for n in numbers]
+        for numbers in (value.shape, value.stride())
+    )
+    example, last = torch.empty_strided(shape, strides, device="meta"), _CHANNELS_LAST[len(shape)]
+    # A weight with a 1x1 kernel is contiguous too, but makes its conv's output channels last.
+    is_usual = strides == list(torch.empty(shape, device="meta").stride())
+    return last if example.is_contiguous(memory_format=last) and not is_usual else None
+
+
+def computing_contiguously(program: ExportedProgram) -> ExportedProgram:
+    """ExecuTorch's flip, pad and view read each tensor as contiguous, whatever its dim order.
+
+    So a program with one of those runs on contiguous tensors throughout. It is changed, but its
+    inputs and outputs keep their memory format.
+    """
+    gm = program.graph_module
+    nodes = [node for part in graphs_in(gm) for node in part.graph.nodes]
+    if not any(node.target in PAD_OPS or op_name(node) in ("flip", "view") for node in nodes):
+        return program
+    formats = [_channels_last(recorded(y)) for y in gm.graph.output_node().all_input_nodes]
+    changed = [_copy_inputs(program), _copy_weights(program), _ask_for_contiguous(nodes)]
+    if not any(changed):
+        return program
+    _restore_outputs(program, formats)
+    refresh(gm)
+    for part in graphs_in(gm):
+        part.recompile()
+    return with_graph(program, gm)
+
+
+def _clone(x: fx.Node, before: fx.Node, memory_format: torch.memory_format) -> fx.Node:
+    with x.graph.inserting_before(before):
+        return x.graph.call_function(aten.clone.default, (x,), {"memory_format": memory_format})
+
+
+def _copy_inputs(program: ExportedProgram) -> bool:
+    graph, changed = program.graph, False
+    placeholders = graph.find_nodes(op="placeholder")
+    for x, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT and _channels_last(recorded(x)):
+            _require_unwritten(program, x)
+            users = [user for user in x.users if op_name(user) != "sym_size"]
+            dense = _clone(x, placeholders[-1].next, torch.contiguous_format)
+            for user in users:
+                user.replace_input_with(x, dense)
+            changed = True
+    return changed
+
+
+def _require_unwritten(program: ExportedProgram, x: fx.Node) -> None:
+    views = {x}
+    for node in program.graph.nodes:
+        if not views.intersection(node.all_input_nodes[:1]):
+            continue
+        if op_name(node).endswith("_"):
+            raise SamePadError(
+                f"the model writes to {x.name}, so ExecuTorch cannot run it on a contiguous copy. "
+                "Export with a contiguous example."
+            )
+        if getattr(node.target, "is_view", False):
+            views.add(node)
+
+
+def _copy_weights(program: ExportedProgram) -> bool:
+    changed = False
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        for state in (program.state_dict, program.constants):
+            if spec.target and _channels_last(tensor := state.get(spec.target)):
+                dense = tensor.detach().clone(memory_format=torch.contiguous_format)
+                is_parameter = isinstance(tensor, nn.Parameter)
+                state[spec.target] = (
+                    nn.Parameter(dense, tensor.requires_grad) if is_parameter else dense
+                )
+                fake_mode = recorded(node).fake_mode
+                node.meta["val"] = fake_mode.from_tensor(state[spec.target], static_shapes=True)
+                changed = True
+    return changed
+
+
+def _ask_for_contiguous(nodes: list[fx.Node]) -> bool:
+    asking = [n for n in nodes if n.kwargs.get("memory_format") in _CHANNELS_LAST.values()]
+    for node in asking:
+        node.update_kwarg("memory_format", torch.contiguous_format)
+    return bool(asking)
+
+
+def _restore_outputs(program: ExportedProgram, formats: list[torch.memory_format | None]) -> None:
+    output = program.graph.output_node()
+    for y, memory_format in zip(output.all_input_nodes, formats, strict=True):
+        if memory_format and y.op != "placeholder":
+            output.replace_input_with(y, _clone(y, output, memory_format))

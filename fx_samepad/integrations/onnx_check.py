@@ -1,0 +1,97 @@
+"""Writing a program's limits into its ONNX model, as a reshape that does not fit outside them.
+
+    x   ->   Squeeze(Reshape(x, [*Shape(x), 1 + mismatch, 1 + mismatch]), [-2, -1])
+
+That copies nothing. It is added to the finished model, because the exporter's optimizer would
+work out the sizes from the shapes that it knows. Importing this file needs the ONNX packages.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import sympy
+
+from .limits import Limits
+from .mismatch import Unchecked, mismatch
+from .size_guards import wording
+
+
+def add_check(model: ir.Model, limits: Limits, inputs: Mapping[int, ir.Value]) -> None:
+    """`inputs` has the model's inputs by their index among the flattened ones."""
+    graph, conditions = model.graph, limits.conditions
+    if not conditions:
+        return
+    named = {limits.axes[size].place[0] for each in conditions for size in each.free_symbols}
+    # A reshape that nothing reads would be dropped.
+    read = [leaf for leaf in sorted(named) if leaf in inputs and inputs[leaf].uses()]
+    if not read or named - inputs.keys():
+        raise Unchecked(
+            f"the model holds only where {' and '.join(map(wording, conditions))}, and its ONNX "
+            "graph does not read that input. Export it at a fixed size."
+        )
+    uses = {inputs[leaf]: list(inputs[leaf].uses()) for leaf in read}
+    writer = _Writer(model.opset_imports[""])
+
+    def size(symbol: sympy.Symbol) -> _Size:
+        leaf, dim = limits.axes[symbol].place
+        return _Size(writer, writer.op("Gather", writer.op("Shape", inputs[leaf]), [dim]))
+
+    # Two sizes are wrong, since a converter would work out a single one from the others.
+    extent = (mismatch(conditions, size) + 1).value
+    for x, users in uses.items():
+        assert x.shape is not None
+        shape = writer.op("Concat", writer.op("Shape", x), extent, extent, axis=0)
+        checked = writer.squeeze(writer.op("Reshape", x, shape), [len(x.shape), len(x.shape) + 1])
+        for user, position in users:
+            user.replace_input_with(position, checked)
+    graph.insert_before(graph[0], writer.nodes)
+
+
+class _Writer:
+    """Nodes are named for the check, since a runtime's error gives the name."""
+
+    def __init__(self, opset: int) -> None:
+        self.nodes: list[ir.Node] = []
+        self._opset, self._numbers = opset, itertools.count()
+
+    def op(self, kind: str, *operands: ir.Value | list[int], **attributes: Any) -> ir.Value:
+        values = [x if isinstance(x, ir.Value) else self._constant(x) for x in operands]
+        name = f"size_check_{next(self._numbers)}"
+        self.nodes.append(ir.node(kind, values, attributes, name=name))
+        (result,) = self.nodes[-1].outputs
+        result.name = f"{name}_result"
+        return result
+
+    def squeeze(self, x: ir.Value, axes: list[int]) -> ir.Value:
+        if self._opset < 13:
+            return self.op("Squeeze", x, axes=axes)
+        return self.op("Squeeze", x, axes)
+
+    def _constant(self, numbers: list[int]) -> ir.Value:
+        return self.op("Constant", value=ir.tensor(numbers, dtype=ir.DataType.INT64))
+
+
+def _operator(kind: str, reflected: bool = False) -> Callable[[_Size, _Size | int], _Size]:
+    def method(self: _Size, other: _Size | int) -> _Size:
+        operands = [self.value, other.value if isinstance(other, _Size) else [other]]
+        return _Size(self.writer, self.writer.op(kind, *operands[:: -1 if reflected else 1]))
+
+    return method
+
+
+@dataclass(frozen=True)
+class _Size:
+    """A tensor of one integer. No operand is negative, so ONNX's `Div` is `//`."""
+
+    writer: _Writer
+    value: ir.Value
+
+    __add__ = __radd__ = _operator("Add")
+    __mul__ = __rmul__ = _operator("Mul")
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("Div"), _operator("Div", reflected=True)

@@ -1,0 +1,90 @@
+"""`export_onnx(dynamo=False)`. TorchScript's exporter traces, and keeps no branch on a size.
+
+So the module is captured by `torch.export` as well, only to learn what the file has to check.
+Importing this file needs the ONNX packages.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+from torch.export import Dim
+
+from ..errors import SamePadError, describe
+from ..modules.copies import sandbox
+from ..report import Row, is_bounded
+from ..trees import leaves_of, map_leaves
+from .divisors import SpellingOutDivisors
+from .limits import Limits, Origin, own_limits
+from .mismatch import mismatch
+from .onnx_capture import Args, capture_as_exporter, read_request
+from .onnx_check import add_check
+from .open_sizes import OpenSizes
+from .targets import ONNX
+
+
+def write_traced(
+    module: nn.Module, args: Args, f: Any, settings: dict[str, Any], rows: Sequence[Row]
+) -> list[str]:
+    """Returns what the user has to be warned of."""
+    found = _limits(module, args, settings, rows) if settings.get("dynamic_axes") else None
+    if found is None or not found[0].conditions:
+        _trace(module, args, f, settings)
+        return []
+    limits, origin = found
+    mismatch(limits.conditions, lambda size: limits.axes[size].example)  # it raises before a write
+    draft = f if isinstance(f, str | os.PathLike) else io.BytesIO()
+    _trace(module, args, draft, settings)
+    if isinstance(draft, io.BytesIO):
+        draft.seek(0)
+    model = ir.from_proto(onnx.load(draft, load_external_data=False))
+    try:
+        add_check(model, limits, _inputs(model, origin, settings))
+    except SamePadError:
+        if draft is f:
+            os.remove(f)
+        raise
+    onnx.save(ir.to_proto(model), f)
+    return ONNX.will_reject(limits.narrowed(origin))
+
+
+def _trace(module: nn.Module, args: Any, f: Any, settings: dict[str, Any]) -> None:
+    with SpellingOutDivisors():
+        torch.onnx.export(module, args, f, **settings)
+
+
+def _limits(
+    module: nn.Module, args: Args, settings: dict[str, Any], rows: Sequence[Row]
+) -> tuple[Limits, Origin] | None:
+    try:
+        request = read_request(module, args, settings | {"dynamic_shapes": None})
+        shapes = map_leaves(lambda axis: axis and Dim.AUTO, request.shapes)
+        # This exporter leaves the model in the mode that it was in, but traces it for inference.
+        trial = sandbox(module)
+        if settings.get("training", torch.onnx.TrainingMode.EVAL) is torch.onnx.TrainingMode.EVAL:
+            trial.eval()
+        program = capture_as_exporter(trial, request._replace(shapes=shapes))
+    except Exception as error:
+        if row := next(filter(is_bounded, rows), None):
+            raise SamePadError(
+                f"{row.name} holds only for {row.holds_for}, and the file cannot check that, since "
+                f"torch.export fails on the model ({describe(error)}). Export at a fixed size."
+            ) from error
+        return None
+    sizes = OpenSizes(module, (request.args, request.kwargs), shapes)
+    return own_limits(program, sizes.declared), Origin(module, sizes, is_as_declared=False)
+
+
+def _inputs(model: ir.Model, origin: Origin, settings: dict[str, Any]) -> dict[int, ir.Value]:
+    """By name, since the file lacks an input that nothing reads. Each with open axes has one."""
+    leaves = enumerate(leaves_of(origin.sizes.inputs))
+    given = [index for index, leaf in leaves if not isinstance(leaf, str | None)]
+    named = dict(zip(settings.get("input_names") or (), given, strict=False))
+    return {named[value.name]: value for value in model.graph.inputs if value.name in named}

@@ -1,0 +1,139 @@
+"""Writing a program's limits into it, in a form that its runtime keeps.
+
+Converters drop assertions and guards. They keep a view of an input, which copies nothing, lies in
+front of any delegate, and cannot be taken if its sizes are too large:
+
+    x   ->   view(x, [n, c, h + mismatch, w + mismatch])
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import sympy
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from ..graph.dialects import aten, recorded
+from .limits import Limits, Origin
+from .mismatch import Unchecked, mismatch
+from .narrowing import Axes, harmful
+from .programs import with_graph
+from .size_guards import Condition, user_inputs, wording
+from .targets import FixedSizes, Target
+
+
+def with_check(
+    program: ExportedProgram, limits: Limits, target: Target, origin: Origin | None
+) -> ExportedProgram:
+    """The program, which is changed, with a check of what the target would not check itself."""
+    limits = replace(limits, ranges=dict(limits.ranges))
+    if target.checks_ranges:
+        limits.hand_ranges_to(program)
+    fixed = _unchecked_fixed_sizes(program, limits, target, origin)
+    conditions = limits.conditions + fixed
+    if not conditions:
+        return program
+    if not target.takes_check:
+        raise Unchecked(
+            f"{target.title} checks no sizes, and the program holds only where "
+            f"{' and '.join(map(wording, conditions))}. Export at a fixed size, such as "
+            f"{_example(conditions, limits.axes)}."
+        )
+    _add_views(program, conditions, limits.axes, target)
+    return with_graph(program, program.graph_module)
+
+
+def _example(conditions: list[Condition], axes: Axes) -> str:
+    named = [size for size in axes if any(each.has(size) for each in conditions)]
+    return ", ".join(f"{size} = {axes[size].example}" for size in named)
+
+
+def _unchecked_fixed_sizes(
+    program: ExportedProgram, limits: Limits, target: Target, origin: Origin | None
+) -> list[Condition]:
+    axes = limits.axes
+    fixed = {sympy.Eq(size, a.exported): a for size, a in axes.items() if a.exported.is_Integer}
+    fixed = {condition: axis for condition, axis in fixed.items() if axis.example > 0}
+    if target.fixed_sizes is not FixedSizes.CHECKED_IF_ALL_ARE:
+        return list(fixed) if target.fixed_sizes is FixedSizes.UNCHECKED else []
+    open_inputs = {axis.place[0] for axis in axes.values() if axis.exported.free_symbols}
+    loose = [condition for condition, axis in fixed.items() if axis.place[0] in open_inputs]
+    # Pads follow the spatial sizes. Few programs depend on the batch, and the weights fix channels.
+    if origin is None or any(fixed[condition].place[1] >= 2 for condition in loose):
+        return loose
+    return harmful(loose, limits.conditions, origin.module, program, origin.sizes.inputs, axes)
+
+
+def _add_views(
+    program: ExportedProgram, conditions: list[Condition], axes: Axes, target: Target
+) -> None:
+    graph, inputs = program.graph, user_inputs(program)
+    named = {axes[size].place[0] for each in conditions for size in each.free_symbols}
+    users = {x: list(x.users) for x in inputs if x.users and _has_axes(recorded(x))}
+    # A view that nothing reads would be dropped.
+    carriers = [inputs[leaf] for leaf in sorted(named) if inputs[leaf] in users] or list(users)[:1]
+    if not carriers:
+        raise Unchecked("no input is read, so none can be checked. Export at a fixed size.")
+    if target.fixed_sizes is FixedSizes.CHECKED_IF_ALL_ARE:
+        # ExecuTorch puts a number for each fixed size, so the view's own sizes check those.
+        is_open = {size for size, axis in axes.items() if axis.exported.free_symbols}
+        conditions = [each for each in conditions if each.free_symbols & is_open]
+    tracer = _RecordingTracer(graph)
+
+    def size_of(x: fx.Node, dim: int) -> Any:
+        return tracer.call(aten.sym_size.int, fx.Proxy(x, tracer), dim)
+
+    def axis_size(symbol: sympy.Symbol) -> Any:
+        leaf, dim = axes[symbol].place
+        return size_of(inputs[leaf], dim)
+
+    with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next):
+        excess = mismatch(conditions, axis_size)
+        for x in carriers:
+            shape = recorded(x).shape
+            sizes = [n if isinstance(n, int) else size_of(x, dim) for dim, n in enumerate(shape)]
+            for dim in _dims_to_spoil(x, target) if conditions else ():
+                sizes[dim] = excess + sizes[dim]
+            view = tracer.call(aten.view.default, fx.Proxy(x, tracer), sizes, name="size_check")
+            for user in users[x]:
+                user.replace_input_with(x, view.node)
+    program.graph_module.recompile()
+
+
+def _has_axes(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _dims_to_spoil(x: fx.Node, target: Target) -> list[int]:
+    """Open ones first, and the channels last, so that a converter still knows those."""
+    shape = recorded(x).shape
+    dims = sorted(range(len(shape)), key=lambda dim: (isinstance(shape[dim], int), dim == 1, -dim))
+    if not target.infers_one_size:
+        return dims[:1]
+    if len(dims) < 2 and target.checks_ranges:
+        raise Unchecked(
+            f"{target.title} keeps no check on {x.name}, which has one axis. Export at a fixed "
+            "size, or give that input a batch axis."
+        )
+    return dims[:2]
+
+
+class _RecordingTracer(fx.proxy.GraphAppendingTracer):
+    """Gives each node its value. The view keeps its input's, so later shapes stay as short."""
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        operands: Any = fx.map_arg(node.args, recorded)
+        if node.target is aten.view.default:
+            node.meta["val"] = operands[0]
+        elif node.target is aten.sym_size.int:
+            node.meta["val"] = operands[0].shape[operands[1]]
+        else:
+            assert callable(node.target)
+            node.meta["val"] = node.target(*operands)
+        return node
+
+    def call(self, target: fx.node.Target, *args: object, name: str | None = None) -> fx.Proxy:
+        return self.create_proxy("call_function", target, args, {}, name=name)

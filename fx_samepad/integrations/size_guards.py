@@ -1,0 +1,236 @@
+"""All that an exported program assumes of its inputs' sizes, as conditions on their axes.
+
+    guard Eq(Mod(s53, 2), 0)    ->    Eq(Mod(x.size(2), 2), 0)
+
+torch has no public view of a program's guards, so this file reads its shape environment, and no
+other file does. Importing it imports sympy, which is slow.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils._sympy.functions import FloorDiv, Mod
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from ..errors import SamePadError, describe
+from ..graph.dialects import aten, recorded
+from ..graph.rewrite import graphs_in
+from ..trees import leaves_of
+from .open_sizes import Declared, Place
+
+Condition = sympy.Basic
+Sizes = dict[sympy.Symbol, sympy.Integer]
+
+_TORCH = Path(torch.__file__).parent
+
+
+class Axis(NamedTuple):
+    place: Place
+    exported: sympy.Expr  # in the program's symbols; a number if it is fixed
+    example: int
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    """A placeholder for each of the flattened inputs."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    specs = zip(nodes, program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+
+
+class SizeGuards:
+    """`conditions` maps each to whether the model's own code or the user's `Dim` made it.
+
+    The others arose inside one of torch's ops, which mostly only chose a memory layout.
+    `is_as_declared` says that the program was captured under limits that leave no guard.
+    """
+
+    def __init__(self, program: ExportedProgram, is_as_declared: bool) -> None:
+        self._program, self._shape_env = program, _shape_env(program)
+        self._solved: dict[sympy.Symbol, sympy.Expr] = {}
+        self.axes = _axes(program)
+        self.conditions: dict[Condition, bool] = {}
+
+        # A deferred guard that only narrows a range or a shape leaves no other mark either.
+        is_as_declared |= bool(
+            self._shape_env and self._shape_env.prefer_deferred_runtime_asserts_over_guards
+        )
+        guards = list(self._guards())
+        # An equation is built into the shapes, and its guard is then left with nothing to say.
+        self.has_own_equation = any(own and guard is sympy.true for guard, own in guards)
+        for condition in self._solve_shapes():
+            self._add(condition, is_as_declared or self.has_own_equation)
+        for condition, is_default in self._ranges():
+            self._add(condition, is_as_declared and not is_default)
+        for condition, own in guards:
+            self._add(condition, own)
+
+    def declarations(self) -> dict[Place, Declared]:
+        """The open axes, with the ranges and the multiples that the program states."""
+        declared = {}
+        for axis in self.axes.values():
+            if limits := self._program.range_constraints.get(axis.exported):
+                most = int(limits.upper) if isinstance(limits.upper, sympy.Integer) else None
+                offset, varying = axis.exported.as_coeff_Add()
+                step = int(varying.as_coeff_Mul()[0])
+                declared[axis.place] = Declared(int(limits.lower), most, step, int(offset) % step)
+        return declared
+
+    def _add(self, condition: Condition, is_own: bool) -> None:
+        condition = condition.xreplace(self._solved)
+        # What depends on data is no matter of sizes.
+        if condition.free_symbols and condition.free_symbols <= self.axes.keys():
+            self.conditions[condition] = self.conditions.get(condition, False) or is_own
+        elif is_own and condition.free_symbols & _open_numbers(self._program):
+            raise SamePadError(
+                f"the program needs {wording(condition)} of an input that is a number, and no "
+                "runtime checks that. Leave that input out of dynamic_shapes."
+            )
+
+    def _solve_shapes(self) -> Iterator[Condition]:
+        """Express the program's symbols by axes. An axis that is 2*s + 1 takes only odd sizes."""
+        for size, axis in sorted(
+            self.axes.items(), key=lambda pair: not pair[1].exported.is_Symbol
+        ):
+            unknown = axis.exported.free_symbols - self._solved.keys()
+            if len(unknown) == 1 and (step := sympy.diff(axis.exported, *unknown)).is_Integer:
+                (symbol,) = unknown
+                offset = axis.exported.subs(symbol, 0).xreplace(self._solved)
+                self._solved[symbol] = FloorDiv(size - offset, step)
+                yield sympy.Eq(Mod(size, step), offset % step)
+            elif axis.exported.free_symbols:
+                yield sympy.Eq(size, axis.exported)
+
+    def _ranges(self) -> Iterator[tuple[Condition, bool]]:
+        """With whether it is only export's habit of taking a size to be two or more."""
+        for size, limits in self._program.range_constraints.items():
+            if isinstance(limits.lower, sympy.Integer):
+                yield size >= limits.lower, size not in self._solved or limits.lower <= 2
+            if isinstance(limits.upper, sympy.Integer):
+                yield size <= limits.upper, False
+
+    def _guards(self) -> Iterator[tuple[Condition, bool]]:
+        if self._shape_env is None:
+            return
+        for guard in self._shape_env.guards:
+            yield guard.expr.xreplace(self._shape_env.replacements), not _is_from_an_op(guard)
+        for deferred in self._shape_env.deferred_runtime_asserts.values():
+            for check in deferred:
+                yield check.expr.xreplace(self._shape_env.replacements), True
+        asserted = [
+            recorded(operand)
+            for gm in graphs_in(self._program.graph_module)
+            for node in gm.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+            for operand in node.all_input_nodes
+        ]
+        if not self._shape_env.guards:
+            asserted += _stored_guards(self._program)
+        for holds in asserted:
+            if isinstance(holds, torch.SymBool) and holds.node.expr.free_symbols:
+                yield holds.node.expr, True
+
+
+def _shape_env(program: ExportedProgram) -> Any:
+    for value in map(recorded, user_inputs(program)):
+        for size in getattr(value, "shape", [value]):
+            if isinstance(size, torch.SymInt):
+                return size.node.shape_env
+    return None
+
+
+def _open_numbers(program: ExportedProgram) -> set[sympy.Symbol]:
+    numbers = [n for n in map(recorded, user_inputs(program)) if isinstance(n, torch.SymInt)]
+    return {symbol for number in numbers for symbol in number.node.expr.free_symbols}
+
+
+def _axes(program: ExportedProgram) -> dict[sympy.Symbol, Axis]:
+    axes, examples = {}, leaves_of(program.example_inputs)
+    for leaf, node in enumerate(user_inputs(program)):
+        value = recorded(node)
+        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
+            exported, example = size, size
+            if isinstance(size, torch.SymInt):
+                exported, example = size.node.expr, size.node.hint or examples[leaf].shape[dim]
+            symbol = sympy.Symbol(f"{node.name}.size({dim})", integer=True, positive=True)
+            axes[symbol] = Axis((leaf, dim), sympy.sympify(exported), int(example))
+    return axes
+
+
+def _is_from_an_op(guard: Any) -> bool:
+    """Whether the line that asked is torch's. Dynamo asks on behalf of the model's code."""
+    path = Path(getattr(guard.sloc.framework_loc, "filename", ""))
+    return path.is_relative_to(_TORCH) and not path.is_relative_to(_TORCH / "_dynamo")
+
+
+class _WithoutBranches(ast.NodeTransformer):
+    """`and`, `or` and `not` would ask for a truth value, and so settle on one side."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        op = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
+        return functools.reduce(lambda a, b: ast.BinOp(a, op, b), map(self.visit, node.values))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if not isinstance(node.op, ast.Not):
+            return self.generic_visit(node)
+        return ast.Call(ast.Name("sym_not", ast.Load()), [self.visit(node.operand)], [])
+
+
+def _stored_guards(program: ExportedProgram) -> Iterator[object]:
+    """A loaded program has its guards only as code. torch runs that on tensors, we on fakes."""
+    values = [recorded(node) for node in user_inputs(program)]
+    signature = program.module_call_graph[0].signature
+    assert signature is not None
+    args, kwargs = signature.in_spec.unflatten(values)
+    named = dict(zip(signature.forward_arg_names or (), args, strict=False)) | kwargs
+    inputs = {"flat_args": values, "args": args, "kwargs": kwargs} | named
+    scope = {"L": inputs, "math": math, "torch": torch}
+    functions = {"max": torch.sym_max, "min": torch.sym_min, "sym_not": torch.sym_not}
+    for code in program._guards_code:
+        tree = ast.fix_missing_locations(_WithoutBranches().visit(ast.parse(code, mode="eval")))
+        try:
+            yield eval(compile(tree, "<guard>", "eval"), scope | functions)
+        except Exception as error:
+            raise SamePadError(
+                f"the program's guard {code} cannot be read ({describe(error)}), so no runtime "
+                "would check it. Export the module, and not its stored program."
+            ) from error
+
+
+def truth_over(condition: Condition, ranges: Mapping[sympy.Symbol, tuple[int, int]]) -> bool | None:
+    """Its value at all the sizes in these ranges. None if it varies, or if that is not known."""
+    try:
+        bounds = bound_sympy(condition, {size: ValueRanges(*ends) for size, ends in ranges.items()})
+    except (ArithmeticError, AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
+        return None
+    return bool(bounds.lower) if bounds.lower == bounds.upper else None
+
+
+def limit_range(
+    program: ExportedProgram, symbol: sympy.Symbol, least: int, most: int | None
+) -> None:
+    """Narrow the range that a converter reads from the program."""
+    if old := program.range_constraints.get(symbol):
+        program.range_constraints[symbol] = old & ValueRanges(least, most or old.upper)
+
+
+def adopt_ranges(program: ExportedProgram) -> None:
+    """Tell the shape environment of `range_constraints`. ExecuTorch plans its memory from it."""
+    shape_env = _shape_env(program)
+    for symbol, limits in program.range_constraints.items():
+        if shape_env and symbol.is_Symbol:
+            shape_env.constrain_symbol_range(symbol, limits.lower, limits.upper)
+
+
+def wording(condition: Condition) -> str:
+    return str(PythonPrinter().doprint(condition))
