@@ -49,7 +49,7 @@ def artefact(runtime, model, x, axes=None):
 def assert_limits(model, run, right, failing):
     assert_same(model, run, [image(width) for width in right])
     for width in failing:
-        with pytest.raises(Exception, match=r"(?i)shape|execute\(\) failed"):
+        with pytest.raises(Exception, match=r"(?i)shape|method->"):
             run(image(width))
 
 

@@ -1,19 +1,24 @@
 """Constraints that export puts on sizes which the user left open."""
 
 import io
+import itertools
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from checks import Apply
 from torch import nn
 from torch.export import Dim
+from torch.utils._sympy.functions import CeilToInt, FloorDiv, IntTrueDiv, Max, Min, PythonMod
 
 import fx_samepad
 from benchmarks import zoo
 from fx_samepad import nn as layers
-from fx_samepad.integrations.narrowing import narrowed_sizes
+from fx_samepad.integrations.limits import Origin, find_limits
+from fx_samepad.integrations.mismatch import mismatch
 from fx_samepad.integrations.onnx_capture import Request, capture_as_exporter
+from fx_samepad.integrations.open_sizes import OpenSizes
 
 
 class Call(nn.Module):
@@ -36,8 +41,12 @@ def by_parity(x):
 
 def constraints(model, shapes, *args, **kwargs):
     args = args if args or kwargs else (torch.randn(2, 2, 8, 12),)
-    program = capture_as_exporter(model, Request(args, kwargs, shapes))
-    found = narrowed_sizes(model, program, args, kwargs, shapes)
+    sizes = OpenSizes(model, (args, kwargs), shapes)
+    program = sizes.capture_without_limits(
+        lambda shapes: capture_as_exporter(model, Request(args, kwargs, shapes))
+    )
+    origin = Origin(model, sizes, is_as_declared=False)
+    found = find_limits(program, origin).narrowed(origin)
     return [bare(line.partition(", which")[0]) for line in found]
 
 
@@ -56,13 +65,11 @@ def bare(text):
         (lambda x: x * 2 if x.size(2) > 500 else x, Dim("h"), "h <= 500"),
         (lambda x: x * 2 if x.size(2) == 11 else x, "h", "h != 11"),
         (lambda x: x / len(range(x.size(2))), Dim.AUTO, "x.size(2) == 8"),
-        (lambda x: x / len(range(x.size(2))), Dim("h"), "h == 8"),
+        (lambda x: x.clone() if x.size(2) > 9 else x + 0, "h", "h <= 9"),
     ],
 )
 def test_a_constraint_is_named(function, axis, expected):
-    # torch can narrow a named Dim only if the other axes are such Dims too.
-    other = "w" if axis in ("h", Dim.AUTO) else Dim("w")
-    assert constraints(Call(function), ({2: axis, 3: other},)) == [bare(expected)]
+    assert constraints(Call(function), ({2: axis, 3: "w"},)) == [bare(expected)]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,6 @@ def test_a_constraint_is_named(function, axis, expected):
         (nn.Conv2d(2, 2, 5), "h"),
         (nn.PixelUnshuffle(2), "h"),
         (nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), Dim.AUTO),
-        (Call(lambda x: x.clone() if x.size(2) > 9 else x + 0), "h"),
         (Call(by_parity), 2 * Dim("half")),
         (Call(by_parity), Dim.STATIC),
         (Call(lambda x: x * 2 if x.size(2) > 20 else x), Dim("h", max=20)),
@@ -95,7 +101,7 @@ def test_trying_sizes_leaves_the_model_and_the_random_numbers_alone():
     assert model[0].num_batches_tracked == 0 and torch.equal(before, torch.get_rng_state())
 
 
-def test_export_onnx_warns_where_the_file_is_wrong():
+def test_export_onnx_warns_where_the_file_fails():
     model = nn.Sequential(layers.Conv2d(2, 2, 3, 1, "same"), Call(by_parity)).eval()
     with pytest.warns(fx_samepad.SamePadWarning, match=r"height % 2\)? == 0.*height=9") as caught:
         program = fx_samepad.export_onnx(
@@ -103,18 +109,19 @@ def test_export_onnx_warns_where_the_file_is_wrong():
         )
     assert caught.pop(fx_samepad.SamePadWarning).filename == __file__
     odd = torch.randn(2, 2, 9, 12)
-    assert not torch.allclose(program(odd)[0], model(odd), atol=1e-3)
+    with pytest.raises(Exception, match="size_check"):
+        program(odd)
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_a_program_whose_guard_onnx_drops_warns(stored):
+def test_a_program_with_a_guard_warns(stored):
     args = (torch.randn(2, 2, 8, 12),)
     program = torch.export.export(Call(by_parity), args, dynamic_shapes=({2: Dim.AUTO},))
     if stored:
         file = io.BytesIO()
         torch.export.save(program, file)
         program = torch.export.load(file)
-    with pytest.warns(fx_samepad.SamePadWarning, match=r"h % 2\)? == 0"):
+    with pytest.warns(fx_samepad.SamePadWarning, match=r"size\(2\) % 2\)? == 0"):
         fx_samepad.export_onnx(program, dynamic_shapes=({2: "h"},))
 
 
@@ -126,7 +133,7 @@ def test_converted_classifiers_are_not_narrowed(name):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("route", ["module", "graph", "program", "TorchScript"])
-def test_a_least_size_that_onnx_drops_is_named(route):
+def test_a_least_size_is_named(route):
     def forward(m, x):
         return m.conv(F.pad(x, (2, 2), "replicate" if x.size(-1) < 8 else "constant"))
 
@@ -140,3 +147,21 @@ def test_a_least_size_that_onnx_drops_is_named(route):
         options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {2: "n"}}}
     with pytest.warns(fx_samepad.SamePadWarning, match=">= 8|8 <= "):
         fx_samepad.export_onnx(model, (x,), io.BytesIO(), **options)
+
+
+def test_a_mismatch_is_zero_exactly_where_its_condition_holds():
+    h, w = sympy.symbols("h w", integer=True, positive=True)
+    terms = [
+        FloorDiv(h - 7, 3),
+        PythonMod(w - 2 * h, 5),
+        (h - 4) * (w - 6),
+        Max(h - 9, 3 - w),
+        Min(h, w - 2) ** 2,
+        CeilToInt(IntTrueDiv(h - 5, w)),
+    ]
+    relations = [sympy.Rel(term, 1, op) for term in terms for op in ("==", "!=", "<", ">=", ">")]
+    for condition in [*relations, relations[0] | relations[7], relations[1] & relations[13]]:
+        for values in itertools.product(range(1, 13), repeat=2):
+            sizes = dict(zip((h, w), values, strict=True))
+            expected = 0 if condition.subs(sizes) else 1
+            assert mismatch([condition], sizes.__getitem__) == expected, (condition, sizes)

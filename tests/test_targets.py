@@ -89,20 +89,36 @@ def test_a_site_that_a_target_cannot_express_fails_strict():
         )
 
 
-def test_litert_gets_no_crop_whose_size_it_would_fix():
-    model = nn.Sequential(SITES["crop"]())
-    with pytest.warns(SamePadWarning, match="padding of 0.up only at a fixed size"):
-        program = fx_samepad.export(
-            model, tuple(images_of(EVEN)), dynamic_shapes=OPEN, target="litert"
+@pytest.mark.parametrize(
+    ("build", "shape", "words"),
+    [
+        (SITES["crop"], EVEN, "gets 0 wrong: it fixes the sizes of slice"),
+        (lambda: nn.Upsample(scale_factor=2), EVEN, "fixes the sizes of upsample"),
+        (lambda: nn.MaxPool2d(3, 2, ceil_mode=True), EVEN, "ceil_mode"),
+        (lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(2, 2, 3, 2)), EVEN, "SAME"),
+        (three_strided, ODD, "SAME.*a multiple of the total stride"),
+    ],
+)
+def test_litert_gets_nothing_that_it_would_fix_at_the_examples_size(build, shape, words):
+    model, args = nn.Sequential(build()), tuple(images_of(shape))
+    with pytest.raises(SamePadError, match=words):
+        fx_samepad.export(model, args, dynamic_shapes=OPEN, target="litert")
+    assert_same(model, fx_samepad.export(model, args, target="litert").module(), args)
+
+
+def test_litert_does_not_rest_on_multiples():
+    model, shapes = nn.Sequential(Subclass(2, 2, 3, 3)), ({3: 3 * Dim("columns", min=2, max=64)},)
+    with pytest.raises(SamePadError, match=r"(?s)checks no multiples.*0 keeps one.*fixed size"):
+        fx_samepad.export(
+            model, (torch.randn(1, 2, 9, 12),), dynamic_shapes=shapes, target="litert"
         )
-    assert not count(program, "slice")
 
 
 def test_a_target_that_drops_guards_names_the_narrowed_sizes():
     model = Apply(lambda _, x: x + 1 if x.size(2) % 2 else x * 2)
     args, shapes = tuple(images_of(EVEN)), ({2: Dim.AUTO},)
     fx_samepad.export(model, args, dynamic_shapes=shapes)  # which keeps its guard
-    with pytest.warns(SamePadWarning, match=r"(?s)OpenVINO does not check.* % 2\)? == 0"):
+    with pytest.warns(SamePadWarning, match=r"(?s)In OpenVINO the result fails.* % 2\)? == 0"):
         fx_samepad.export(model, args, dynamic_shapes=shapes, target="openvino")
 
 
@@ -168,7 +184,7 @@ def test_a_forward_under_no_grad(target):
     assert_same(model, reloaded(program), [x])
 
 
-def test_openvino_does_not_rest_on_multiples_that_it_cannot_check():
+def test_openvino_does_not_rest_on_multiples():
     model, (x, odd) = three_strided(), images_of((1, 2, 32, 40), (1, 2, 33, 35))
     shapes = ({2: 8 * Dim("rows", min=2, max=64), 3: 8 * Dim("columns", min=2, max=64)},)
     program = fx_samepad.export(model, (x,), dynamic_shapes=shapes, target="openvino")

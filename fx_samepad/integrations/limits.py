@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import sympy
 from torch import nn
 from torch.export import ExportedProgram
 
-from .narrowing import Axes, harmful, holds, trials
+from .narrowing import MOST_TRIES, Axes, harmful, holds, takes, trials
 from .open_sizes import Declared, OpenSizes, Place
 from .size_guards import Condition, SizeGuards, adopt_ranges, limit_range, truth_over, wording
 
@@ -64,18 +65,37 @@ class Limits:
                 limit_range(program, symbol, least, most if most < _ENDLESS else None)
 
     def narrowed(self, origin: Origin | None) -> list[str]:
-        """The limits that exclude a size which the user left open, each with such a size."""
+        """The limits that exclude a size which was left open and which the model takes."""
         declared = origin.sizes.declared if origin else self.exported_with
         named: dict[Condition, str] = {}
+        tries: Counter[Condition] = Counter()
         conditions = self.conditions + _fixed_against(declared, self.axes)
         for sizes, broken in trials(conditions, self.axes):
             changed = {size: int(n) for size, n in sizes.items() if n != self.axes[size].example}
-            asked = [(declared.get(self.axes[size].place), n) for size, n in changed.items()]
-            if all(axis and axis.admits(n) for axis, n in asked):
-                example = ", ".join(f"{size} = {n}" for size, n in changed.items())
-                for condition in broken:
-                    named.setdefault(condition, f"{wording(condition)}, which rules out {example}")
+            asked = {size: declared.get(self.axes[size].place) for size in changed}
+            if not all(axis and axis.admits(changed[size]) for size, axis in asked.items()):
+                continue
+            if named.keys() & broken or min(tries[each] for each in broken) >= MOST_TRIES:
+                continue
+            tries.update(broken)
+            if origin is None or takes(origin.module, origin.sizes.inputs, self.axes, sizes):
+                named |= {each: self._describe(each, changed, declared) for each in broken}
         return list(named.values())
+
+    def _describe(
+        self,
+        condition: Condition,
+        sizes: Mapping[sympy.Symbol, int],
+        declared: Mapping[Place, Declared],
+    ) -> str:
+        """In the user's names, as in "h % 2 == 0, which rules out h=9"."""
+        names = {size: declared.get(a.place, Declared()).name for size, a in self.axes.items()}
+        own = [size for size in condition.free_symbols if names[size]]
+        if len({names[size] for size in own}) < len(own):  # `h == h` would say nothing
+            own = []
+        renamed = {size: sympy.Symbol(names[size], integer=True, positive=True) for size in own}
+        example = ", ".join(f"{renamed.get(size, size)}={n}" for size, n in sizes.items())
+        return f"{wording(condition.xreplace(renamed))}, which rules out {example}"
 
 
 def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:

@@ -1,11 +1,9 @@
 """Conditions on sizes as one number, which is zero where they all hold.
 
-    h % 2 == 0 and h >= 8    ->    h // (2 * (h // 2) + 1) + ... + 8 // (h + 1)
+    h % 2 == 0 and h >= 8    ->    (h - 2 * (h // 2)) + 8 // (h + 1)
 
 The runtimes have only `+`, `-`, `*` and `//` on sizes in common, and they round a negative quotient
 in different ways. So a number that may be negative is kept as two that are not.
-That also keeps the check alive in a converter which traces the program again: it knows `h % 2` to be
-zero, and would put that number, but it cannot simplify these quotients.
 """
 
 from __future__ import annotations
@@ -145,7 +143,7 @@ def _quotient(a: _Signed, divisor: _Signed) -> _Signed:
 
 def _remainder(a: _Signed, divisor: _Signed) -> _Signed:
     lifted, step = _lifted(a, divisor)
-    return _Signed(lifted, step * (lifted // step))
+    return _Signed(lifted - step * (lifted // step))
 
 
 def _ceiling(a: _Signed, divisor: _Signed) -> _Signed:

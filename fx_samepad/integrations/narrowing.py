@@ -32,7 +32,7 @@ Axes = Mapping[sympy.Symbol, Axis]
 
 # A layer behind strides that multiply to 32 changes parity when the input grows by 32.
 _STEPS = (1, 2, 3, 4, 8, 9, 16, 32, 64, 128)
-_MOST_TRIES = 4  # for one constraint, since each runs the model
+MOST_TRIES = 4  # for one constraint, since each runs the model
 # A trial input may be this many times the example, or have this many cells.
 _MOST_GROWTH, _SMALL_INPUT = 8, 2**21
 
@@ -49,7 +49,7 @@ def harmful(
     found: list[Condition] = []
     tries: Counter[Condition] = Counter()
     for sizes, broken in trials(suspects, axes):
-        if min(tries[each] for each in broken) >= _MOST_TRIES:
+        if min(tries[each] for each in broken) >= MOST_TRIES:
             continue
         if not all(holds(each, sizes) for each in (*checked, *found)):
             continue
@@ -58,6 +58,10 @@ def harmful(
         if _differs(module, program, _resized(inputs, axes, sizes), bool(certain)):
             found += certain or broken
     return found
+
+
+def takes(module: nn.Module, inputs: Inputs, axes: Axes, sizes: Sizes) -> bool:
+    return _outputs(sandbox(module), _resized(inputs, axes, sizes)) is not None
 
 
 def trials(conditions: Collection[Condition], axes: Axes) -> list[tuple[Sizes, list[Condition]]]:

@@ -23,7 +23,6 @@ from ..report import Row, is_bounded
 from ..trees import leaves_of, map_leaves
 from .divisors import SpellingOutDivisors
 from .limits import Limits, Origin, own_limits
-from .mismatch import mismatch
 from .onnx_capture import Args, capture_as_exporter, read_request
 from .onnx_check import add_check
 from .open_sizes import OpenSizes
@@ -39,18 +38,15 @@ def write_traced(
         _trace(module, args, f, settings)
         return []
     limits, origin = found
-    mismatch(limits.conditions, lambda size: limits.axes[size].example)  # it raises before a write
+    # A model that is too large for one file has its weights beside it, so it is drafted in place.
     draft = f if isinstance(f, str | os.PathLike) else io.BytesIO()
     _trace(module, args, draft, settings)
     if isinstance(draft, io.BytesIO):
         draft.seek(0)
     model = ir.from_proto(onnx.load(draft, load_external_data=False))
-    try:
-        add_check(model, limits, _inputs(model, origin, settings))
-    except SamePadError:
-        if draft is f:
-            os.remove(f)
-        raise
+    if not isinstance(draft, io.BytesIO):
+        os.remove(draft)  # no file without the check may be left
+    add_check(model, limits, _inputs(model, origin, settings))
     onnx.save(ir.to_proto(model), f)
     return ONNX.will_reject(limits.narrowed(origin))
 

@@ -27,6 +27,7 @@ class Declared(NamedTuple):
     most: int | None = None
     step: int = 1
     remainder: int = 0
+    name: str = ""
 
     def admits(self, size: int) -> bool:
         return self.least <= size <= (self.most or size) and size % self.step == self.remainder
@@ -43,7 +44,7 @@ class OpenSizes:
 
     @property
     def has_limits(self) -> bool:
-        return any(axis != Declared() for axis in self.declared.values())
+        return any(axis != Declared(name=axis.name) for axis in self.declared.values())
 
     @property
     def has_multiples(self) -> bool:
@@ -78,7 +79,8 @@ def _declared(request: Any) -> Declared:
     least, most = getattr(request, "min", None), getattr(request, "max", None)
     declared = Declared(max(least or 1, 1), most if isinstance(most, int) else None)
     if not hasattr(request, "root"):
-        return declared
+        name = request if isinstance(request, str) else getattr(request, "__name__", "")
+        return declared._replace(name=name)
     step = request.fn(1) - request.fn(0)  # a derived Dim is a linear function of its root
     return declared._replace(step=step, remainder=request.fn(0) % step)
 

@@ -67,7 +67,7 @@ def transform_program(
     _fix_borders(program, gm)
     if not target.keeps_guards:
         settle_value_checks(gm, lifted_tensors(program, gm))
-    if not target.has_divisor and sum(map(spell_out_divisors, graphs_in(gm))):
+    if not target.has_divisor and sum(spell_out_divisors(part) for part in graphs_in(gm)):
         refresh(gm)
     for part in graphs_in(gm):
         drop_settled_guards(part)

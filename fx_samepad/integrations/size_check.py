@@ -87,7 +87,10 @@ def _add_views(
 
     def axis_size(symbol: sympy.Symbol) -> Any:
         leaf, dim = axes[symbol].place
-        return size_of(inputs[leaf], dim)
+        size = size_of(inputs[leaf], dim)
+        # ExecuTorch traces the program again, and would put 0 for the remainder of a multiple.
+        # torch cannot see that this quotient is 0, so it knows nothing of the sum.
+        return size + size // (size + 1) if axes[symbol].exported.free_symbols else size
 
     with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next):
         excess = mismatch(conditions, axis_size)

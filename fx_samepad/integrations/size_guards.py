@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -30,7 +30,7 @@ from ..graph.rewrite import graphs_in
 from ..trees import leaves_of
 from .open_sizes import Declared, Place
 
-Condition = sympy.Basic
+Condition: TypeAlias = sympy.Basic
 Sizes = dict[sympy.Symbol, sympy.Integer]
 
 _TORCH = Path(torch.__file__).parent
