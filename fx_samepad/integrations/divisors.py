@@ -50,14 +50,14 @@ def _per_axis(value: Any, rank: int) -> list[int]:
     return values * (rank // len(values))
 
 
-def spell_out_divisors(gm: fx.GraphModule) -> int:
-    """Returns a count."""
-    count = 0
+def spell_out_divisors(gm: fx.GraphModule) -> bool:
+    """Returns whether there were any."""
+    found = False
     for node in list(gm.graph.nodes):
         pool = read_call(gm, node)
         if pool is None or not pool.arguments.get("divisor_override"):
             continue
-        count += 1
+        found = True
         source, users = pool.input, list(node.users)
         plain, emitter = _without_divisor(pool.arguments, pool.rank), Emitter(node, source)
         write_call(node, plain.settings)
@@ -68,7 +68,7 @@ def spell_out_divisors(gm: fx.GraphModule) -> int:
         with emitter.before(node.next):
             scaled = emitter.call(aten.mul.Tensor, emitter.proxy(node), plain.factor)
         redirect(node, scaled.node, users)
-    return count
+    return found
 
 
 class SpellingOutDivisors(TorchFunctionMode):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import sympy
-from torch import nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 
 from .narrowing import MOST_TRIES, Axes, harmful, holds, takes, trials
@@ -78,7 +78,11 @@ class Limits:
             if named.keys() & broken or min(tries[each] for each in broken) >= MOST_TRIES:
                 continue
             tries.update(broken)
-            if origin is None or takes(origin.module, origin.sizes.inputs, self.axes, sizes):
+            if (
+                origin is None
+                or isinstance(origin.module, fx.GraphModule)  # it rejects sizes that its model took
+                or takes(origin.module, origin.sizes.inputs, self.axes, sizes)
+            ):
                 named |= {each: self._describe(each, changed, declared) for each in broken}
         return list(named.values())
 

@@ -65,7 +65,7 @@ def _is_open(size: int | torch.SymInt) -> bool:
 
 
 def _example(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else size.node.hint
+    return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
 def _count_open(value: object) -> int:

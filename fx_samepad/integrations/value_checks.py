@@ -28,7 +28,7 @@ def settle_value_checks(gm: fx.GraphModule, stored: Mapping[fx.Node, Tensor]) ->
 def _settle_inside(gm: fx.GraphModule, call: fx.Node, stored: Mapping[fx.Node, Tensor]) -> None:
     body = fetch(gm, call.all_input_nodes[0].target)
     inner = body.graph.find_nodes(op="placeholder")
-    operands = zip(reversed(inner), reversed(call.args), strict=False)
+    operands: Any = zip(reversed(inner), reversed(call.args), strict=False)
     settle_value_checks(body, {node: stored[x] for node, x in operands if x in stored})
 
 
