@@ -3,9 +3,11 @@
 import litert_torch
 import pytest
 import torch
-from checks import assert_same
+import torch.nn.functional as F
+from checks import Apply, assert_same
 from runtime_cases import CONVS, EVEN, ODD, OPEN, SITES, between_convs, images_of, three_strided
 from test_docs import LITERT_PAGE, run_examples
+from torch import nn
 
 import fx_samepad
 from benchmarks import zoo
@@ -52,6 +54,26 @@ def test_open_sizes_are_never_worse(site):
 def test_at_open_sizes_the_mirror_takes_the_place_of_pads():
     model, inputs = between_convs(three_strided()), images_of(EVEN, ODD)
     assert_same(model, converted(model, inputs[0], dynamic_shapes=OPEN).run, inputs)
+
+
+def test_the_ops_that_it_is_given_at_open_sizes_follow_them():
+    def forward(m, x):
+        y = torch.cat(
+            [m.site(x), x.softmax(-1)[:, :], x.flip(3).transpose(2, 3).transpose(2, 3)], 3
+        )
+        y = F.hardswish(torch.cat([y, m.norm(y)], 2)) * y.amax((2, 3), keepdim=True)
+        return F.max_pool2d(y, 3, 2, 1) + y.mean((2, 3), keepdim=True)
+
+    parts = {"site": SITES["even kernel"](), "norm": nn.BatchNorm2d(2)}
+    model, inputs = between_convs(Apply(forward, **parts)), images_of(EVEN, ODD, (1, 2, 26, 25))
+    assert_same(model, converted(model, inputs[0], dynamic_shapes=OPEN).run, inputs)
+
+
+def test_examples_and_inputs_of_any_layout():
+    model, (x,) = between_convs(three_strided()), images_of((1, 2, 32, 32))
+    inputs = [x.contiguous(memory_format=torch.channels_last), x.transpose(2, 3), x]
+    model.to(memory_format=torch.channels_last)
+    assert_same(model, converted(model, inputs[0]).run, inputs)
 
 
 def test_the_pad_that_it_is_said_to_reject():

@@ -94,6 +94,7 @@ def test_a_site_that_a_target_cannot_express_fails_strict():
     [
         (SITES["crop"], EVEN, "gets 0 wrong: it fixes the sizes of slice"),
         (lambda: nn.Upsample(scale_factor=2), EVEN, "fixes the sizes of upsample"),
+        (lambda: Apply(lambda _, x: x / x.size(3)), EVEN, "the size that div computes with"),
         (lambda: nn.MaxPool2d(3, 2, ceil_mode=True), EVEN, "ceil_mode"),
         (lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(2, 2, 3, 2)), EVEN, "SAME"),
         (three_strided, ODD, "SAME.*a multiple of the total stride"),

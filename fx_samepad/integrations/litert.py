@@ -17,7 +17,7 @@ from ..graph.rewrite import graphs_in
 # Besides the pointwise ops, convolutions, pools and pads, these take nothing from a size.
 _FOLLOW_THE_SIZE = frozenset(
     """alias amax amin batch_norm _native_batch_norm_legit_no_training cat clone contiguous detach
-    dropout feature_dropout flip glu hardsigmoid hardswish hardtanh layer_norm leaky_relu linear
+    dropout feature_dropout flip hardsigmoid hardswish hardtanh layer_norm leaky_relu linear
     log_softmax mean mish movedim permute prelu relu6 silu softmax _softmax softplus elu gelu relu
     squeeze sum sym_size to _to_copy transpose type_as unsqueeze _assert_tensor_metadata""".split()
 )
@@ -34,6 +34,9 @@ def refuse_what_it_fixes(program: ExportedProgram) -> None:
 
 def _problem(gm: fx.GraphModule, node: fx.Node) -> str | None:
     operands = [recorded(operand) for operand in node.all_input_nodes]
+    takes_size = any(isinstance(value, torch.SymInt | torch.SymFloat) for value in operands)
+    if takes_size and isinstance(recorded(node), torch.Tensor) and not _may_take_sizes(gm, node):
+        return f"it fixes the size that {op_name(node)} computes with. Export at a fixed size."
     x = next((value for value in operands if _count_open(value)), None)
     if x is None or node.op != "call_function" or op_name(node).startswith("wrap_with"):
         return None
@@ -70,6 +73,11 @@ def _example(size: int | torch.SymInt) -> int:
 
 def _count_open(value: object) -> int:
     return sum(map(_is_open, value.shape)) if isinstance(value, torch.Tensor) else 0
+
+
+def _may_take_sizes(gm: fx.GraphModule, node: fx.Node) -> bool:
+    """The converter rejects a pad that varies, which export warns of."""
+    return bool(read_pad(gm, node)) or op_name(node) in _RESHAPES
 
 
 def _follows_the_size(gm: fx.GraphModule, node: fx.Node) -> bool:

@@ -16,6 +16,7 @@ from .open_sizes import Inputs
 from .programs import with_graph
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_LAYOUT_BLIND = ("flip", "view", "unflatten")  # besides the pads
 
 
 def compact_examples(inputs: Inputs, keep_channels_last: bool) -> Inputs:
@@ -52,7 +53,7 @@ def computing_contiguously(program: ExportedProgram) -> ExportedProgram:
     """
     gm = program.graph_module
     nodes = [node for part in graphs_in(gm) for node in part.graph.nodes]
-    if not any(node.target in PAD_OPS or op_name(node) in ("flip", "view") for node in nodes):
+    if not any(node.target in PAD_OPS or op_name(node) in _LAYOUT_BLIND for node in nodes):
         return program
     formats = [_channels_last(recorded(y)) for y in gm.graph.output_node().all_input_nodes]
     changed = [_copy_inputs(program), _copy_weights(program), _ask_for_contiguous(nodes)]
