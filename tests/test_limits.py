@@ -13,7 +13,7 @@ from torch.export import Dim
 from wrappers import Subclass
 
 import fx_samepad
-from benchmarks.converters import CONVERTERS, coreml_program
+from benchmarks.converters import CONVERTERS, coreml_program, in_openvino
 from fx_samepad import SamePadError
 
 pytestmark = pytest.mark.filterwarnings(
@@ -119,6 +119,17 @@ def test_a_stored_program_hands_its_limits_on(case):
     torch.export.save(fx_samepad.export(model, (image(16),), dynamic_shapes=({3: width},)), stored)
     written = fx_samepad.export_onnx(torch.export.load(stored))
     assert_limits(model, in_onnxruntime(written.model_proto.SerializeToString()), right, failing)
+
+
+def test_the_onnx_check_outlives_an_optimizer_and_openvino(tmp_path):
+    import openvino
+
+    model, path = by_parity(), tmp_path / "model.onnx"
+    written = fx_samepad.export_onnx(model, (image(16),), path, dynamic_shapes=({2: "h", 3: "w"},))
+    written.optimize()
+    optimized = in_onnxruntime(written.model_proto.SerializeToString())
+    for run in (optimized, in_openvino(openvino.convert_model(path)).run):
+        assert_limits(model, run, [10, 16], [9])
 
 
 def test_the_greatest_size_of_a_proof():

@@ -17,8 +17,8 @@ from ..graph.rewrite import graphs_in
 # Besides the pointwise ops, convolutions, pools and pads, these take nothing from a size.
 _FOLLOW_THE_SIZE = frozenset(
     """alias amax amin batch_norm _native_batch_norm_legit_no_training cat clone contiguous detach
-    dropout feature_dropout flip hardsigmoid hardswish hardtanh layer_norm leaky_relu linear
-    log_softmax mean mish movedim permute prelu relu6 silu softmax _softmax softplus elu gelu relu
+    dropout feature_dropout flip hardsigmoid hardswish hardtanh leaky_relu linear
+    mean mish movedim permute prelu relu6 silu softmax _softmax softplus elu gelu relu
     squeeze sum sym_size to _to_copy transpose type_as unsqueeze _assert_tensor_metadata""".split()
 )
 # A fixed size makes these fail, unless two open sizes make up for each other.
