@@ -58,9 +58,7 @@ def test_at_open_sizes_the_mirror_takes_the_place_of_pads():
 
 def test_the_ops_that_it_is_given_at_open_sizes_follow_them():
     def forward(m, x):
-        y = torch.cat(
-            [m.site(x), x.softmax(1)[:, :], x.flip(3).transpose(2, 3).transpose(2, 3)], 3
-        )
+        y = torch.cat([m.site(x), x.softmax(1)[:, :], x.flip(3).transpose(2, 3).transpose(2, 3)], 3)
         y = F.hardswish(torch.cat([y, m.norm(y)], 2)) * y.amax((2, 3), keepdim=True)
         return F.max_pool2d(y, 3, 2, 1) + y.mean((2, 3), keepdim=True)
 
