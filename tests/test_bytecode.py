@@ -144,6 +144,20 @@ def test_live_variables():
     assert position.live == {"read_later": 5, "step": 2, "total": 8}
 
 
+def test_values_that_wait_on_the_stack():
+    def function(a, b, c):
+        for _ in (1, 2):
+            plain = a, b.real, positions()[0]  # noqa: F821
+        computed = c + 1, positions()[0]  # noqa: F821
+        chosen = 1 if c else 2, positions()[0]  # noqa: F821
+        last = c, positions()[0]  # noqa: F821
+        return plain[-1], computed[-1], chosen[-1], last[-1]
+
+    found = captured(function, positions=bytecode.positions)(5, 6, 7)
+    assert [position.hides_values for position in found] == [False, True, True, False]
+    assert found[-1].live["c"] == 7
+
+
 def test_the_arguments_of_a_bare_super():
     class Child(Example):
         def method(self):

@@ -98,6 +98,12 @@ def test_a_check_on_sizes_is_kept_by_export_and_compile(name):
     assert_rejects_alike(model, compiled, batched[:5], same_error=True)
 
 
+def test_a_program_checks_for_a_size_of_one():
+    model = checked(lambda x: require(x.size(-1) > 1))
+    program = fx_samepad.export(model, (torch.randn(2, 2, 8),), dynamic_shapes=({2: DYNAMIC},))
+    assert_rejects_alike(model, program.module(), [torch.randn(2, 2, n) for n in (1, 2, 5)])
+
+
 class Strict(nn.Conv1d):
     def forward(self, x):
         if x.shape[-1] % 2:

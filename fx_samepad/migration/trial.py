@@ -25,7 +25,7 @@ from ..nn.hooks import carry_observers
 from .outline import is_helper
 
 # What a conversion adds or removes, or what two releases may spell differently.
-_PADDING_WORDS = ("conv", "pool", "pad", "narrow", "size", "dim", "sym_", "div")
+_PADDING_WORDS = ("conv", "pool", "pad", "narrow", "size", "dim", "sym_", "div", "_assert")
 _ARITHMETIC = frozenset([*dir(operator), *dir(math), *dir(builtins)])
 
 

@@ -45,10 +45,12 @@ def is_within(x: Tensor, dim: int, least: int, most: int | None, complaint: str)
     shape = shape_of(x)
     if not -len(shape) <= dim < len(shape):
         return False
-    return all(passes(holds, complaint) for holds in _comparisons(shape[dim], least, most))
+    comparisons = _comparisons(shape[dim], least, most)
+    # Export takes each size to be two or more, but a program does not check that.
+    return all(passes(holds, complaint, trusts_ranges=least != 2) for holds in comparisons)
 
 
-def passes(holds: bool, complaint: str) -> bool:
+def passes(holds: bool, complaint: str, trusts_ranges: bool = False) -> bool:
     """Whether a condition on sizes holds. An export that leaves it open gets an assertion."""
     if not is_exporting():
         return bool(holds)
@@ -56,7 +58,8 @@ def passes(holds: bool, complaint: str) -> bool:
 
     if symbolic_shapes.statically_known_false(holds):
         return False
-    if not symbolic_shapes.statically_known_true(holds):
+    is_settled = trusts_ranges or isinstance(holds, bool)
+    if not (is_settled and symbolic_shapes.statically_known_true(holds)):
         _assert_without_guard(holds, complaint)
     return True
 
