@@ -29,7 +29,7 @@ def transform(
     x: Model,
     *,
     specialize_for: tuple[Any, ...] | None = None,
-    uneven: str = "pad",
+    uneven: str | None = None,
     strict: bool = False,
     inplace: bool = False,
     mirror: bool = False,
@@ -41,7 +41,8 @@ def transform(
     Args:
         specialize_for: Example inputs. Each site's input is declared to keep its size modulo the
             site's stride, so size-dependent pads become constants, under a guard.
-        uneven: How to run a pad that the op cannot hold: "pad", "crop" or "auto".
+        uneven: How to run a pad that the op cannot hold: "pad", "crop" or "auto". By default a
+            graph pads, and an eager call follows "auto".
         strict: Raise `SamePadError`, and not warn, if padding code could not be converted.
         inplace: Convert and return `x` itself. If the call raises, `x` is as it was.
         mirror: Run parts of a graph or program flipped, where that takes the place of pads. The

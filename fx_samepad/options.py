@@ -18,16 +18,26 @@ def check_uneven(uneven: object) -> None:
         raise ValueError(f"uneven must be 'pad', 'crop' or 'auto', not {uneven!r}")
 
 
+def in_graphs(uneven: str | None) -> str:
+    """By default a graph has plain pads."""
+    return uneven or "pad"
+
+
+def in_eager_calls(uneven: str | None) -> str:
+    return uneven or "auto"
+
+
 @dataclass(frozen=True)
 class Options:
     specialize_for: tuple[Any, ...] | None = None
-    uneven: str = "pad"
+    uneven: str | None = None
     strict: bool = False
     inplace: bool = False
     mirror: bool = False
 
     def __post_init__(self) -> None:
-        check_uneven(self.uneven)
+        if self.uneven is not None:
+            check_uneven(self.uneven)
         for name in ("strict", "inplace", "mirror"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")

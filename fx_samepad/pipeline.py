@@ -20,7 +20,7 @@ from .graph.trace import resolve_annotations
 from .modules.convert import Converter
 from .modules.specialize import measure_graph, specialize_modules
 from .modules.tracing import inline_converted, mark_converted, trace_model
-from .options import Options
+from .options import Options, in_graphs
 from .report import REFUSED, Row, merged, with_origins
 
 
@@ -33,7 +33,7 @@ def convert(module: nn.Module, options: Options) -> list[Row]:
             "symbolic_trace(model, mirror=True), transform of a GraphModule or an ExportedProgram, "
             "or torch.compile with backend(mirror=True)."
         )
-    converter = Converter(module, options.uneven)
+    converter = Converter(module, options.uneven, defers=True)
     converter.convert(module)
     if options.specialize_for is not None:
         specialize_modules(module, options.specialize_for)
@@ -78,7 +78,9 @@ def _rewrite(gm: fx.GraphModule, options: Options) -> list[Row]:
     rows = lower_layers(gm)
     resolve_annotations(gm)
     gm.recompile()
-    context = Context(options.uneven, recorded=has_guarded_sizes(gm), mirror=options.mirror)
+    context = Context(
+        in_graphs(options.uneven), recorded=has_guarded_sizes(gm), mirror=options.mirror
+    )
     prepare(gm, context.recorded)
     args = options.specialize_for
     examples = [] if args is None else [measure_graph(gm, args)]

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fx_samepad
 
@@ -153,6 +154,42 @@ def pads_run(model, *args, **kwargs):
     with Counting() as counting:
         model(*args, **kwargs)
     return counting.pads
+
+
+def largest_pad(model, *args):
+    """The cells of the largest tensor that one call makes by padding or joining."""
+
+    class Watching(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if re.search(r"pad|\.(con)?cat", str(func)):
+                self.largest = max(self.largest, result.numel())
+            return result
+
+    class Circular(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is F.pad:  # a wrap reaches the dispatcher as copies
+                watching.largest = max(watching.largest, result.numel())
+            return result
+
+    with Watching() as watching, Circular():
+        model(*args)
+    return watching.largest
+
+
+def saved_bytes(model, x):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(x)
+    return sum(storages.values())
 
 
 def is_plain_torch(gm):

@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fx_samepad.core import slabs
+from fx_samepad.nn.layout import layout_for
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -16,3 +19,18 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def every_pad_is_worth_avoiding(monkeypatch):
+    """The tests' tensors are tiny. By default such a tensor would simply be padded."""
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.LIMITS["cpu"]._replace(avoided=0))
+
+
+@pytest.fixture
+def tiny_slabs(every_pad_is_worth_avoiding, monkeypatch):
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(avoided=0, sliced=0, slab=256))
+    monkeypatch.setattr(slabs, "_WEIGHTS_PER_SLAB", 0)
+    layout_for.cache_clear()  # its layouts remember their routes
+    yield
+    layout_for.cache_clear()

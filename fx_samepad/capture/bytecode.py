@@ -138,6 +138,7 @@ class Summary:
     variables: set[str] = field(default_factory=set)  # those that it reads
     maybe_none: set[str] = field(default_factory=set)  # those that it compares with None
     strings: set[str] = field(default_factory=set)
+    numbers: set[int] = field(default_factory=set)
     keywords: set[str] = field(default_factory=set)  # those that it may pass in a call
     reads: set[Access] = field(default_factory=set)  # of objects other than its own `self`
     writes: set[Access] = field(default_factory=set)
@@ -178,6 +179,8 @@ def _note(summary: Summary, step: Step, before: Step, is_own: bool) -> None:
             summary.globals.add(step.value)
         case Action.STORE_GLOBAL:
             summary.writes_globals = True
+        case Action.CONSTANT if type(step.value) is int:
+            summary.numbers.add(step.value)
         case Action.IMPORT:
             summary.imports.add(step.value)
         case Action.SLICE:

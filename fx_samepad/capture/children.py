@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 
 # On a class with a generated `forward`: the user's class, which it stands for.
 USER_CLASS = "_samepad_user_class"
+# On one that only runs the user's `forward` with its pads deferred.
+ONLY_DEFERS = "_samepad_only_defers"
 
 _STORES = ("_parameters", "_buffers", "_modules")
 # The layers that return one tensor and change nothing but their own tensors.
@@ -259,9 +261,10 @@ class Children:
     ) -> object:
         """Run a child's code here. Where its call must stay, the run still shows what it does."""
         is_converted = user_class(module) is not plain_class(module)
+        only_defers = ONLY_DEFERS in vars(plain_class(module))
         has_own_call = type(module).__call__ is not nn.Module.__call__
         if (
-            is_converted
+            (is_converted and not only_defers)
             or has_own_call
             or is_intercepted(module)
             or isinstance(module, fx.GraphModule)
@@ -270,7 +273,10 @@ class Children:
         self._lender.assume("not is_intercepted({0})", place.source)
         with self._recorder.sightings.inside_child(place.path):
             if is_converted:
-                return self._lender.lend(user_class(module).forward, None)(proxy, *args, **kwargs)
+                lender, kind = self._lender, user_class(module)
+                lender.assume(f"type({{0}}) is {lender.constants.name(type(module))}", place.source)
+                lender.assume(is_not_replaced("forward"), place.source)
+                return lender.field(kind, lender.constant(kind), "forward")(proxy, *args, **kwargs)
             return proxy.forward(*args, **kwargs)
 
     def _refuse_shared_containers(self, path: str, operands: list[object]) -> None:

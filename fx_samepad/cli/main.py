@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="run the graph flipped in place of pads; by default, as the target prefers",
     )
-    add("--uneven", choices=UNEVEN, default="pad", help="how to run a pad that an op cannot hold")
+    add("--uneven", choices=UNEVEN, help="how to run a pad that an op cannot hold")
     add("--strict", action="store_true", help="fail if any padding code is left as it was")
     add("--json", action="store_true", help="print the report as JSON")
     return parser

@@ -13,7 +13,7 @@ from ..graph.fakes import refresh
 from ..graph.rewrite import graphs_in, prepare, rewrite
 from ..graph.steps import Context
 from ..nn.dynamo import turn_shortcut_off
-from ..options import Options
+from ..options import Options, in_eager_calls
 
 
 @dataclass(unsafe_hash=True)  # not frozen: registering a backend sets an attribute on it
@@ -32,7 +32,9 @@ class Backend:
         turn_shortcut_off()
         prepare(gm, recorded=True)
         parts = graphs_in(gm)
-        context = Context(self.settings.uneven, recorded=True, mirror=self.settings.mirror)
+        context = Context(
+            in_eager_calls(self.settings.uneven), recorded=True, mirror=self.settings.mirror
+        )
         rows = [row for part in parts for row in rewrite(part, context)]
         self.settings.announce(rows)
         if rows:

@@ -21,7 +21,7 @@ from ..graph.rewrite import Claim, graphs_in, prepare, rewrite
 from ..graph.steps import Context, Example
 from ..modules.copies import sandbox, twin
 from ..modules.rehearsal import run_example
-from ..options import Options
+from ..options import Options, in_graphs
 from ..report import Row
 from ..trees import leaves_of
 from .adapt import adapt
@@ -59,7 +59,9 @@ def transform_program(
     """
     args = options.specialize_for
     examples = [] if args is None else [_example(program, args)]
-    context = Context(options.uneven, recorded=True, examples=examples, mirror=options.mirror)
+    context = Context(
+        in_graphs(options.uneven), recorded=True, examples=examples, mirror=options.mirror
+    )
     context = replace(
         context, prices=target.prices, whole_pads=target.whole_pads, multiples=target.uses_multiples
     )

@@ -69,7 +69,7 @@ def _is_whole(module: nn.Module) -> bool:
     return bool(vars(module)) and all(map(_is_whole, module.children()))
 
 
-def _uneven(module: nn.Module, outline: fx.Graph) -> str:
+def _uneven(module: nn.Module, outline: fx.Graph) -> str | None:
     """The option that the module was converted with. Only the layers that it calls kept that."""
     layouts = [layout_of(fetch(module, path)) for path in module_calls(outline)]
-    return next((layout.uneven for layout in layouts if layout and layout.uneven != "pad"), "pad")
+    return next((layout.uneven for layout in layouts if layout and layout.uneven != "pad"), None)

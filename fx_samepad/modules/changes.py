@@ -18,6 +18,7 @@ from .generated import conversion_of
 class LayerOrigin(NamedTuple):
     was: str
     task: Task
+    uneven: str  # for its row
 
 
 @dataclass
@@ -76,6 +77,6 @@ def _layer_row(name: str, layer: nn.Module, origin: LayerOrigin) -> Row:
         state = vars(layer)
         inputs, outputs = state.get("in_channels", 1), state.get("out_channels", 1)
         workload = Workload(inputs, outputs, inputs // state.get("groups", 1))
-        chosen = choose(task, layout.uneven, workload, guard.sizes if guard else None)
-        row = as_run_eagerly(site_row(name, origin.was, task, chosen), layout.uneven)
+        chosen = choose(task, origin.uneven, workload, guard.sizes if guard else None)
+        row = as_run_eagerly(site_row(name, origin.was, task, chosen), origin.uneven)
     return replace(row, holds_for=describe_residues(guard.residues)) if guard else row

@@ -1,6 +1,7 @@
 """Converting a tree of modules in place, children first.
 
-A module is left alone, becomes a layer (`layers`), or gets a generated `forward` (`generated`).
+A module is left alone, becomes a layer (`layers`), or gets a generated `forward` (`generated`), or
+at least one that defers its pads (`eager`).
 Each choice looks at that module only, and none changes what a child computes.
 """
 
@@ -19,12 +20,15 @@ from ..core.geometry import PadTable
 from ..core.sizes import Unprovable
 from ..graph.dialects import fetch, read_pad
 from ..graph.leaves import (
+    WINDOW_MODULES,
     become_torch,
+    change_class,
     configure,
     is_layer,
     layer_base,
     layout_of,
     native_plan,
+    our_class,
     plain_class,
     window_module,
 )
@@ -33,10 +37,12 @@ from ..nn.arguments import extended
 from ..nn.base import Padded, Replanned
 from ..nn.helpers import Pad
 from ..nn.layout import Layout
+from ..options import in_eager_calls, in_graphs
 from ..report import Row, pad_row, within
 from .callers import Callers
 from .changes import Changes, LayerOrigin
 from .copies import is_compiled
+from .eager import deferral_for, start_deferring, stop_deferring
 from .generated import (
     Conversion,
     Recipe,
@@ -55,14 +61,21 @@ class Converter:
     """`for_tracing` leaves alone what torch.fx can trace, since the graph pass will fold that.
 
     With `by_keyword` the root keeps the names of its arguments, which a layer would not.
+    `defers` is for a result that is called eagerly, where a module gains without a proof.
     """
 
     def __init__(
-        self, root: nn.Module, uneven: str, for_tracing: bool = False, by_keyword: bool = False
+        self,
+        root: nn.Module,
+        uneven: str | None,
+        for_tracing: bool = False,
+        by_keyword: bool = False,
+        defers: bool = False,
     ) -> None:
         self.changes = Changes()
         self.callers = Callers(root)
         self._uneven, self._for_tracing = uneven, for_tracing
+        self._root, self._defers = root, defers
         self._keeps_signature = root if by_keyword else None
         self._seen: set[nn.Module] = set()
         self._proofs = Proofs()
@@ -78,6 +91,7 @@ class Converter:
             return
         for name, child in list(module.named_children()):
             self.convert(child, f"{path}.{name}" if path else name)
+        earlier = stop_deferring(module)
         try:
             if is_layer(module):
                 self._convert_layer(module)
@@ -85,6 +99,24 @@ class Converter:
                 self._convert_code(module)
         except Unprovable as why:
             self.changes.refused[module] = str(why)
+        if self._defers:
+            self._defer(module, self._uneven or (earlier.uneven if earlier else None))
+
+    def _defer(self, module: nn.Module, uneven: str | None) -> None:
+        """A parent sees its children's pads too, so a conv with a `padding_mode` keeps its class."""
+        if module is self._root and uneven == "auto" and _pads_in_a_mode(module):
+            change_class(module, our_class(plain_class(module)))
+            module.uneven = uneven
+            module.replan()  # type: ignore[operator]
+        is_stock = is_library(plain_class(module)) and not _is_sequential(module)
+        has_own_forward = "forward" in vars(module)
+        if is_stock or has_own_forward or conversion_of(module) or _obstacle(module):
+            return
+        reach = Reach(module)
+        holds_padders = not self._proofs.padders.keys().isdisjoint(reach.children)
+        deferral = deferral_for(reach, in_eager_calls(uneven), holds_padders)
+        if deferral and not self.callers.test_exact_class(module):
+            start_deferring(module, deferral)
 
     def convert_leaf(self, module: nn.Module, path: str) -> None:
         """A module that a graph calls. The graph pass deals with torch's own convolutions."""
@@ -106,26 +138,28 @@ class Converter:
             return
         padding = vars(layer).get("padding")
         was = repr(str(padding)) if isinstance(padding, str) else "layer"
-        self.changes.layers[layer] = LayerOrigin(was, layout.task)
+        is_set = self._uneven not in (None, "pad")
+        uneven = in_graphs(self._uneven) if is_set else layout.uneven
+        self.changes.layers[layer] = LayerOrigin(was, layout.task, uneven)
         planned = native_plan(layer, layout.task)
         if base and planned.outer.is_empty and layout.guard is None:
             become_torch(layer, base, {"padding": planned.inner})
-        elif self._uneven != "pad" and isinstance(layer, Padded) and not isinstance(layer, Pad):
-            layer.use(Layout(layout.task, self._uneven, layout.guard))
+        elif is_set and isinstance(layer, Padded) and not isinstance(layer, Pad):
+            layer.use(Layout(layout.task, uneven, layout.guard))
             if "uneven" in vars(layer):
-                vars(layer)["uneven"] = self._uneven
+                vars(layer)["uneven"] = uneven
 
     def _convert_string(self, conv: nn.Module) -> bool:
         """One of torch's convolutions with a padding string. False if it is not, or has to stay."""
         if not _has_string(conv) or not window_module(conv):
             return False
         assert isinstance(conv, nn.modules.conv._ConvNd)
-        origin = LayerOrigin(repr(conv.padding), task_of_string(conv))
+        origin = LayerOrigin(repr(conv.padding), task_of_string(conv), in_graphs(self._uneven))
         if self.callers.use_padding(conv):
             return False
         planned = native_plan(conv, origin.task)
         if not self.callers.need_class(conv) and not _is_lazy(conv):
-            adopt(conv, Layout(origin.task, self._uneven))
+            adopt(conv, Layout(origin.task, in_eager_calls(self._uneven)))
         elif planned.outer.is_empty:
             configure(conv, {"padding": planned.inner})
         else:
@@ -143,7 +177,7 @@ class Converter:
         if not conversion.proof.holds(module):
             uninstall(module, conversion.recipe)
             return False
-        if self._uneven not in ("pad", conversion.recipe.uneven):
+        if self._uneven not in (None, conversion.recipe.uneven):
             recipe = replace(conversion.recipe, uneven=self._uneven)
             install(module, generate_class(plan_conversion(module, conversion.proof, recipe)))
         self._forget_inlined_pads(module, conversion.proof)
@@ -207,9 +241,9 @@ class Converter:
         if module is self._keeps_signature:
             return False
         was = type(module).__name__
-        task = become_layer(module, proof.graphs[0], self._uneven, reach.pads)
+        task = become_layer(module, proof.graphs[0], in_eager_calls(self._uneven), reach.pads)
         if task is not None:
-            self.changes.layers[module] = LayerOrigin(was, task)
+            self.changes.layers[module] = LayerOrigin(was, task, in_graphs(self._uneven))
             self._forget_inlined_pads(module, proof)
         return task is not None
 
@@ -268,6 +302,11 @@ def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
 def _has_string(module: nn.Module) -> bool:
     is_conv = isinstance(module, nn.modules.conv._ConvNd) and not isinstance(module, Padded)
     return is_conv and isinstance(module.padding, str)
+
+
+def _pads_in_a_mode(module: nn.Module) -> bool:
+    is_torchs = plain_class(module) in WINDOW_MODULES and window_module(module) is not None
+    return is_torchs and vars(module).get("padding_mode", "zeros") != "zeros"
 
 
 def _is_sequential(module: nn.Module) -> bool:

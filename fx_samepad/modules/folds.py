@@ -5,7 +5,7 @@
     folded:    y = fold.child(x, self.conv)
 
 torch.fx and TorchScript get the spelled one, so that the graph pass finds the child still a module.
-Every other call takes the folded one, which runs the child's op with the padding folded in.
+Export, compile and `specialize_for` take the folded one, which runs the child's op itself.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from torch import fx, nn
 
 from ..core.plan import plan
 from ..core.sizes import Unprovable
-from ..graph.dialects import UNTABLED, read_call, read_pad, set_input
+from ..graph.dialects import UNTABLED, set_input
 from ..graph.emit import emitter_at, redirect
 from ..graph.find import find
 from ..graph.rewrite import apply
 from ..graph.steps import Context, Step, plan_step
-from ..nn.fold import Fold, OpenPad
+from ..nn.fold import Fold
 from ..nn.layout import Layout
 from ..report import REFUSED, Row, as_run_eagerly
 
@@ -47,7 +47,6 @@ def rewrite_proved(
 
     steps, _ = _plan(module, folded, context, uneven, own_pads)
     apply(module, folded, steps, lambda step: _fold(step, uneven) or _keep_child(step))
-    _skip_empty_pads(module, folded)
     return Rewritten(spelled, folded, rows, gains)
 
 
@@ -79,20 +78,6 @@ def _plan(
         else:
             rows.append(steps[-1].row)
     return steps, rows
-
-
-def _skip_empty_pads(module: nn.Module, graph: fx.Graph) -> None:
-    """A pad with no table may come to nothing. An op reads it next, so it need not copy then."""
-    for node in graph.nodes:
-        pad = read_pad(module, node) if UNTABLED in node.meta else None
-        if pad and len(node.users) == 1 and _reads_only(module, next(iter(node.users))):
-            node.target = OpenPad(pad.mode, pad.fill).pad
-            node.args, node.kwargs = (pad.input, pad.amounts), {}
-
-
-def _reads_only(module: nn.Module, user: fx.Node) -> bool:
-    is_fold = isinstance(getattr(user.target, "__self__", None), Fold)
-    return is_fold or read_call(module, user) is not None
 
 
 def _unsettled(steps: Sequence[Step]) -> list[Step]:

@@ -1,6 +1,7 @@
 """A subclass whose `forward` is written from a proof. The module keeps its state and its children.
 
-The `forward` checks what the proof assumed, and on a miss calls the user's own.
+That `forward` is for tracers. It checks what the proof assumed, and on a miss calls the user's own,
+as an eager call always does.
 """
 
 from __future__ import annotations
@@ -31,9 +32,13 @@ from ..graph.steps import Context, Example
 from ..graph.trace import ONLY_NONE
 from ..nn.dynamo import keep_every_guard
 from ..nn.hooks import are_all_observed
+from ..nn.state import is_recorded
+from ..options import in_eager_calls, in_graphs
 from ..report import COMPUTED, REFUSED, Row, within
 from . import entry
+from .eager import Deferral, Subclass, deferral_for, deferring_forward
 from .folds import Rewritten, rewrite_proved
+from .reach import Reach
 from .source import Writer
 
 # The shape of each tensor in one call of one graph, by the name of its node.
@@ -56,6 +61,7 @@ _SCOPE = {
     "samepad_is_within": entry.is_within,
     "samepad_is_traced": entry.is_traced,
     "samepad_keep_every_guard": keep_every_guard,
+    "samepad_is_recorded": is_recorded,
     "samepad_passes": entry.passes,
 }
 
@@ -68,7 +74,7 @@ class Recipe:
     """
 
     user_class: type[nn.Module]
-    uneven: str
+    uneven: str | None
     own_pads: bool  # it has padding code of its own, beyond a `padding_mode`
     own_forward: types.FunctionType | None = None  # one that was set on the instance
     path: str = ""  # which the guards of `specialize_for` name
@@ -85,6 +91,7 @@ class Conversion:
     folded: list[fx.Graph]
     rows: list[Row]
     gains: bool
+    deferral: Deferral | None
 
     @property
     def hides_from_tracing(self) -> bool:
@@ -141,7 +148,9 @@ def plan_conversion(module: nn.Module, proof: Proof, recipe: Recipe) -> Conversi
     for number, graph in enumerate(proof.graphs):
         examples = [_example(shapes) for shapes in recipe.examples.get(number, ())]
         context = Context(examples=examples, name=name)
-        rewritten.append(rewrite_proved(module, graph, context, recipe.uneven, recipe.own_pads))
+        rewritten.append(
+            rewrite_proved(module, graph, context, in_graphs(recipe.uneven), recipe.own_pads)
+        )
     return Conversion(
         recipe,
         proof,
@@ -149,6 +158,7 @@ def plan_conversion(module: nn.Module, proof: Proof, recipe: Recipe) -> Conversi
         folded=[part.folded for part in rewritten],
         rows=_rows(proof, rewritten),
         gains=any(part.gains for part in rewritten),
+        deferral=deferral_for(Reach(module), in_eager_calls(recipe.uneven), recipe.own_pads),
     )
 
 
@@ -174,16 +184,22 @@ def _example(shapes: Shapes) -> Example:
     return lambda node: shapes[node.name]
 
 
-def generate_class(conversion: Conversion) -> type[nn.Module]:
+def generate_class(conversion: Conversion, is_measuring: bool = False) -> type[nn.Module]:
     recipe, proof = conversion.recipe, conversion.proof
     writer = Writer(proof.proved, recipe.user_class.__name__)
-    original = "samepad_own_forward" if recipe.own_forward else "samepad_user_class.forward"
-    source = writer.write(original, conversion.spelled, conversion.folded)
+    owner = (
+        types.SimpleNamespace(forward=recipe.own_forward)
+        if recipe.own_forward
+        else recipe.user_class
+    )
+    source = writer.write(
+        conversion.spelled, conversion.folded, is_specialized=bool(recipe.examples) or is_measuring
+    )
     scope = {
         **_SCOPE,
         **writer.constants.by_name,
-        "samepad_user_class": recipe.user_class,
-        "samepad_own_forward": recipe.own_forward,
+        "samepad_original": owner,
+        "samepad_eager": deferring_forward(owner, conversion.deferral),
         "samepad_holds": proof.holds,
         "samepad_checked": _final_check(proof),
     }
@@ -225,16 +241,11 @@ def uninstall(module: nn.Module, recipe: Recipe) -> None:
         module.forward = types.MethodType(recipe.own_forward, module)
 
 
-class _Subclass(nn.Module):
-    def __init_subclass__(cls) -> None:
-        """A user's base class may register its subclasses, and this one is none of the user's."""
-
-
 def _subclass(mixin: type, base: type[nn.Module], members: dict[str, object]) -> type[nn.Module]:
     return subclass(base.__name__, (mixin, base), members | {"__module__": __name__})
 
 
-class _Generated(_Subclass):
+class _Generated(Subclass):
     def __reduce_ex__(self: Any, _protocol: object) -> tuple[object, ...]:
         return new_module, (_Ticket(plain_class(self)),), self.__getstate__()
 
@@ -270,7 +281,7 @@ def new_module(ticket: _Ticket | Recipe) -> nn.Module:
     return object.__new__(_subclass(_Loading, ticket.user_class, {"_samepad_recipe": ticket}))
 
 
-class _Loading(_Subclass):
+class _Loading(Subclass):
     """The class of a stored module until its state has come, which the proof needs."""
 
     def __setstate__(self: Any, state: object) -> None:
@@ -287,7 +298,7 @@ def _convert_again(module: nn.Module, recipe: Recipe) -> None:
     forward = forward_of(module)
     proof = prove(module, forward, {}) if isinstance(forward, types.FunctionType) else None
     if proof is None or proof.refusal:
-        return
+        raise Unprovable("its class has changed")
     try:
         conversion = plan_conversion(module, proof, recipe)
     except LookupError:  # the examples are those of other code

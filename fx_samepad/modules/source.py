@@ -22,6 +22,7 @@ from ..core.sizes import Unprovable
 from ..graph.dialects import SIZE_CHECK
 from ..graph.writes import IN_PLACE_METHODS
 from ..report import BOUNDED
+from .eager import passed
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -42,8 +43,10 @@ def forward(self, {signature}):
 {spelled}
 
 def samepad_choose(self, {signature}):
-    samepad_keep_every_guard()
     samepad_traced = samepad_is_traced({tensors})
+    if {is_eager}:
+        return samepad_eager(self, {arguments})
+    samepad_keep_every_guard()
     if samepad_all_observed() or not (samepad_holds(self, samepad_traced) and ({accepted})):
         return {original}
     if samepad_traced:
@@ -67,20 +70,24 @@ class Writer:
         # For each parameter, what it is in each situation.
         self._arguments = list(zip(*(part.situation for part in proved), strict=True))
 
-    def write(self, original: str, spelled: list[fx.Graph], folded: list[fx.Graph]) -> str:
-        """The graphs are those of all situations, in order."""
+    def write(self, spelled: list[fx.Graph], folded: list[fx.Graph], is_specialized: bool) -> str:
+        """The graphs are those of all situations, in order.
+
+        A specialized module has to check its sizes, so its eager calls take the folded ones too.
+        """
         tensors = [
             choices[0].name
             for choices in self._arguments
             if any(argument.kind in (Kind.TENSOR, Kind.INDEXED) for argument in choices)
         ]
-        arguments = ", ".join(_passed(choices[0].parameter) for choices in self._arguments)
-        original = f"{original}(self, {arguments})"
+        arguments = ", ".join(passed(choices[0].parameter) for choices in self._arguments)
+        original = f"samepad_original.forward(self, {arguments})"
         return _TEMPLATE.format(
             signature=self._signature(),
             arguments=arguments,
             accepted=" or ".join(self._accepts(part) for part in self._proved),
             original=original,
+            is_eager=False if is_specialized else "not (samepad_traced or samepad_is_recorded())",
             tensors=", ".join(tensors),
             spelled="\n".join(self._body(spelled, original=None)),
             folded="\n".join(self._body(folded, original)),
@@ -177,14 +184,6 @@ class _Code(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def _passed(parameter: inspect.Parameter) -> str:
-    if parameter.kind is parameter.KEYWORD_ONLY:
-        return f"{parameter.name}={parameter.name}"
-    if parameter.kind is parameter.VAR_KEYWORD:
-        return f"**{parameter.name}"
-    return f"*{parameter.name}" if parameter.kind is parameter.VAR_POSITIONAL else parameter.name
 
 
 def _script_type(choices: Sequence[Argument]) -> str | None:

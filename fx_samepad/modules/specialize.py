@@ -29,7 +29,7 @@ def specialize_modules(root: nn.Module, args: tuple[object, ...]) -> None:
     calls: dict[str, dict[int, list[Shapes]]] = defaultdict(dict)
     for path, part in trial.named_modules():
         if conversion := conversion_of(part):
-            install(part, generate_class(_measuring(conversion, calls[path])))
+            install(part, generate_class(_measuring(conversion, calls[path]), is_measuring=True))
         elif layout := layout_of(part):
             vars(part)["_layout"] = _Measuring(layout, inputs[path])
     run_example(trial, args)

@@ -15,8 +15,8 @@ from ..core.plan import Task, plan
 from ..core.spell import spell_convention
 from .arguments import Extended, Geometry
 from .dynamo import constant_result
-from .layout import is_eager
 from .route import Numbers, Route, encode, encode_pads, sides_at
+from .state import is_eager
 
 
 @constant_result

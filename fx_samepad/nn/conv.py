@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from ..core.geometry import PadTable
 from ..core.plan import Plan
+from ..core.slabs import limits_on
 from ..core.spell import both_sides
 from . import ops
 from .arguments import Extended, Geometry, Ints, Padding
 from .base import Padded
 from .layout import Layout, layout_for
+from .state import is_eager
 
 
 class _Conv(Padded, nn.modules.conv._ConvNd):
@@ -56,7 +58,17 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():
             self._follow(weight)
-        return ops.conv(input, self._route_for(input, weight), weight, bias, self.groups)
+        route = self._route_for(input, weight)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
+            if self._has_large_mode_pad(input):
+                route = route._replace(in_slabs=True)
+        return ops.conv(input, route, weight, bias, self.groups)
+
+    def _has_large_mode_pad(self, x: Tensor) -> bool:
+        """With integer padding there is no layout to decide, and only a `padding_mode` pads."""
+        if self._layout is not None or not self._route.pads or not is_eager(x):
+            return False
+        return self.uneven == "auto" and x.nbytes >= limits_on(x.device.type).sliced
 
 
 class Conv1d(_Conv, nn.Conv1d):

@@ -1,14 +1,14 @@
-"""A site inside a generated `forward`: it runs the op with the padding folded in.
+"""A site inside a generated `forward`, as export and compile see it: the op, with its pad folded in.
 
 The op's module, if it has one, is not changed, so it stays right for every other caller.
 """
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import adjoint, ops
 from .hooks import refresh_weights
-from .layout import Layout, is_eager
+from .layout import Layout
+from .state import is_eager
 
 
 class Fold:
@@ -38,15 +38,3 @@ class Fold:
             return conv(ops.padded(x, route))
         refresh_weights(conv)
         return self.conv(x, conv.weight, conv.bias, conv.groups)
-
-
-class OpenPad:
-    """A pad whose amounts have no table."""
-
-    def __init__(self, mode: str, fill: float) -> None:
-        self.mode, self.fill = mode, fill
-
-    def pad(self, x: Tensor, amounts: list[int]) -> Tensor:
-        if is_eager(x) and not any(amounts):
-            return x
-        return F.pad(x, amounts, self.mode, self.fill or None)

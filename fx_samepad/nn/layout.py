@@ -15,20 +15,17 @@ from ..core.geometry import PadTable, Pair, Window, table_for
 from ..core.guard import Guard, Residue
 from ..core.periodic import Periodic
 from ..core.plan import Kind, Task, plan, task_for
+from ..core.slabs import EagerCall, choose_eagerly
 from ..errors import SamePadError
 from .arguments import Extended, Geometry
 from .dynamo import constant_result, keep_every_guard
 from .route import Route, encode
+from .state import is_eager
 
 # An axis of a stored table: the dims that it follows, their periods, and its pairs.
 StoredAxis = tuple[tuple[int | str, ...], tuple[int, ...], tuple[Pair, ...]]
 
 _MOST_ROUTES = 256
-
-
-def is_eager(x: object) -> bool:
-    """Whether `x` is one real tensor, and not a stand-in for tensors of other sizes."""
-    return type(x) is Tensor and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
 def measure(x: Tensor | fx.Proxy, var: Var) -> Size:
@@ -47,15 +44,23 @@ class Layout:
         if not is_eager(x) or isinstance(weight, fx.Proxy):
             keep_every_guard()
             return self.portable
-        key = x.shape, None if weight is None else weight.shape
+        trains = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+        key = (
+            x.shape,
+            x.stride(),
+            x.dtype,
+            x.device,
+            trains,
+            None if weight is None else weight.shape,
+        )
         route = self._routes.get(key)
         if route is None:
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
-            route = self._routes[key] = self._cheapest(x, weight)
+            route = self._routes[key] = self._cheapest(x, weight, trains)
         return route
 
-    def _cheapest(self, x: Tensor, weight: Tensor | None) -> Route:
+    def _cheapest(self, x: Tensor, weight: Tensor | None, trains: bool) -> Route:
         task, size = self.task, functools.partial(measure, x)
         rank = len(task.windows)
         if x.dim() < rank:
@@ -67,8 +72,15 @@ class Layout:
         if weight is not None and x.dim() > rank:
             workload = Workload(x.size(-rank - 1), weight.shape[0], weight.shape[1], sizes)
         table = task.table.at({var: size(var) for var, _ in task.table.cycles})
-        chosen = choose(replace(task, table=table), self.uneven, workload, sizes_by_axis(sizes))
-        return encode(task.windows, chosen)
+        task, known = replace(task, table=table), sizes_by_axis(sizes)
+        if self.uneven != "auto":
+            return encode(task.windows, choose(task, self.uneven, workload, known))
+        is_batch = x.dim() == rank + 2
+        call = EagerCall(
+            x.device.type, x.nbytes, len(x) if is_batch else 0, x.is_contiguous(), trains
+        )
+        chosen, in_slabs = choose_eagerly(task, workload, known, call)
+        return encode(task.windows, chosen)._replace(in_slabs=in_slabs)
 
     def __reduce__(self) -> tuple[object, ...]:
         task, table, guard = self.task, self.task.table, self.guard

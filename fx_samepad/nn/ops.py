@@ -4,12 +4,19 @@ TorchScript compiles this file, and fx, Dynamo and export trace it. So it never 
 tensor or on an amount.
 """
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from . import provenance
+from ..core.geometry import Window
+from . import provenance, slabs
+from .borders import Lazy
 from .route import Route, amounts_for, checked, fill_for
+from .saved import Watch, check_in_backward
+from .state import is_plain, nothing_deferred
 
 
 def padded(x: Tensor, route: Route) -> Tensor:
@@ -41,9 +48,37 @@ def _is_compiling() -> bool:
     return False if torch.jit.is_scripting() else torch.compiler.is_compiling()
 
 
+def _windows(route: Route) -> tuple[Window, ...]:
+    return tuple(map(Window, route.kernel, route.stride, route.dilation))
+
+
+def _in_slabs(
+    x: Tensor, route: Route, op: slabs.Op, weight: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    fill = route.fill if route.mode == "constant" else None
+    with nothing_deferred():
+        lazy = Lazy.of(x).padded(amounts_for(x, route), route.mode, fill) if is_plain(x) else None
+        y = lazy and slabs.run(lazy, op, weight, bias)
+        if y is None:
+            return op(padded(x, route), weight, bias)
+    check_in_backward(y, [Watch(x)])
+    return y
+
+
+def _pool_in_slabs(x: Tensor, route: Route, pool: Callable[[Tensor, Route], Tensor]) -> Tensor:
+    unpadded = route._replace(pads=(), in_slabs=False)
+    op = slabs.Op(_windows(route), route.padding, pool=lambda cells: pool(cells, unpadded))
+    return _in_slabs(x, route, op)
+
+
 def conv(x: Tensor, route: Route, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-    x = padded(x, route)
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
+        if route.in_slabs:
+            return _in_slabs(
+                x, route, slabs.Op(_windows(route), route.padding, groups), weight, bias
+            )
+    x = padded(x, route)
+    if not torch.jit.is_scripting():  # noqa: SIM102
         if provenance.is_recording():
             with provenance.labelled(len(route.stride)):
                 return _convolve(x, route, weight, bias, groups)
@@ -60,6 +95,9 @@ def _convolve(x: Tensor, route: Route, weight: Tensor, bias: Tensor | None, grou
 
 
 def max_pool(x: Tensor, route: Route) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if route.in_slabs:
+            return _pool_in_slabs(x, route, max_pool)
     x = padded(x, route)
     kernel, stride, padding, dilation = route.kernel, route.stride, route.padding, route.dilation
     if len(kernel) == 1 and _is_compiling():
@@ -108,7 +146,7 @@ def avg_pool(x: Tensor, route: Route, count_include_pad: bool, divisor: int | No
     amounts = amounts_for(x, route)
     x = checked(x, route)
     if len(amounts) == 0 or count_include_pad or divisor is not None:
-        y = _average(_pad(x, amounts, route), route, count_include_pad, divisor)
+        y = _padded_average(x, amounts, route, count_include_pad, divisor)
         return _cropped(y, route)
     if _may_be_float(x):
         return _average_of_real_cells(x, amounts, route)
@@ -132,7 +170,18 @@ def _average_of_real_cells(x: Tensor, amounts: list[int], route: Route) -> Tenso
     """The op counts an explicit pad, so divide by the share of each window that is real."""
     ones = torch.ones_like(x.narrow(-1 - len(route.kernel), 0, 1))
     share = _average(_pad(ones, amounts, route), route, True, None)
-    return _average(_pad(x, amounts, route), route, True, None) / share
+    return _padded_average(x, amounts, route, True, None) / share
+
+
+def _padded_average(
+    x: Tensor, amounts: list[int], route: Route, counted: bool, divisor: int | None
+) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if route.in_slabs:
+            return _pool_in_slabs(
+                x, route, functools.partial(_average, counted=counted, divisor=divisor)
+            )
+    return _average(_pad(x, amounts, route), route, counted, divisor)
 
 
 def _average(x: Tensor, route: Route, counted: bool, divisor: int | None) -> Tensor:

@@ -67,6 +67,7 @@ class Route(NamedTuple):
     crop: Numbers  # amounts for `F.pad`, none positive; empty for no crop
     required: Remainders
     complaint: str
+    in_slabs: bool  # only in an eager call, where `pads` is then all of the padding
 
 
 def encode(windows: Sequence[Window], plan: Plan, guard: Guard | None = None) -> Route:
@@ -91,6 +92,7 @@ def encode(windows: Sequence[Window], plan: Plan, guard: Guard | None = None) ->
         crop=tuple(crop),
         required=tuple(required),
         complaint=guard.complaint if guard else "",
+        in_slabs=False,
     )
 
 

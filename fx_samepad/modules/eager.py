@@ -1,0 +1,171 @@
+"""The eager side of a converted parent: its own `forward`, with large pads deferred.
+
+It needs no proof, so a module that has none gets it too, as a subclass that adds nothing else.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import types
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+
+from ..capture.assumptions import define
+from ..capture.children import ONLY_DEFERS, USER_CLASS, user_class
+from ..capture.library import is_library
+from ..graph.leaves import WINDOW_MODULES, change_class, own_copy, plain_class, subclass
+from ..nn import deferring
+from .reach import Reach
+
+# What a call of `interpolate` is taken to do to the size of a tensor.
+_INTERPOLATED = 8
+
+_TEMPLATE = """\
+def forward({signature}):
+    if samepad_is_worthwhile(({values}), {growth}, {uneven!r}):
+        with samepad_deferring({receiver}, {uneven!r}):
+            return samepad_owner.forward({arguments})
+    return samepad_owner.forward({arguments})
+"""
+
+
+class Deferral(NamedTuple):
+    uneven: str
+    growth: int  # how many times larger than its input a tensor inside the module may be
+
+
+def deferral_for(reach: Reach, uneven: str, holds_padders: bool = False) -> Deferral | None:
+    """None for a module that has no pad in front of an op, as far as its code shows."""
+    module = reach.module
+    modes = [vars(child).get("padding_mode", "zeros") for child in reach.children]
+    pads = reach.pads or holds_padders or _joins_frames(reach) or set(modes) - {"zeros"}
+    parts = list(module.modules())
+    has_op = reach.calls_windows or any(isinstance(part, tuple(WINDOW_MODULES)) for part in parts)
+    if not (pads and has_op) or _runs_foreign_code(reach):
+        return None
+    return Deferral(uneven, _growth(reach, parts))
+
+
+def _joins_frames(reach: Reach) -> bool:
+    """A function whose only numbers are 0 and 1 joins along the batch or the channels."""
+    if not reach.has_windows or not any(id(cat) in reach.values for cat in deferring.CATS):
+        return False
+    names = {cat.__name__ for cat in deferring.CATS}
+    users = [summary for summary in reach.summaries if summary.names & names]
+    return not users or any(summary.numbers not in ({1}, {0, 1}) for summary in users)
+
+
+def _runs_foreign_code(reach: Reach) -> bool:
+    """A function of an extension or a script reads and writes tensors where no mode sees it."""
+    others = [part for part in reach.module.modules() if not is_library(user_class(part))]
+    reaches = [reach, *map(Reach, {user_class(part): part for part in others}.values())]
+    return any(_is_foreign(value) for found in reaches for value in found.values.values())
+
+
+def _is_foreign(value: object) -> bool:
+    if type(value) is types.BuiltinFunctionType:
+        return value.__module__ is not None and not is_library(value)
+    return type(value) is torch.jit.ScriptFunction
+
+
+def _growth(reach: Reach, parts: list[nn.Module]) -> int:
+    convs = [part for part in parts if isinstance(part, _ConvNd)]
+    rank = len(convs[0].stride) if convs else 2
+    widths = [max(1, conv.in_channels) for conv in convs] or [1]
+    growth = max(widths) / widths[0] * (_INTERPOLATED if id(F.interpolate) in reach.values else 1)
+    for part in parts[1:]:
+        if isinstance(part, _ConvTransposeNd):
+            growth *= math.prod(part.stride)
+        elif isinstance(part, nn.PixelShuffle):
+            growth *= part.upscale_factor**2
+        elif isinstance(part, nn.Upsample):
+            factor: Any = part.scale_factor or 2
+            growth *= math.prod(factor) if isinstance(factor, tuple) else factor**rank
+    return max(1, round(growth))
+
+
+def deferring_forward(owner: Any, deferral: Deferral | None) -> Any:
+    """It calls `owner.forward`, and has its parameters, since tracers read those from the code."""
+    function = owner.forward
+    parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    if deferral is None or not parameters:
+        return lambda *args, **kwargs: owner.forward(*args, **kwargs)
+    bare = [part.replace(default=part.empty, annotation=part.empty) for part in parameters]
+    first = parameters[0]
+    source = _TEMPLATE.format(
+        signature=str(inspect.Signature(bare))[1:-1],
+        values="".join(f"{part.name}, " for part in parameters),
+        receiver=f"{first.name}[0]" if first.kind is first.VAR_POSITIONAL else first.name,
+        arguments=", ".join(map(passed, parameters)),
+        **deferral._asdict(),
+    )
+    names = {
+        "samepad_owner": owner,
+        "samepad_is_worthwhile": deferring.is_worthwhile,
+        "samepad_deferring": deferring.deferring,
+    }
+    forward = define(source, names)["forward"]
+    forward.__defaults__, forward.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    return functools.wraps(function)(forward)
+
+
+def passed(parameter: inspect.Parameter) -> str:
+    """How a function hands one of its parameters on."""
+    if parameter.kind is parameter.KEYWORD_ONLY:
+        return f"{parameter.name}={parameter.name}"
+    if parameter.kind is parameter.VAR_KEYWORD:
+        return f"**{parameter.name}"
+    return f"*{parameter.name}" if parameter.kind is parameter.VAR_POSITIONAL else parameter.name
+
+
+class Subclass(nn.Module):
+    def __init_subclass__(cls) -> None:
+        """A user's base class may register its subclasses, and this one is none of the user's."""
+
+
+class _OnlyDefers(Subclass):
+    def __reduce_ex__(self: Any, _protocol: object) -> tuple[object, ...]:
+        deferral = getattr(self, ONLY_DEFERS)
+        return new_module, (user_class(self), *deferral), self.__getstate__()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        module = own_copy(self)
+        stop_deferring(module)
+        own = getattr(module, "__prepare_scriptable__", None)
+        return own() if own else module  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=1024)
+def _deferring_class(base: type[nn.Module], deferral: Deferral) -> type[nn.Module]:
+    members = {
+        "forward": deferring_forward(base, deferral),
+        USER_CLASS: base,
+        ONLY_DEFERS: deferral,
+        # Frameworks look their own classes up by these.
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+    }
+    return subclass(base.__name__, (_OnlyDefers, base), members)
+
+
+def new_module(base: type[nn.Module], uneven: str, growth: int) -> nn.Module:
+    """Stored models name this function. Keep its path and its arguments."""
+    return object.__new__(_deferring_class(base, Deferral(uneven, growth)))
+
+
+def start_deferring(module: nn.Module, deferral: Deferral) -> None:
+    change_class(module, _deferring_class(plain_class(module), deferral))
+
+
+def stop_deferring(module: nn.Module) -> Deferral | None:
+    """Give the module its own class back. Returns how it deferred, if it did."""
+    deferral = vars(plain_class(module)).get(ONLY_DEFERS)
+    if deferral is not None:
+        change_class(module, user_class(module))
+    return deferral  # type: ignore[no-any-return]

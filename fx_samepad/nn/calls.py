@@ -1,0 +1,120 @@
+"""A call of a conv or pool whose input is deferred, and the way that it is run."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.geometry import Window
+from ..core.plan import Kind
+from ..core.slabs import limits_on
+from . import ops, slabs
+from .arguments import Geometry, geometry_of, integers
+from .borders import Lazy, Pad, Whole
+from .layout import layout_for
+from .state import is_plain
+
+# Each op's parameters after the input, in order, with their defaults.
+_CONV = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_POOL = {"kernel_size": None, "stride": None, "padding": 0}
+_PARAMETERS: dict[Kind, dict[str, Any]] = {
+    "conv": _CONV,
+    "max_pool": _POOL | {"dilation": 1, "ceil_mode": False, "return_indices": False},
+    "avg_pool": _POOL | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+}
+FUNCTIONS: dict[object, tuple[Kind, int]] = {
+    getattr(F, f"{kind}{rank}d"): (kind, rank) for kind in _PARAMETERS for rank in (1, 2, 3)
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: Kind
+    geometry: Geometry
+    padding: tuple[int, ...]
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    groups: int = 1
+    divisor: int | None = None
+    pool: Callable[[Tensor], Tensor] | None = None
+
+    def needs_grad(self, x: Lazy) -> bool:
+        operands = [self.weight, self.bias, *x.sources]
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+
+    def run(self, x: Lazy, uneven: str) -> Tensor | None:
+        """None where the pad is best built."""
+        if len(x.description.shape) != len(self.padding) + 2:
+            return None
+        if self._can_take_in(x):
+            return self._as_a_layer(x, uneven)
+        like = x.sources[0]
+        size = math.prod(x.description.shape) * like.element_size()
+        if uneven != "auto" or size < limits_on(like.device.type).sliced:
+            return None
+        op = slabs.Op(tuple(map(Window, *self.geometry)), self.padding, self.groups, self.pool)
+        return slabs.run(x, op, self.weight, self.bias)
+
+    def _can_take_in(self, x: Lazy) -> bool:
+        """Whether `x` is one pad that fills as the op's own padding does, or that adds nothing."""
+        pad = x.description
+        if not isinstance(pad, Pad) or not isinstance(pad.inner, Whole):
+            return False
+        if any(map(any, pad.pairs[: -len(self.padding)])):
+            return False
+        fill = -math.inf if self.kind == "max_pool" else 0.0
+        is_alike = (pad.mode, pad.value or 0.0) == ("constant", fill)
+        keeps_format = pad.memory_format == pad.inner.memory_format
+        return keeps_format and (is_alike or not any(map(any, pad.pairs)))
+
+    def _as_a_layer(self, x: Lazy, uneven: str) -> Tensor:
+        assert isinstance(x.description, Pad)
+        (source,), rank = x.sources, len(self.padding)
+        outer = (((0, 0),) * rank + x.description.pairs)[-rank:]
+        pairs = tuple(
+            (before + own, after + own)
+            for (before, after), own in zip(outer, self.padding, strict=True)
+        )
+        route = layout_for(self.kind, self.geometry, pairs, uneven).route(source, self.weight)
+        if self.weight is not None:
+            return ops.conv(source, route, self.weight, self.bias, self.groups)
+        if self.kind == "max_pool":
+            return ops.max_pool(source, route)
+        return ops.avg_pool(source, route, True, self.divisor)
+
+
+def read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    """None for arguments that only torch's own op understands, or can word the error for."""
+    kind, rank = FUNCTIONS[func]
+    parameters = _PARAMETERS[kind]
+    given = parameters | dict(zip(parameters, args[1:], strict=False)) | kwargs
+    weight, bias = given.get("weight"), given.get("bias")
+    if len(given) > len(parameters) or given.get("ceil_mode") or given.get("return_indices"):
+        return None
+    if not all(x is None or (isinstance(x, Tensor) and is_plain(x)) for x in (weight, bias)):
+        return None
+    try:
+        kernel = given["kernel_size"] if weight is None else weight.shape[2:]
+        geometry = geometry_of(kernel, given["stride"], given.get("dilation", 1), rank)
+        own = 0 if given["padding"] == "valid" else given["padding"]
+        padding = integers(own, rank, "padding")
+    except (KeyError, TypeError, ValueError):
+        return None
+    if weight is not None:
+        is_valid = min(padding) >= 0 and weight.dim() == rank + 2
+        return Call(kind, geometry, padding, weight, bias, given["groups"]) if is_valid else None
+    if any(padding):  # its cells count differently from those of a pad
+        return None
+    pool = functools.partial(_pool, func, args[1:], kwargs)
+    return Call(kind, geometry, padding, divisor=given.get("divisor_override"), pool=pool)
+
+
+def _pool(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor) -> Any:
+    return func(x, *args, **kwargs)

@@ -1,0 +1,218 @@
+"""Running a conv or pool piece by piece, so that its padded input never exists as a whole.
+
+    y = op(pad(x))      ->      for each slab:  y[..., a:b] = op(pad(x)[..., a * s : b * s + k - s])
+
+Only those cells of `pad(x)` are made. Backward saves `x`, and makes them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from ..core.geometry import Window
+from ..core.slabs import Cut, cut_for, limits_on, output_sizes
+from .borders import Box, Description, Lazy, Pad, whole_box, with_range
+from .state import is_plain, without_autocast
+
+_CONVS = (F.conv1d, F.conv2d, F.conv3d)
+
+
+@dataclass(frozen=True)
+class Op:
+    """A conv, or else a `pool`, which has no padding of its own."""
+
+    windows: tuple[Window, ...]
+    padding: tuple[int, ...]
+    groups: int = 1
+    pool: Callable[[Tensor], Tensor] | None = None
+
+    def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        if self.pool:
+            return self.pool(x)
+        _, stride, dilation = zip(*self.windows, strict=True)
+        conv: Any = _CONVS[len(stride) - 1]
+        return conv(x, weight, bias, stride, self.padding, dilation, self.groups)
+
+
+class _Slab(NamedTuple):
+    input: Box
+    output: Box
+
+
+@dataclass(frozen=True)
+class _Job:
+    """On the axis that is cut, the op's own padding is part of the description."""
+
+    description: Description
+    op: Op
+    cut: Cut
+    output_shape: tuple[int, ...]
+
+    def slabs(self) -> Iterator[_Slab]:
+        items, axis, cells = self.cut
+        window, dim = self.op.windows[axis], axis + 2
+        batch, length = self.output_shape[0], self.output_shape[dim]
+        for first in range(0, batch, items):
+            last = min(first + items, batch)
+            source = with_range(whole_box(self.description.shape), 0, first, last)
+            target = with_range(whole_box(self.output_shape), 0, first, last)
+            for start in range(0, length, cells):
+                stop = min(start + cells, length)
+                reach = start * window.stride, (stop - 1) * window.stride + window.extent
+                yield _Slab(with_range(source, dim, *reach), with_range(target, dim, start, stop))
+
+    def read(self, slab: _Slab, sources: Sequence[Any]) -> Tensor:
+        cells = self.description.read(slab.input, sources)
+        return cells.contiguous(memory_format=self.description.memory_format)
+
+
+def run(x: Lazy, op: Op, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor | None:
+    """None where slabs do not apply, which includes every call that torch would reject."""
+    shape, rank = x.description.shape, len(op.windows)
+    operands = [tensor for tensor in (weight, bias, *x.sources) if tensor is not None]
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+    if len(shape) != rank + 2 or 0 in shape or not all(map(is_plain, operands)):
+        return None
+    if needs_grad and any(tensor.is_inference() for tensor in operands):
+        return None
+    job = _job_for(x, op, weight)
+    if job is None:
+        return None
+    if needs_grad:
+        return _InSlabs.apply(job, weight, bias, *x.sources)  # type: ignore[no-any-return]
+    return _forward(job, weight, bias, x.sources)
+
+
+def _job_for(x: Lazy, op: Op, weight: Tensor | None) -> _Job | None:
+    description, like = x.description, x.sources[0]
+    batch, channels, *sizes = description.shape
+    sizes = [size + 2 * cells for size, cells in zip(sizes, op.padding, strict=True)]
+    outputs = output_sizes(sizes, op.windows)
+    if min(outputs) < 1:
+        return None
+    out_channels, weights = (channels, 0) if weight is None else (len(weight), weight.numel())
+    budget = max(1, limits_on(like.device.type).slab // like.element_size())
+    cut = cut_for((batch, channels, *sizes), op.windows, out_channels, weights, budget)
+    if own := op.padding[cut.axis]:
+        pairs = ((own, own), *[(0, 0)] * (len(sizes) - 1 - cut.axis))
+        description = Pad(description, pairs, "constant", None, description.memory_format)
+        op = replace(op, padding=(*op.padding[: cut.axis], 0, *op.padding[cut.axis + 1 :]))
+    return _Job(description, op, cut, (batch, out_channels, *outputs))
+
+
+def _forward(
+    job: _Job, weight: Tensor | None, bias: Tensor | None, sources: Sequence[Tensor]
+) -> Tensor:
+    result = None
+    for slab in job.slabs():
+        with without_autocast(sources[0]):
+            cells = job.read(slab, sources)
+        part = job.op(cells, weight, bias)
+        if part.shape == job.output_shape:
+            return part
+        if result is None:
+            place = {"dtype": part.dtype, "device": part.device}
+            result = torch.empty(
+                job.output_shape, memory_format=suggest_memory_format(part), **place
+            )  # type: ignore[call-overload]
+        result[slab.output] = part
+        del cells, part  # or they would outlive the making of the next ones
+    assert result is not None
+    return result
+
+
+class _InSlabs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, job: _Job, weight: Tensor | None, bias: Tensor | None, *sources: Tensor
+    ) -> Tensor:
+        ctx.job, ctx.has_bias = job, bias is not None
+        ctx.save_for_backward(weight, *sources)
+        return _forward(job, weight, bias, sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *sources = ctx.saved_tensors
+        _, needs_weight, needs_bias, *needs = ctx.needs_input_grad
+        # A gradient that is differentiated again, or batched, cannot be summed in place.
+        by_slab = is_plain(grad) and not torch.is_grad_enabled()
+        with without_autocast(grad):
+            backward = _backward_in_slabs if by_slab else _backward_at_once
+            of_weight, *of_sources = backward(
+                ctx.job, grad, [weight, *sources], [needs_weight, *needs]
+            )
+            of_bias = grad.sum([0, *range(2, grad.dim())]) if needs_bias else None
+        return None, of_weight, of_bias, *of_sources
+
+
+def _backward_at_once(
+    job: _Job, grad: Tensor, operands: list[Any], needs: list[bool]
+) -> list[Tensor | None]:
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One tensor may be several operands, or lie in the history of another.
+        weight, *sources = views = [x if x is None else x.view_as(x) for x in operands]
+        padded = job.description.build(sources).to(grad.dtype)
+        y = job.op(padded, weight if weight is None else weight.to(grad.dtype), None)
+    wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
+    found = iter(torch.autograd.grad(y, wanted, grad, create_graph=is_recorded) if wanted else ())
+    return [next(found) if needed else None for needed in needs]
+
+
+class _Source:
+    """Gives each box as a leaf of its own, so that no gradient is of the whole source's size."""
+
+    def __init__(self, tensor: Tensor, needs_grad: bool) -> None:
+        self._tensor = tensor.detach()
+        self.grad = torch.zeros_like(tensor) if needs_grad else None
+        self.reads: list[tuple[Tensor, Tensor]] = []  # each leaf, and its place in `grad`
+
+    def __getitem__(self, box: Box) -> Tensor:
+        cells = self._tensor[box]
+        if self.grad is not None:
+            self.reads.append((cells.requires_grad_(), self.grad[box]))
+        return cells
+
+
+def _backward_in_slabs(
+    job: _Job, grad: Tensor, operands: list[Any], needs: list[bool]
+) -> list[Tensor | None]:
+    weight, op = operands[0], job.op
+    sources = list(map(_Source, operands[1:], needs[1:]))
+    of_weight = None
+    for slab in job.slabs():
+        with torch.enable_grad():
+            cells = job.read(slab, sources).to(grad.dtype)
+            end = op.pool(cells) if op.pool else cells
+        of_end = grad[slab.output]
+        if not op.pool:
+            of_end, part = _conv_backward(op, of_end, cells, weight.to(grad.dtype), needs[0])
+            if needs[0]:  # summed in single precision at least
+                part = part.to(torch.promote_types(part.dtype, torch.float32))
+                of_weight = part if of_weight is None else of_weight.add_(part)
+        reads = [source.reads.pop() for source in sources for _ in range(len(source.reads))]
+        if reads:
+            leaves, places = zip(*reads, strict=True)
+            for place, part in zip(places, torch.autograd.grad(end, leaves, of_end), strict=True):
+                place.add_(part)
+    return [of_weight, *(source.grad for source in sources)]
+
+
+def _conv_backward(
+    op: Op, grad: Tensor, x: Tensor, weight: Tensor, needs_weight: bool
+) -> tuple[Tensor, Tensor]:
+    """Autograd would have to run the conv again first."""
+    _, stride, dilation = zip(*op.windows, strict=True)
+    geometry = stride, op.padding, dilation, False, [0] * len(stride), op.groups
+    wanted = x.requires_grad, needs_weight, False
+    of_x, of_weight, _ = torch.ops.aten.convolution_backward(
+        grad, x, weight, None, *geometry, wanted
+    )
+    return of_x, of_weight
