@@ -226,6 +226,27 @@ def test_a_cast_leaves_other_results_and_compiled_children_alone():
     torch.testing.assert_close(second(X), expected)
 
 
+MOVES = {
+    "parametrized": lambda r: (nn.utils.parametrizations.spectral_norm(r[0]), r)[1],
+    "synchronised": nn.SyncBatchNorm.convert_sync_batchnorm,
+    "exported": lambda r: fx_samepad.export(r, (X,)).module(),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_a_cast_spares_the_original_after_the_tensors_have_moved(move):
+    model = castable()
+    before = copy.deepcopy(model.state_dict())
+    MOVES[move](fx_samepad.transform(model)).half()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_traced_graph_casts_its_scripted_child():
+    model = castable().append(torch.jit.script(nn.Conv2d(2, 2, 1)))
+    gm = fx_samepad.symbolic_trace(model).double()
+    torch.testing.assert_close(gm(X.double()).float(), model(X))
+
+
 def test_an_optimizer_follows_a_cast_once_the_original_is_gone():
     model = fx_samepad.transform(castable())
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)

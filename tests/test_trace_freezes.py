@@ -1,6 +1,7 @@
 """A graph from `symbolic_trace` follows what the model would, or raises."""
 
 import copy
+import math
 import pickle
 import random
 
@@ -146,6 +147,19 @@ def write_without_grad(m, y):
     return z + y
 
 
+def divide_without_grad(m, y):
+    with torch.no_grad():
+        y /= y.abs().max()
+    return y
+
+
+def several_without_grad(m, y):
+    with torch.no_grad():
+        halves, largest = (y * 2).chunk(2, 1), y.max(1, keepdim=True)
+        places, root = torch.where(y > 0), math.sqrt(y.size(1))
+    return y * torch.cat(halves, 1) * largest.values / root + y[places].sum()
+
+
 def enable_again(m, y):
     with torch.no_grad():
         a = y * 2
@@ -156,7 +170,16 @@ def enable_again(m, y):
 
 @pytest.mark.parametrize("duplicate", [COPIES["itself"], COPIES["pickle"]])
 @pytest.mark.parametrize("grad", [True, False])
-@pytest.mark.parametrize("code", [scale_without_grad, write_without_grad, enable_again])
+@pytest.mark.parametrize(
+    "code",
+    [
+        scale_without_grad,
+        write_without_grad,
+        divide_without_grad,
+        several_without_grad,
+        enable_again,
+    ],
+)
 def test_no_grad_is_kept(code, grad, duplicate):
     model = behind_a_conv(code, other=nn.Conv2d(2, 2, 1))
     if code is not scale_without_grad:
@@ -231,7 +254,16 @@ def hands_on(m, x):
     return same * 2
 
 
+def assigns_data(m, x):
+    y = x * 1
+    y.data = y.data.sign()
+    return y * x
+
+
 CHANGEABLE = {
+    "data": assigns_data,
+    "isinstance": lambda m, x: x * 2 if isinstance(x, torch.Tensor) else x,
+    "is_tensor": lambda m, x: x * 2 if torch.is_tensor(x) else x,
     "cache": remembers,
     "counter": counts,
     "new buffer": averages,
@@ -331,6 +363,15 @@ def test_a_graph_raises_for_a_buffer_that_is_loaded_later(kind, duplicate):
     gm.load_state_dict(nn.Sequential(kind(2)).state_dict())
     with pytest.raises(Exception, match=r"the values that 0\.left had"):
         gm(x)
+
+
+def test_a_buffer_that_is_only_measured_is_followed():
+    model = behind_a_conv(lambda m, y: y.sum(1, True) * m.gain.view(1, len(m.gain), 1, 1))
+    model.register_buffer("gain", torch.ones(32))
+    gm = traced(copy.deepcopy(model))
+    model.gain.normal_()
+    gm.load_state_dict(model.state_dict())
+    assert_same(model, gm)
 
 
 def test_a_program_raises_for_a_buffer_that_is_loaded_later():

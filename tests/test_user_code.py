@@ -237,6 +237,14 @@ def test_a_caller_still_folds_a_pad_that_may_be_skipped(wrap):
         assert_same(model, form, batched)
 
 
+def test_a_pad_that_may_be_skipped_is_followed_out_of_its_parent():
+    model = nn.Sequential(nn.Sequential(nn.ReLU(), ToEven()), nn.Conv1d(2, 2, 2, 2))
+    assert len(fx_samepad.explain(model)) == 1
+    gm = fx_samepad.symbolic_trace(model, strict=True)
+    assert is_plain_torch(gm)
+    assert_same(model, gm, SOUNDS)
+
+
 class Cached(nn.Module):
     def __init__(self):
         super().__init__()

@@ -14,26 +14,30 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, fx, nn
 
-# A child that does nothing. It has the graph's mode, and no node can name the graph's own module.
+# An empty child. It has the graph's mode, and no node can name the graph's own module.
 _HELPER = "trace_check"
 
 
-def as_proxy(gm: fx.GraphModule, tensor: fx.Node) -> fx.Node:
-    return gm.graph.call_module(_helper(gm), (tensor,))
+def recorded_copy(gm: fx.GraphModule, tensor: fx.Node) -> fx.Node:
+    """A copy of a stored tensor. Quantizers would observe any module that made it a proxy."""
+    zero = _recorded_getattr(gm.graph.get_attr(_helper(gm)), "zero")
+    return gm.graph.call_function(torch.roll, (tensor, [zero]))
 
 
 def _helper(gm: fx.GraphModule) -> str:
     if not hasattr(gm, _HELPER):
-        gm.add_module(_HELPER, nn.Identity().train(gm.training))
+        helper = nn.Module().train(gm.training)
+        vars(helper)["zero"] = 0
+        gm.add_module(_HELPER, helper)
     return _HELPER
 
 
-def _training_flag(module: fx.Node) -> fx.Node:
+def _recorded_getattr(module: fx.Node, name: str) -> fx.Node:
     """The default is never used. It is an input, so that a trace records the call."""
     default = module.graph.find_nodes(op="placeholder")[:1]
-    flag = module.graph.call_function(getattr, (module, "training", *default))
-    flag.meta["is_wrapped"] = True
-    return flag
+    value = module.graph.call_function(getattr, (module, name, *default))
+    value.meta["is_wrapped"] = True
+    return value
 
 
 @contextlib.contextmanager
@@ -53,7 +57,7 @@ def check_modes(gm: fx.GraphModule, modes: Mapping[str, bool]) -> None:
         for training in set(modes.values()):
             paths = [path for path in modes if modes[path] == training]
             holders = [_holder(gm, path or _helper(gm), training) for path in paths]
-            flags = list(map(_training_flag, holders))
+            flags = [_recorded_getattr(holder, "training") for holder in holders]
             combine = operator.and_ if training else operator.or_
             combined = flags[0]
             for flag in flags[1:]:
@@ -86,10 +90,9 @@ def check_values(gm: fx.GraphModule, path: str, tensor: Tensor) -> None:
     graph = gm.graph
     complaint = f"this graph holds the values that {path} had; load them first, and trace after"
     with _at_the_start(graph):
-        stored = as_proxy(gm, graph.get_attr(path))
-        flat = graph.call_method("reshape", (stored, -1))
+        flat = graph.call_function(torch.ravel, (recorded_copy(gm, graph.get_attr(path)),))
         for index, value in enumerate(tensor.flatten().tolist()):
-            item = graph.call_function(operator.getitem, (flat, index))
+            item = graph.call_function(torch.select, (flat, 0, index))
             is_same = graph.call_function(operator.eq, (item, value))
             graph.call_function(torch._assert_async, (is_same, complaint))
     # The class is this graph's own, and is not stored with it.

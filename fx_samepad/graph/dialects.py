@@ -285,6 +285,10 @@ def write_call(node: fx.Node, changes: Settings) -> None:
                 call[name] = [call[name]] * rank
             elif isinstance(call[name], tuple):
                 call[name] = list(call[name])
+    elif "weight" in call:  # FX quantization wants tuples
+        for name in call.keys() & {"stride", "dilation"}:
+            if isinstance(call[name], int):
+                call[name] = (call[name],) * len(changes["padding"])
     node.target = _WITH_INTEGERS.get(node.target, node.target)
     node.args, node.kwargs = tuple(call[name] for name in parameters), {}
 

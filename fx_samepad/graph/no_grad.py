@@ -11,10 +11,14 @@ block would leave the whole thread without gradients.
 from __future__ import annotations
 
 import operator
+import typing
 from collections.abc import Collection, Iterator
 
+import torch
 from torch import fx, nn
+from torch.fx.operator_schemas import get_signature_for_torch_op
 
+from .arithmetic import is_size_arithmetic
 from .dialects import fetch, op_name
 from .effects import Effects
 from .leaves import family
@@ -22,7 +26,7 @@ from .writes import may_be_tensor
 
 # These may return their operand itself, which keeps its history in any grad mode.
 _MAY_DO_NOTHING = frozenset(
-    "to type type_as float double half bfloat16 cpu cuda contiguous dropout".split()
+    "to type type_as float double half bfloat16 cpu cuda contiguous flatten dropout".split()
 )
 
 
@@ -64,7 +68,12 @@ def detach_region(root: nn.Module, graph: fx.Graph, region: Collection[fx.Node])
 
 
 def _detach_for(graph: fx.Graph, node: fx.Node, users: list[fx.Node]) -> None:
-    # What is only indexed may be a tuple, so its items are detached instead.
+    if users and _may_give_several(node):
+        with graph.inserting_before(node):
+            for operand in filter(may_be_tensor, node.all_input_nodes):
+                node.replace_input_with(operand, graph.call_method("detach", (operand,)))
+        return
+    # A module's result that is only indexed may be a tuple, so its items are detached instead.
     items = [user for user in users if user.target is operator.getitem and user.args[0] is node]
     for item in items:
         _detach_for(graph, item, list(item.users))
@@ -74,3 +83,13 @@ def _detach_for(graph: fx.Graph, node: fx.Node, users: list[fx.Node]) -> None:
             detached = graph.call_method("detach", (node,))
         for user in others:
             user.replace_input_with(node, detached)
+
+
+def _may_give_several(node: fx.Node) -> bool:
+    """As `max`, `chunk` and `where` may. Such an op has no history if its operands have none."""
+    op = getattr(torch.ops.aten, op_name(node), None) if op_name(node) else None
+    if op is None or is_size_arithmetic(node):
+        return False
+    signatures = get_signature_for_torch_op(op) or []
+    results = [typing.get_origin(signature.return_annotation) for signature in signatures]
+    return any(kind in (tuple, list) for kind in results)

@@ -18,7 +18,7 @@ from ..trees import leaves_of
 from .dialects import NAME, op_name
 from .leaves import is_layer
 from .no_grad import detach_region, undetachable
-from .writes import Proxy, copy_written_constants, keep_writes
+from .writes import BufferProxy, LostWrite, Proxy, copy_written_constants, keep_writes
 
 IsLeaf = Callable[[nn.Module], bool]
 # A context around the code of each module that is traced through.
@@ -67,7 +67,17 @@ class _Tracer(fx.Tracer):
         return is_layer(m) or self._is_leaf(m) or super().is_leaf_module(m, module_qualified_name)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
+        if node.op == "get_attr" and self.proxy_buffer_attributes:
+            buffer = self._buffers.get(str(node.target))
+            if buffer is not None:
+                proxy = BufferProxy(node, self)
+                proxy.shape = buffer.shape
+                return proxy
         return Proxy(node, self)
+
+    @functools.cached_property
+    def _buffers(self) -> dict[str, Tensor]:
+        return dict(self.root.named_buffers())
 
     def create_node(self, kind: str, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(kind, *args, **kwargs)
@@ -91,6 +101,8 @@ class _Tracer(fx.Tracer):
         try:
             with self._watch(module):
                 yield
+        except LostWrite as why:
+            raise Frozen(module, str(why)) from None
         except Exception:
             if self.failed_in is None:
                 self.failed_in = module
@@ -235,7 +247,7 @@ def record(
     graph._tracer_cls = fx.Tracer
     targets = [str(node.target) for node in graph.find_nodes(op="get_attr")]
     made = [target for target in targets if target in vars(model).keys() - known]
-    keep_writes(model, graph)
+    keep_writes(model, graph, tracer.without_grad)
     _keep_gradients(model, graph, tracer)
     attributes = {target: _stored_at(model, target) for target in targets}
     return Recording(

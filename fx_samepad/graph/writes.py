@@ -1,7 +1,7 @@
 """Keeping the writes that torch.fx loses. It traces `a += b` as `a + b`, and keeps constants.
 
     v = y[:, :1];  w = v + b;  return y      ->      v = y[:, :1];  w = v.add_(b);  return y
-    z = self._tensor_constant0;  z.add_(b)   ->      z = self._tensor_constant0.clone();  z.add_(b)
+    z = self._tensor_constant0;  z.add_(b)   ->      z = a copy of that constant;  z.add_(b)
 
 A `+=` that nothing else can see stays a `+`, which is the form that tools look for.
 """
@@ -12,10 +12,11 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from .arithmetic import is_size_arithmetic
-from .checks import as_proxy
+from .checks import recorded_copy
 from .dialects import op_name
 from .effects import Effects
 
@@ -29,7 +30,11 @@ IN_PLACE_METHODS = {
 _METHOD = "samepad_in_place_method"
 _GIVE_NUMBERS = frozenset("item numel len size dim stride".split())
 _GIVE_SEQUENCES = frozenset("split chunk unbind tensor_split tolist".split())
-_TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag")
+_TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag", "values", "indices")
+
+
+class LostWrite(Exception):
+    """The code writes in a way that no node can stand for."""
 
 
 class Proxy(fx.Proxy):
@@ -37,6 +42,30 @@ class Proxy(fx.Proxy):
 
     def __getattr__(self, name: str) -> _Attribute:
         return _Attribute(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("data", "requires_grad", "grad"):
+            raise LostWrite(f"it assigns to a tensor's .{name}")
+        super().__setattr__(name, value)
+
+
+class BufferProxy(Proxy):
+    """Code may count a buffer's cells in Python, since no checkpoint changes its shape."""
+
+    shape: torch.Size
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
 
 class _Attribute(fx.proxy.Attribute, Proxy):
@@ -62,6 +91,8 @@ def may_be_tensor(value: object) -> bool:
     """A traced graph has no types, so this rules out what shows that it is something else."""
     if not isinstance(value, fx.Node) or op_name(value) in _GIVE_NUMBERS | _GIVE_SEQUENCES:
         return False
+    if getattr(value.target, "__module__", None) == "math":
+        return False
     if value.op == "placeholder":
         has_other_default = bool(value.args) and value.args[0] is not None
         return not has_other_default and value.type not in (int, float, bool, "int", "float")
@@ -77,12 +108,17 @@ def may_be_tensor(value: object) -> bool:
     return True
 
 
-def keep_writes(root: nn.Module, graph: fx.Graph) -> None:
+def keep_writes(root: nn.Module, graph: fx.Graph, without_grad: Collection[fx.Node]) -> None:
+    """A write under `no_grad` always shows, since its tensor keeps the history that it had."""
     marked = [(node, node.meta.pop(_METHOD)) for node in graph.nodes if _METHOD in node.meta]
     assigned = {node: method for node, method in marked if _writes_a_tensor(node)}
     while assigned:
         effects = Effects(root, graph)
-        seen = [node for node in assigned if effects.is_read_after(node.all_input_nodes[0], node)]
+        seen = [
+            node
+            for node in assigned
+            if node in without_grad or effects.is_read_after(node.all_input_nodes[0], node)
+        ]
         if not seen:
             break
         # Each result is now its operand too, so that another write to it may show.
@@ -108,6 +144,6 @@ def copy_written_constants(gm: fx.GraphModule, made: Collection[str]) -> None:
         users = list(read.users)
         if read.target not in copies:
             with graph.inserting_before(read.next):
-                copies[read.target] = graph.call_method("clone", (as_proxy(gm, read),))
+                copies[read.target] = recorded_copy(gm, read)
         for user in users:
             user.replace_input_with(read, copies[read.target])

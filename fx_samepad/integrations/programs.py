@@ -19,6 +19,7 @@ from ..graph.emit import STANDS_FOR
 from ..graph.fakes import refresh
 from ..graph.rewrite import Claim, graphs_in, prepare, rewrite
 from ..graph.steps import Context, Example
+from ..modules.casts import with_own_parameters
 from ..modules.copies import sandbox, twin
 from ..modules.rehearsal import run_example
 from ..options import Options
@@ -133,7 +134,7 @@ def with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
         gm,
         gm.graph,
         signature,
-        state_dict,
+        with_own_parameters(state_dict),
         dict(program.range_constraints),
         calls,
         program.example_inputs,

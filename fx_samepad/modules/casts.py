@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ..nn.hooks import carry_gradient_hooks
+from ..nn.hooks import carry_gradient_hooks, has_gradient_hooks
 from .copies import is_compiled
 
 # The modules of every original and every result, and for each one of a result, all of that result.
@@ -34,9 +34,19 @@ def part_on_cast(result: nn.Module, original: nn.Module) -> None:
         _RESULTS[module] = own
         if isinstance(module, fx.GraphModule):  # it has a class of its own, which is not stored
             type(module)._apply = _apply  # type: ignore[method-assign]
-        elif _stored_in(module) or any(map(is_compiled, module.children())):
+        elif _stored_in(module) or module._modules:
             # pickle stores a bound method by its name, so a stored model gets torch's own.
             vars(module)["_apply"] = types.MethodType(_apply, module)
+
+
+def with_own_parameters(state: dict[str, Any]) -> dict[str, Any]:
+    """For a program, whose `module()` is torch's: other parameters around the same memory."""
+    aliases = {
+        id(value): nn.Parameter(value.detach(), value.requires_grad)
+        for value in state.values()
+        if type(value) is nn.Parameter and not has_gradient_hooks(value)
+    }
+    return {key: aliases.get(id(value), value) for key, value in state.items()}
 
 
 def _own_modules(root: nn.Module) -> Iterator[nn.Module]:
@@ -58,7 +68,8 @@ def _apply(
         with torch.no_grad():
             changes = any(fn(x) is not x for x in (*self.parameters(), *self.buffers()))
         if changes:
-            _part(list(_RESULTS[self]))
+            # An edit may have moved tensors into new modules, as a parametrization does.
+            _part({new for old in _RESULTS[self] for new in _own_modules(old)})
     inherited = next(vars(kind)["_apply"] for kind in type(self).__mro__ if _defines_apply(kind))
     return inherited(self, fn, *args, **kwargs)
 
@@ -67,14 +78,14 @@ def _defines_apply(kind: type) -> bool:
     return vars(kind).get("_apply", _apply) is not _apply
 
 
-def _part(modules: list[nn.Module]) -> None:
+def _part(modules: set[nn.Module]) -> None:
     # A parameter that nobody else holds any more stays the object that an optimizer may know.
     gc.collect()
     others = set(_HOLDERS).difference(modules)
     shared = {id(tensor) for module in others for tensor in _stored_in(module)}
     copies: dict[int, Any] = {}
     for module in modules:
-        del _RESULTS[module]
+        _RESULTS.pop(module, None)
         for name, child in module.named_children():
             if is_compiled(child):
                 module._modules[name] = _copy_of_compiled(child, copies)

@@ -175,6 +175,8 @@ class Converter:
                 if rows := _returned_pads(module, proof):
                     self._returned[module] = rows
                     padders[module] = False
+                elif seen.returns_pad and any(map(padders.get, reach.children)):
+                    padders[module] = not conversion_of(module)
         except Unprovable as why:
             matters = seen.feeds_window or (seen.missed_code and _may_have_sites(reach))
             self._give_up(module, str(why), matters or _has_string(module))

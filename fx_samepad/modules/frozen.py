@@ -20,6 +20,7 @@ from ..capture.library import is_library, tracing_question
 from ..capture.references import own_attributes
 from ..graph import checks
 from ..graph.trace import Frozen, IsLeaf, Recording, Untraceable, record, to_module
+from ..graph.writes import may_be_tensor
 from .backwards import functions_in, has_plain_gradient
 from .reach import Reach
 from .rehearsal import RandomState
@@ -47,6 +48,7 @@ class Tracing:
         reaches = [Reach(module) for module in self._recording.entered]
         self._check_backwards(reaches)
         self._check_questions(reaches)
+        self._check_type_tests(reaches)
         modes = self._modes_that_matter(reaches)
         needed = [name for name in self._optional_arguments() if self._needs(name)]
 
@@ -131,11 +133,11 @@ class Tracing:
     def _modes_that_matter(self, reaches: list[Reach]) -> dict[str, bool]:
         readers = [self._model]
         for reach in reaches:
-            reads = [read for summary in reach.summaries for read in summary.reads]
-            if any(read.attribute == "training" for read in reads):
-                readers += reach.module.modules()
-            elif "training" in reach.names or any("training" in s.strings for s in reach.summaries):
-                readers.append(reach.module)
+            if "training" in reach.names or any("training" in s.strings for s in reach.summaries):
+                reads = [read for summary in reach.summaries for read in summary.reads]
+                holders = {read.holder for read in reads if read.attribute == "training"}
+                named = [child for name, child in reach.module.named_children() if name in holders]
+                readers += [reach.module, *named]
         if len(readers) == 1:
             return {}
         others = {not module.training for module in readers}
@@ -165,6 +167,14 @@ class Tracing:
                 # A module comes after its ancestors, so this is the least that can stay whole.
                 innermost = max(involved, key=reaches.index).module
                 raise Frozen(innermost, f"it branches on {questions[0].__name__}()")
+
+    def _check_type_tests(self, reaches: list[Reach]) -> None:
+        """A proxy is no tensor to `isinstance`."""
+        involved = [reach for reach in reaches if _tests_for_tensors(reach)]
+        if involved and self._matters(_taking_proxies_for_tensors(involved)):
+            for reach in reversed(involved):
+                if self._matters(_taking_proxies_for_tensors([reach])):
+                    raise Frozen(reach.module, "it tests whether a value is a tensor")
 
     def _check_stored_values(self, gm: fx.GraphModule) -> None:
         for path, tensor in self._model.state_dict(keep_vars=True).items():
@@ -209,11 +219,36 @@ def _answering_otherwise(
         yield
 
 
+def _tests_for_tensors(reach: Reach) -> bool:
+    by_class = "isinstance" in reach.names and id(torch.Tensor) in reach.values
+    return by_class or id(torch.is_tensor) in reach.values
+
+
+@contextlib.contextmanager
+def _taking_proxies_for_tensors(reaches: list[Reach]) -> Iterator[None]:
+    def is_instance(value: object, kinds: Any) -> bool:
+        is_tensor = isinstance(value, fx.Proxy) and may_be_tensor(value.node)
+        return isinstance(value, kinds) or (is_tensor and isinstance(torch.empty(0), kinds))
+
+    functions = [value for reach in reaches for value in reach.values.values()]
+    homes = [value.__globals__ for value in functions if _is_users_function(value)]
+    with contextlib.ExitStack() as patches:
+        for names in [*homes, torch.is_tensor.__globals__]:
+            if "isinstance" not in names:
+                names["isinstance"] = is_instance
+                patches.callback(names.pop, "isinstance")
+        yield
+
+
+def _is_users_function(value: object) -> bool:
+    return type(value) is types.FunctionType and not is_library(value)
+
+
 def _namespaces(reach: Reach) -> Iterator[dict[str, Any]]:
     for value in reach.values.values():
         if issubclass(type(value), types.ModuleType):
             yield own_attributes(value)
-        elif type(value) is types.FunctionType and not is_library(value):
+        elif _is_users_function(value):
             yield value.__globals__
 
 

@@ -6,6 +6,7 @@ import functools
 import types
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from ..capture.references import walk
@@ -25,6 +26,8 @@ _CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.par
 
 def is_leaf(converter: Converter, module: nn.Module) -> bool:
     """Whether tracing through the module would change what it does."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return True  # torch.fx would call its compiled code past the module, and miss a cast
     if module in converter.changes.refused:
         # A leaf would miss what its caller sets while the caller is traced.
         return not converter.callers.set_attributes(module)
