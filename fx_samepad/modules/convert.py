@@ -103,10 +103,10 @@ class Converter:
             self._defer(module, self._uneven or (earlier.uneven if earlier else None))
 
     def _defer(self, module: nn.Module, uneven: str | None) -> None:
-        """A parent sees its children's pads too, so a conv with a `padding_mode` keeps its class."""
+        """A parent sees its children's pads, so a conv with a `padding_mode` keeps its class."""
         if module is self._root and uneven == "auto" and _pads_in_a_mode(module):
             change_class(module, our_class(plain_class(module)))
-            module.uneven = uneven
+            vars(module)["uneven"] = uneven
             module.replan()  # type: ignore[operator]
         is_stock = is_library(plain_class(module)) and not _is_sequential(module)
         has_own_forward = "forward" in vars(module)

@@ -138,7 +138,7 @@ class _OnlyDefers(Subclass):
         module = own_copy(self)
         stop_deferring(module)
         own = getattr(module, "__prepare_scriptable__", None)
-        return own() if own else module  # type: ignore[no-any-return]
+        return own() if own else module
 
 
 @functools.lru_cache(maxsize=1024)
@@ -154,13 +154,14 @@ def _deferring_class(base: type[nn.Module], deferral: Deferral) -> type[nn.Modul
     return subclass(base.__name__, (_OnlyDefers, base), members)
 
 
-def new_module(base: type[nn.Module], uneven: str, growth: int) -> nn.Module:
+def new_module(base: type, uneven: str, growth: int) -> nn.Module:
     """Stored models name this function. Keep its path and its arguments."""
     return object.__new__(_deferring_class(base, Deferral(uneven, growth)))
 
 
 def start_deferring(module: nn.Module, deferral: Deferral) -> None:
-    change_class(module, _deferring_class(plain_class(module), deferral))
+    base: type = plain_class(module)
+    change_class(module, _deferring_class(base, deferral))
 
 
 def stop_deferring(module: nn.Module) -> Deferral | None:
@@ -168,4 +169,4 @@ def stop_deferring(module: nn.Module) -> Deferral | None:
     deferral = vars(plain_class(module)).get(ONLY_DEFERS)
     if deferral is not None:
         change_class(module, user_class(module))
-    return deferral  # type: ignore[no-any-return]
+    return deferral

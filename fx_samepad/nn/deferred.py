@@ -119,7 +119,7 @@ def defer(lazy: Lazy, waiting: Waiting, base: Deferred | None = None) -> Deferre
     x = (_WithHistory.apply if needs_grad else _without_cells)(lazy.description, *lazy.sources)
     x.promise, key = Promise(lazy, waiting, base), id(x)
     waiting[key] = weakref.ref(x, lambda _: waiting.pop(key, None))
-    return x  # type: ignore[no-any-return]
+    return x
 
 
 def view_of(x: Deferred, box: Box) -> Deferred:

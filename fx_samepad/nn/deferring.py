@@ -84,7 +84,7 @@ class Scope(TorchFunctionMode):
 
     def __enter__(self) -> Scope:
         self._outer, THREAD.scope = THREAD.scope, self
-        return super().__enter__()  # type: ignore[no-any-return]
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
@@ -214,7 +214,7 @@ def _pad_arguments(
 
 def _box_of(index: object, shape: Sequence[int]) -> Box | None:
     """None unless the index is made of plain slices, and leaves some cells."""
-    parts = list(index) if type(index) is tuple else [index]
+    parts: list[Any] = list(index) if type(index) is tuple else [index]
     if not all(part is ... or type(part) is slice for part in parts):
         return None
     if ... not in parts:

@@ -1,4 +1,4 @@
-"""A site inside a generated `forward`, as export and compile see it: the op, with its pad folded in.
+"""A site of a generated `forward`, as export and compile see it: the op, with its pad folded in.
 
 The op's module, if it has one, is not changed, so it stays right for every other caller.
 """

@@ -86,7 +86,7 @@ def run(x: Lazy, op: Op, weight: Tensor | None = None, bias: Tensor | None = Non
     if job is None:
         return None
     if needs_grad:
-        return _InSlabs.apply(job, weight, bias, *x.sources)  # type: ignore[no-any-return]
+        return _InSlabs.apply(job, weight, bias, *x.sources)
     return _forward(job, weight, bias, x.sources)
 
 
@@ -158,7 +158,8 @@ def _backward_at_once(
     is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():
         # One tensor may be several operands, or lie in the history of another.
-        weight, *sources = views = [x if x is None else x.view_as(x) for x in operands]
+        views: list[Any] = [x if x is None else x.view_as(x) for x in operands]
+        weight, *sources = views
         padded = job.description.build(sources).to(grad.dtype)
         y = job.op(padded, weight if weight is None else weight.to(grad.dtype), None)
     wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
