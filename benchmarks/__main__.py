@@ -12,7 +12,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from . import codec_costs, layers, models, overhead, runtime
+from . import codec_costs, decoders, large_layers, layers, models, no_loss, overhead, runtime
 from .timing import Record, Setup
 
 SUITES = {
@@ -20,7 +20,9 @@ SUITES = {
     for suite in (
         *(models.inference, models.training, models.memory, models.inductor),
         *(models.inductor_training, runtime.onnx_runtime),
-        *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.guards, overhead.export),
+        *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.export),
+        *(large_layers.large_layers, decoders.decoders),
+        *(no_loss.never_slower, no_loss.training_step),
         *(codec_costs.codecs, codec_costs.codec_export),
     )
 }
@@ -41,7 +43,7 @@ def plot(records: list[Record], path: Path) -> None:
     figure = Figure((8, 1 + 0.36 * len(records)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{r['model']}, batch {r['batch']}, {r['format']}" for r in records]
-    for name, marker in (("original", "o"), ("auto", "s"), ("mirror", "D")):
+    for name, marker in (("original", "o"), ("converted", "s"), ("mirror", "D")):
         medians, spreads = ([r[name][key] for r in records] for key in ("median", "spread"))
         axes.errorbar(medians, labels, xerr=spreads, fmt=marker, label=name, alpha=0.8)
     axes.axvline(1, color="grey")
@@ -56,11 +58,20 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
     parser.add_argument("--quick", action="store_true", help="tiny cases, to check that it runs")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="only the models and large layers so named"
+    )
+    parser.add_argument("--rounds", type=int, metavar="N", help="time at least N rounds")
+    parser.add_argument(
+        "--batch", type=int, default=1, metavar="N", help="for large_layers and decoders"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the inference suite")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():
         parser.error(f"unknown suite {name}")
+    if options.batch < 1 or (options.rounds is not None and options.rounds < 2):
+        parser.error("--batch must be at least 1, and --rounds at least 2")
     if options.device != "cpu" and not torch.accelerator.is_available():
         parser.error(f"no {options.device} device is available")
     warnings.simplefilter("ignore")
@@ -71,9 +82,10 @@ def main() -> None:
         "device": options.device,
     }
     results: dict[str, Any] = {"machine": machine | {"threads": torch.get_num_threads()}}
+    setup = Setup(options.device, options.quick, options.only, options.rounds, options.batch)
     for name in options.suites or SUITES:
         suite = SUITES[name]
-        results[name] = list(tqdm(suite(Setup(options.device, options.quick)), name, unit=" rows"))
+        results[name] = list(tqdm(suite(setup), name, unit=" rows"))
         print(f"\n{suite.__doc__}\n\n{table(results[name])}\n", flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))

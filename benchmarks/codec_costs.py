@@ -1,6 +1,5 @@
 """Codecs and VAEs, before and after."""
 
-import copy
 import functools
 import statistics
 from collections import Counter
@@ -14,9 +13,9 @@ import fx_samepad
 from . import codec_zoo
 from .census import take_census
 from .codec_zoo import Codec
-from .models import peak_bytes
+from .footprint import peak_bytes
 from .overhead import in_fresh_process
-from .timing import Record, Setup, against, race
+from .timing import Record, Setup
 
 RATIOS = [8, 5, 4, 2]
 LARGE = {
@@ -30,6 +29,7 @@ LARGE = {
     "Wan VAE, 9 frames of 192x64": Codec(lambda: codec_zoo.WanVae(96), (1, 3, 9, 192, 64)),
     "Narrow Wan VAE, 9 frames of 96x96": Codec(lambda: codec_zoo.WanVae(24), (1, 3, 9, 96, 96)),
 }
+SMALL = {"SEANet encoder": codec_zoo.CODECS["SEANet encoder"]}
 ENCODERS = {
     "Encodec": lambda: codec_zoo.encodec("Encoder", ratios=RATIOS),
     "Mimi": lambda: codec_zoo.mimi("Encoder", ratios=[8, 6, 5, 4]),
@@ -46,16 +46,15 @@ def _copies(model: nn.Module, x: torch.Tensor) -> str:
 
 @torch.no_grad()
 def codecs(setup: Setup) -> Iterator[Record]:
-    """Eager inference with uneven="auto": time and peak memory, relative to the original."""
-    for name, codec in setup.pick(LARGE, {"tiny": codec_zoo.CODECS["SEANet encoder"]}).items():
-        model = codec.build().eval().to(setup.device)
-        x = torch.randn(codec.shape, device=setup.device)
-        converted = fx_samepad.transform(model, uneven="auto", strict=True)
-        forms = {"original": model, "control": copy.deepcopy(model), "converted": converted}
-        runs = {key: functools.partial(form, x) for key, form in forms.items()}
-        record = {"model": name} | against(race(runs, setup, 30), "original")
-        before, after = (peak_bytes(runs[key]) for key in ("original", "converted"))
-        yield record | {
+    """Eager inference before and after: the peak of tensor memory, and the pads and crops."""
+    chosen = setup.pick(LARGE, SMALL)
+    for name in setup.selected(chosen):
+        model = chosen[name].build().eval().to(setup.device)
+        x = torch.randn(chosen[name].shape, device=setup.device)
+        converted = fx_samepad.transform(model, strict=True)
+        before, after = (peak_bytes(functools.partial(form, x)) for form in (model, converted))
+        yield {
+            "model": name,
             "peak MB": f"{before / 1e6:.1f} → {after / 1e6:.1f}",
             "copies": f"{_copies(model, x)} → {_copies(converted, x)}",
         }

@@ -50,7 +50,7 @@ def rule(setup: Setup) -> Iterator[Record]:
         yield label | {"crop/pad": crop, "auto/best": best}
 
 
-def _with_backward(run: Callable[[], torch.Tensor], *leaves: torch.Tensor) -> torch.Tensor:
+def with_backward(run: Callable[[], torch.Tensor], *leaves: torch.Tensor) -> torch.Tensor:
     y = run()
     torch.autograd.grad(y, leaves, y)
     return y
@@ -71,7 +71,7 @@ def pad_cost(setup: Setup) -> Iterator[Record]:
         }
         with torch.no_grad():
             alone = against(race(forward, setup, 1), "torch")
-        both = {name: functools.partial(_with_backward, run, x, w) for name, run in forward.items()}
+        both = {name: functools.partial(with_backward, run, x, w) for name, run in forward.items()}
         step = against(race(both, setup, 1.5), "torch")
         label = {"conv": f"{rank}-D {'depthwise' if groups > 1 else 'dense'}", "kernel": k}
         yield label | {

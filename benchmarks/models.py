@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 import fx_samepad
 
 from . import zoo
+from .footprint import peak_bytes, saved_bytes
 from .timing import Record, Setup, against, race, ratio
 
 NAMES = ["tf_efficientnet_b0", "tf_efficientnet_lite0", "tf_mobilenetv3_large_100", "tf_mixnet_s"]
@@ -22,7 +22,7 @@ SMALL = ["tf_mobilenetv3_small_minimal_100"]
 def cases(
     setup: Setup, names: list[str], shapes: Sequence[tuple[int, str]] = SHAPES
 ) -> Iterator[tuple[Record, dict[str, nn.Module], torch.Tensor]]:
-    for name in setup.pick(names, SMALL):
+    for name in setup.selected(setup.pick(names, SMALL)):
         model, twin = zoo.with_twin(name)
         for batch, layout in setup.pick(shapes, [(2, "channels_last")]):
             place = {"device": setup.device, "memory_format": FORMATS[layout]}
@@ -37,7 +37,7 @@ def _forms(models: dict[str, nn.Module], training: bool) -> dict[str, nn.Module]
     model, twin = (models[name].train(training) for name in ("original", "twin"))
     return {
         "original": model,
-        "auto": fx_samepad.transform(model, uneven="auto"),
+        "converted": fx_samepad.transform(model),
         "twin": twin,
         "mirror": fx_samepad.symbolic_trace(model, mirror=True),
         "traced twin": fx_samepad.symbolic_trace(twin),
@@ -45,7 +45,7 @@ def _forms(models: dict[str, nn.Module], training: bool) -> dict[str, nn.Module]
     }
 
 
-def _step(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+def forward_and_backward(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
     y = model(x)
     torch.autograd.grad(y.square().mean(), list(model.parameters()))
     return y
@@ -53,11 +53,11 @@ def _step(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 def _eager(setup: Setup, training: bool) -> Iterator[Record]:
     for label, models, x in cases(setup, NAMES):
-        run = _step if training else nn.Module.__call__
+        run = forward_and_backward if training else nn.Module.__call__
         contenders = {n: functools.partial(run, m, x) for n, m in _forms(models, training).items()}
         with torch.set_grad_enabled(training):
             times = race(contenders, setup, 12 if training else 8)
-        modules = {name: times[name] for name in ("twin", "original", "auto")}
+        modules = {name: times[name] for name in ("twin", "original", "converted")}
         yield (
             label
             | against(modules, "twin")
@@ -79,38 +79,20 @@ def training(setup: Setup) -> Iterator[Record]:
     return _eager(setup, training=True)
 
 
-def _saved_bytes(model: nn.Module, x: torch.Tensor) -> int:
-    storages = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        output = model(x)
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    del output
-    return sum(size for address, size in storages.items() if address not in weights)
-
-
-def peak_bytes(run: functools.partial) -> int:
-    """The most tensor memory that is held at once, beyond what was held before."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-
-
 def memory(setup: Setup) -> Iterator[Record]:
     """Memory relative to the twin: what is saved for backward, and the peak of inference."""
     for label, models, x in cases(setup, NAMES, SHAPES[1:2]):
-        saved = {name: _saved_bytes(form, x) for name, form in _forms(models, True).items()}
+        saved = {name: saved_bytes(form, x) for name, form in _forms(models, True).items()}
         with torch.no_grad():
             forms = _forms(models, False)
             peak = {name: peak_bytes(functools.partial(form, x)) for name, form in forms.items()}
         record = {"model": label["model"], "twin saves MB": round(saved["twin"] / 1e6)}
         for measure, sizes in (("saved", saved), ("peak", peak)):
-            for name, base in (("original", "twin"), ("auto", "twin"), ("mirror", "traced twin")):
+            for name, base in (
+                ("original", "twin"),
+                ("converted", "twin"),
+                ("mirror", "traced twin"),
+            ):
                 record[f"{measure}: {name}"] = round(sizes[name] / sizes[base], 3)
         yield record
 
@@ -128,7 +110,7 @@ def _compiled(setup: Setup, names: list[str], batch: int, training: bool) -> Ite
             "twin": compile_(twin),
             "second twin": compile_(copy.deepcopy(twin)),
         }
-        run = _step if training else nn.Module.__call__
+        run = forward_and_backward if training else nn.Module.__call__
         with torch.set_grad_enabled(training):
             times = race({n: functools.partial(run, m, x) for n, m in compiled.items()}, setup, 15)
         gain = ratio(times["mirror"], times["samepad"])

@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import time
-import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import fx_samepad
 
 from . import zoo
 from .models import SMALL
-from .timing import Record, Setup, against, check_agreement, race
+from .timing import Record, Setup, check_agreement
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -61,31 +60,6 @@ def the_pass(setup: Setup) -> Iterator[Record]:
     code = "import time, torch; t = time.time(); import fx_samepad; print(time.time() - t)"
     took = statistics.median(in_fresh_process(code) for _ in rounds)
     yield {"measure": "import fx_samepad after torch, seconds", "value": round(took, 2)}
-
-
-def _unguarded(converted: nn.Module) -> nn.Module:
-    """The same modules, each of which goes straight to the folded body of its `forward`."""
-    for module in converted.modules():
-        if body := type(module).forward.__globals__.get("samepad_folded"):
-            module.forward = types.MethodType(body, module)
-    return converted
-
-
-def guards(setup: Setup) -> Iterator[Record]:
-    """Eager transformers MobileNetV2 at batch 1: time relative to its conversion with no checks."""
-    torch.manual_seed(0)
-    model = zoo.enliven(zoo.from_transformers("MobileNetV2", depth_multiplier=1.0))
-    models = {
-        "original": model,
-        "unguarded": _unguarded(fx_samepad.transform(model)),
-        "control": _unguarded(fx_samepad.transform(model)),
-        "converted": fx_samepad.transform(model),
-    }
-    for size in setup.pick((224, 96), (32,)):
-        x = torch.randn(1, 3, size, size)
-        with torch.no_grad():
-            times = race({name: functools.partial(m, x) for name, m in models.items()}, setup, 30)
-        yield {"size": size} | against(times, "unguarded")
 
 
 def export_dynamic(model: nn.Module) -> torch.export.ExportedProgram:

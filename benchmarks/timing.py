@@ -4,7 +4,7 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,15 @@ Record = dict[str, Any]
 class Setup:
     device: str
     quick: bool
+    only: str = ""  # a part of the names of the rows to run
+    rounds: int | None = None  # the least number, in place of each suite's own
+    batch: int = 1  # of the large layers and the decoders
 
     def pick(self, full: Any, quick: Any) -> Any:
         return quick if self.quick else full
+
+    def selected(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.only.lower() in name.lower()]
 
 
 def check_agreement(results: dict[str, torch.Tensor]) -> None:
@@ -31,10 +37,17 @@ def check_agreement(results: dict[str, torch.Tensor]) -> None:
         torch.testing.assert_close(result, expected, atol=5e-3 * scale, rtol=0)
 
 
-def race(contenders: Contenders, setup: Setup, seconds: float) -> dict[str, list[float]]:
-    """Seconds a call, by round. Each round runs everyone once, in a rotating order."""
+def race(
+    contenders: Contenders, setup: Setup, seconds: float, least_rounds: int = 9
+) -> dict[str, list[float]]:
+    """Seconds a call, by round. Each round runs everyone once, in a rotating order.
+
+    Rounds are added to fill `seconds`. Give 0 for calls so long that the least number will do.
+    """
 
     def clock(run: Callable[[], Any], repeats: int) -> float:
+        if setup.device != "cpu":
+            torch.accelerator.synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
             run()
@@ -43,14 +56,16 @@ def race(contenders: Contenders, setup: Setup, seconds: float) -> dict[str, list
         return (time.perf_counter() - start) / repeats
 
     check_agreement({name: run() for name, run in contenders.items()})
-    once = sum(clock(run, 1) for run in contenders.values())
-    repeats = math.ceil(0.004 * len(contenders) / once)
-    rounds = setup.pick(max(9, int(seconds / (once * repeats))), 2)
+    repeats, rounds = 1, setup.rounds or least_rounds
+    if seconds:
+        once = sum(clock(run, 1) for run in contenders.values())
+        repeats = math.ceil(0.004 * len(contenders) / once)
+        rounds = max(rounds, int(seconds / (once * repeats)))
     names, times = list(contenders), {name: [] for name in contenders}
     gc.collect()
     gc.disable()
     try:
-        for index in range(rounds):
+        for index in range(setup.pick(rounds, 2)):
             order = names[index % len(names) :] + names[: index % len(names)]
             for name in order if index // len(names) % 2 else reversed(order):
                 times[name].append(clock(contenders[name], repeats))
