@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fx_samepad
 from fx_samepad import nn as layers
+from fx_samepad.core.slabs import SLOW_3D_CELLS, cut_for
 from fx_samepad.nn import slabs
 from fx_samepad.nn.borders import Lazy, Slice, joined
 
@@ -195,3 +196,13 @@ def test_a_lone_conv_keeps_its_class_unless_asked():
     for converted in (held, copy.deepcopy(fx_samepad.transform(conv, uneven="auto"))):
         assert largest_pad(converted, x) < x.numel() / 2
         torch.testing.assert_close(converted(x), conv(x))
+
+
+@pytest.mark.parametrize("shape", [(16, 19, 258, 53), (16, 19, 258, 258), (128, 6, 130, 226)])
+def test_no_slab_falls_to_the_slow_3d_kernel(shape):
+    channels, depth, height, width = shape
+    output = (1, channels, depth - 2, height - 2, width - 2)
+    for budget in range(2**19, 2**23, 2**18):
+        _, axis, parts = cut_for((1, *shape), output, 0, budget)
+        rows = (height - 2) // parts + 2 if axis == 1 else height
+        assert channels * depth * rows > SLOW_3D_CELLS

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from .cost import Workload, choose
 from .expr import Var
-from .geometry import Window
 from .plan import Plan, Task, plan
 
 _MB = 2**20
@@ -31,6 +30,7 @@ ACCELERATOR = Limits(avoided=64 * _MB, sliced=1024 * _MB, slab=256 * _MB)
 SLOW_3D_CELLS = 20_480
 # oneDNN lays the weight out anew for each slab.
 _WEIGHTS_PER_SLAB = 4
+_LEAST_ROWS = 8
 
 
 def limits_on(device_type: str) -> Limits:
@@ -81,37 +81,34 @@ def _is_slow_3d(channels: int, sizes: Sequence[int]) -> bool:
 
 
 class Cut(NamedTuple):
-    """A slab has `items` of the batch, and `cells` of the output on the spatial `axis`."""
+    """A slab has `items` of the batch, and one of that many equal `parts` of the spatial `axis`."""
 
     items: int
     axis: int
-    cells: int
-
-
-def output_sizes(sizes: Sequence[int], windows: Sequence[Window]) -> list[int]:
-    """Of an op with no padding of its own."""
-    pairs = zip(sizes, windows, strict=True)
-    return [(size - window.extent) // window.stride + 1 for size, window in pairs]
+    parts: int
 
 
 def cut_for(
-    shape: Sequence[int], windows: Sequence[Window], out_channels: int, weights: int, budget: int
+    input_shape: Sequence[int], output_shape: Sequence[int], weights: int, budget: int
 ) -> Cut:
-    """`shape` is that of the padded batch. `weights` and `budget` are counts of cells."""
-    batch, channels, *sizes = shape
-    outputs = output_sizes(sizes, windows)
-    item = channels * math.prod(sizes) + out_channels * math.prod(outputs)
+    """`weights` and `budget` are counts of cells."""
+    batch, channels, *sizes = input_shape
+    outputs = output_shape[2:]
+    item = math.prod(input_shape[1:]) + math.prod(output_shape[1:])
     budget = max(budget, _WEIGHTS_PER_SLAB * weights)
     items = max(budget // item, min(batch, 2) if _is_slow_3d(channels, sizes) else 1)
-    share = budget / (items * item)
-    axis = _axis(channels, sizes, share)
-    count = math.ceil(1 / share)
-    return Cut(items, axis, max(2, math.ceil(outputs[axis] / count)))
+    parts = math.ceil(items * item / budget)
+    axis = _axis(channels, sizes, parts)
+    # With a single cell, torch could not tell a slab's memory format.
+    return Cut(items, axis, max(1, min(parts, outputs[axis] // 2)))
 
 
-def _axis(channels: int, sizes: Sequence[int], share: float) -> int:
-    """Rows lie together in memory, so a cut across the height is the quickest to copy."""
-    if len(sizes) == 3:
-        stays_quick = channels * sizes[0] * sizes[1] * share > SLOW_3D_CELLS
-        return 1 if stays_quick else 2
-    return 0 if sizes[0] * share >= 8 else len(sizes) - 1
+def _axis(channels: int, sizes: Sequence[int], parts: int) -> int:
+    """A row lies together in memory, so a cut across the height is the quickest to copy."""
+    if len(sizes) == 1:
+        return 0
+    height_axis = len(sizes) - 2
+    # The count leaves out the rows that slabs share, which can only help.
+    rows = sizes[height_axis] // parts - 1
+    is_too_flat = rows < _LEAST_ROWS or _is_slow_3d(channels, [*sizes[:height_axis], rows, 1])
+    return height_axis + is_too_flat

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from ..core.geometry import Window
-from ..core.slabs import Cut, cut_for, limits_on, output_sizes
+from ..core.slabs import Cut, cut_for, limits_on
 from .borders import Box, Description, Lazy, Pad, whole_box, with_range
 from .state import is_plain, without_autocast
 
@@ -56,15 +56,15 @@ class _Job:
     output_shape: tuple[int, ...]
 
     def slabs(self) -> Iterator[_Slab]:
-        items, axis, cells = self.cut
+        items, axis, parts = self.cut
         window, dim = self.op.windows[axis], axis + 2
         batch, length = self.output_shape[0], self.output_shape[dim]
         for first in range(0, batch, items):
             last = min(first + items, batch)
             source = with_range(whole_box(self.description.shape), 0, first, last)
             target = with_range(whole_box(self.output_shape), 0, first, last)
-            for start in range(0, length, cells):
-                stop = min(start + cells, length)
+            for part in range(parts):
+                start, stop = part * length // parts, (part + 1) * length // parts
                 reach = start * window.stride, (stop - 1) * window.stride + window.extent
                 yield _Slab(with_range(source, dim, *reach), with_range(target, dim, start, stop))
 
@@ -93,18 +93,21 @@ def run(x: Lazy, op: Op, weight: Tensor | None = None, bias: Tensor | None = Non
 def _job_for(x: Lazy, op: Op, weight: Tensor | None) -> _Job | None:
     description, like = x.description, x.sources[0]
     batch, channels, *sizes = description.shape
-    sizes = [size + 2 * cells for size, cells in zip(sizes, op.padding, strict=True)]
-    outputs = output_sizes(sizes, op.windows)
+    outputs = [
+        (size + 2 * padding - window.extent) // window.stride + 1
+        for size, padding, window in zip(sizes, op.padding, op.windows, strict=True)
+    ]
     if min(outputs) < 1:
         return None
     out_channels, weights = (channels, 0) if weight is None else (len(weight), weight.numel())
     budget = max(1, limits_on(like.device.type).slab // like.element_size())
-    cut = cut_for((batch, channels, *sizes), op.windows, out_channels, weights, budget)
+    output_shape = batch, out_channels, *outputs
+    cut = cut_for(description.shape, output_shape, weights, budget)
     if own := op.padding[cut.axis]:
         pairs = ((own, own), *[(0, 0)] * (len(sizes) - 1 - cut.axis))
         description = Pad(description, pairs, "constant", None, description.memory_format)
         op = replace(op, padding=(*op.padding[: cut.axis], 0, *op.padding[cut.axis + 1 :]))
-    return _Job(description, op, cut, (batch, out_channels, *outputs))
+    return _Job(description, op, cut, output_shape)
 
 
 def _forward(
