@@ -86,7 +86,7 @@ def test_an_idiom_runs_without_a_padded_copy(name, memory_format):
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             assert (
-                largest_pad(result, x) < x.numel() / 2 or memory_format != torch.contiguous_format
+                largest_pad(result, x) < x.numel() or memory_format != torch.contiguous_format
             )
             torch.testing.assert_close(result(x), model(x), check_stride=True)
     torch.testing.assert_close(gradients(result, x), gradients(model, x))

@@ -203,6 +203,5 @@ def test_no_slab_falls_to_the_slow_3d_kernel(shape):
     channels, depth, height, width = shape
     output = (1, channels, depth - 2, height - 2, width - 2)
     for budget in range(2**19, 2**23, 2**18):
-        _, axis, parts = cut_for((1, *shape), output, 0, budget)
-        rows = (height - 2) // parts + 2 if axis == 1 else height
+        rows = (height - 2) // cut_for((1, *shape), output, 0, budget).parts[1] + 2
         assert channels * depth * rows > SLOW_3D_CELLS

@@ -81,11 +81,10 @@ def _is_slow_3d(channels: int, sizes: Sequence[int]) -> bool:
 
 
 class Cut(NamedTuple):
-    """A slab has `items` of the batch, and one of that many equal `parts` of the spatial `axis`."""
+    """A slab has `items` of the batch, and one of that many equal `parts` of each spatial axis."""
 
     items: int
-    axis: int
-    parts: int
+    parts: tuple[int, ...]
 
 
 def cut_for(
@@ -93,22 +92,17 @@ def cut_for(
 ) -> Cut:
     """`weights` and `budget` are counts of cells."""
     batch, channels, *sizes = input_shape
-    outputs = output_shape[2:]
     item = math.prod(input_shape[1:]) + math.prod(output_shape[1:])
     budget = max(budget, _WEIGHTS_PER_SLAB * weights)
-    items = max(budget // item, min(batch, 2) if _is_slow_3d(channels, sizes) else 1)
-    parts = math.ceil(items * item / budget)
-    axis = _axis(channels, sizes, parts)
+    is_slow_alone = _is_slow_3d(channels, sizes)
+    items = max(budget // item, min(batch, 2) if is_slow_alone else 1)
+    wanted = math.ceil(items * item / budget)
+    *_, height, width = 0, *output_shape[2:]
+    # A row lies together in memory, so the width is cut only where the height is too short.
+    least_rows = _LEAST_ROWS
+    if len(sizes) == 3 and items == 1 and not is_slow_alone:
+        least_rows = max(least_rows, SLOW_3D_CELLS // (channels * sizes[0]) + 1)
+    across = max(1, min(wanted, height // least_rows))
     # With a single cell, torch could not tell a slab's memory format.
-    return Cut(items, axis, max(1, min(parts, outputs[axis] // 2)))
-
-
-def _axis(channels: int, sizes: Sequence[int], parts: int) -> int:
-    """A row lies together in memory, so a cut across the height is the quickest to copy."""
-    if len(sizes) == 1:
-        return 0
-    height_axis = len(sizes) - 2
-    # The count leaves out the rows that slabs share, which can only help.
-    rows = sizes[height_axis] // parts - 1
-    is_too_flat = rows < _LEAST_ROWS or _is_slow_3d(channels, [*sizes[:height_axis], rows, 1])
-    return height_axis + is_too_flat
+    along = max(1, min(math.ceil(wanted / across), width // 2))
+    return Cut(items, (1, across, along)[-len(sizes) :])

@@ -7,6 +7,8 @@ Only those cells of `pad(x)` are made. Backward saves `x`, and makes them again.
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,7 +20,7 @@ from torch._prims_common import suggest_memory_format
 
 from ..core.geometry import Window
 from ..core.slabs import Cut, cut_for, limits_on
-from .borders import Box, Description, Lazy, Pad, whole_box, with_range
+from .borders import Box, Description, Lazy, Pad
 from .state import is_plain, without_autocast
 
 _CONVS = (F.conv1d, F.conv2d, F.conv3d)
@@ -48,7 +50,7 @@ class _Slab(NamedTuple):
 
 @dataclass(frozen=True)
 class _Job:
-    """On the axis that is cut, the op's own padding is part of the description."""
+    """On each axis that is cut, the op's own padding is part of the description."""
 
     description: Description
     op: Op
@@ -56,21 +58,33 @@ class _Job:
     output_shape: tuple[int, ...]
 
     def slabs(self) -> Iterator[_Slab]:
-        items, axis, parts = self.cut
-        window, dim = self.op.windows[axis], axis + 2
-        batch, length = self.output_shape[0], self.output_shape[dim]
-        for first in range(0, batch, items):
-            last = min(first + items, batch)
-            source = with_range(whole_box(self.description.shape), 0, first, last)
-            target = with_range(whole_box(self.output_shape), 0, first, last)
-            for part in range(parts):
-                start, stop = part * length // parts, (part + 1) * length // parts
-                reach = start * window.stride, (stop - 1) * window.stride + window.extent
-                yield _Slab(with_range(source, dim, *reach), with_range(target, dim, start, stop))
+        batch, channels, *lengths = self.output_shape
+        items = [
+            slice(first, min(first + self.cut.items, batch))
+            for first in range(0, batch, self.cut.items)
+        ]
+        _, in_channels, *sizes = self.description.shape
+        axes = map(_ranges, sizes, lengths, self.cut.parts, self.op.windows)
+        for part, *ranges in itertools.product(items, *axes):
+            inputs, outputs = zip(*ranges, strict=True)
+            yield _Slab(
+                (part, slice(0, in_channels), *inputs), (part, slice(0, channels), *outputs)
+            )
 
     def read(self, slab: _Slab, sources: Sequence[Any]) -> Tensor:
         cells = self.description.read(slab.input, sources)
         return cells.contiguous(memory_format=self.description.memory_format)
+
+
+def _ranges(size: int, length: int, parts: int, window: Window) -> list[tuple[slice, slice]]:
+    """Those of the input and of the output, for each part of one axis."""
+    if parts == 1:
+        return [(slice(0, size), slice(0, length))]
+    ends = [part * length // parts for part in range(parts + 1)]
+    return [
+        (slice(start * window.stride, window.spread(stop)), slice(start, stop))
+        for start, stop in itertools.pairwise(ends)
+    ]
 
 
 def run(x: Lazy, op: Op, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor | None:
@@ -103,10 +117,11 @@ def _job_for(x: Lazy, op: Op, weight: Tensor | None) -> _Job | None:
     budget = max(1, limits_on(like.device.type).slab // like.element_size())
     output_shape = batch, out_channels, *outputs
     cut = cut_for(description.shape, output_shape, weights, budget)
-    if own := op.padding[cut.axis]:
-        pairs = ((own, own), *[(0, 0)] * (len(sizes) - 1 - cut.axis))
+    explicit = [own if parts > 1 else 0 for own, parts in zip(op.padding, cut.parts, strict=True)]
+    if any(explicit):
+        pairs = tuple((cells, cells) for cells in explicit)
         description = Pad(description, pairs, "constant", None, description.memory_format)
-        op = replace(op, padding=(*op.padding[: cut.axis], 0, *op.padding[cut.axis + 1 :]))
+        op = replace(op, padding=tuple(map(operator.sub, op.padding, explicit)))
     return _Job(description, op, cut, output_shape)
 
 
