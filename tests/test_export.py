@@ -19,6 +19,7 @@ from checks import (
     targets,
 )
 from torch import nn
+from torch.export import Dim
 from wrappers import AnyRank, Block, PadOnly, Pool, Subclass, pad_same
 
 import fx_samepad
@@ -289,3 +290,29 @@ def test_a_guard_vanishes_from_an_export_at_a_fixed_size(form, strict):
     assert_same(model, program.module(), [x])
     with pytest.raises(Exception, match="was specialized for"):
         torch.export.export(fixed, (x[..., 1:],), strict=strict)
+
+
+def _centred(x):
+    return x - x.mean(0) if x.size(0) > 1 else x
+
+
+@pytest.mark.parametrize("batch", [Dim.DYNAMIC, Dim.AUTO, Dim("b"), Dim("b", min=2, max=8)])
+def test_a_branch_on_a_size_of_one_is_guarded(batch):
+    model = nn.Sequential(Subclass(2, 2, 3, 2), Apply(lambda _, x: _centred(x))).eval()
+    x, stored = torch.randn(3, 2, 8, 8), io.BytesIO()
+    program = fx_samepad.export(model, (x,), dynamic_shapes=({0: batch},))
+    torch.export.save(program, stored)
+    for run in (program.module(), torch.export.load(stored).module()):
+        torch.testing.assert_close(run(x[:2]), model(x[:2]))
+        with pytest.raises(AssertionError, match="Guard failed"):
+            run(x[:1])
+    plain = fx_samepad.export(model[0], (x,), dynamic_shapes=({0: batch},))
+    torch.testing.assert_close(plain.module()(x[:1]), model[0](x[:1]))
+
+
+def test_a_branch_on_a_single_block_is_guarded():
+    model = nn.Sequential(Subclass(2, 2, 3, 4), Apply(lambda _, x: x * 2 if x.size(3) > 1 else x))
+    shapes = ({3: 4 * Dim("blocks", min=1, max=8)},)
+    run = fx_samepad.export(model, (torch.randn(1, 2, 8, 12),), dynamic_shapes=shapes).module()
+    with pytest.raises(AssertionError, match="Guard failed"):
+        run(torch.randn(1, 2, 8, 4))

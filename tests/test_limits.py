@@ -1,6 +1,7 @@
 """Each artefact is right at a size, or fails there in its own runtime."""
 
 import io
+import math
 
 import onnxruntime
 import pytest
@@ -15,6 +16,7 @@ from wrappers import Subclass
 import fx_samepad
 from benchmarks.converters import CONVERTERS, coreml_program, in_openvino
 from fx_samepad import SamePadError
+from fx_samepad.integrations.limits import find_limits
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::fx_samepad.SamePadWarning", "ignore::torch.jit.TracerWarning"
@@ -300,3 +302,83 @@ def test_a_check_of_a_buffer_is_settled_first(grad):
     model.part.left += 1
     with pytest.raises(SamePadError, match="left, and they fail that check"):
         fx_samepad.export(model, (x,), target="litert")
+
+
+def right_widths(model, run, widths):
+    """The widths at which it runs. It has to be right at each of them."""
+    right = []
+    for width in widths:
+        x = image(width)
+        try:
+            y = run(x)
+        except Exception:
+            continue
+        torch.testing.assert_close(y, model(x))
+        right.append(width)
+    return right
+
+
+@pytest.mark.parametrize("route", ["module", "named", "stored"])
+def test_a_size_that_the_onnx_exporter_freezes_later(route):
+    model = after_site(lambda x: F.adaptive_avg_pool2d(x, 4))
+    source, shapes = model, ({3: Dim("w", max=64) if route == "named" else "w"},)
+    if route == "stored":
+        program = fx_samepad.export(model, (image(16),), dynamic_shapes=({3: WIDTH},))
+        torch.export.save(program, stored := io.BytesIO())
+        source, shapes = torch.export.load(stored), None
+    with pytest.warns(fx_samepad.SamePadWarning, match="narrowed"):
+        written = fx_samepad.export_onnx(source, (image(16),), dynamic_shapes=shapes)
+    run = in_onnxruntime(written.model_proto.SerializeToString())
+    assert 16 in right_widths(model, run, [8, 16, 17, 20, 32])
+
+
+def test_a_stored_program_keeps_its_guards_for_a_second_file():
+    model = after_site(lambda x: F.adaptive_avg_pool2d(x + (1 if x.size(2) % 2 else 2), (None, 4)))
+    program = fx_samepad.export(model, (image(16),), dynamic_shapes=({2: WIDTH, 3: WIDTH},))
+    torch.export.save(program, stored := io.BytesIO())
+    loaded = torch.export.load(stored)
+    before = find_limits(loaded, None).conditions
+    loaded.run_decompositions(
+        torch._decomp.get_decompositions([torch.ops.aten._adaptive_avg_pool2d])
+    )
+    assert set(before) <= set(find_limits(loaded, None).conditions)
+
+
+@pytest.mark.parametrize("axis", [0, 3])
+def test_an_axis_that_export_fixed_is_a_number_in_the_file(axis):
+    model, x = after_site(lambda x: x / (int(x.size(3)) if axis else len(x))), image(16, batch=2)
+    written = fx_samepad.export_onnx(model, (x,), dynamic_shapes=({axis: Dim.AUTO},))
+    (entry,) = written.model_proto.graph.input
+    assert [dim.dim_value for dim in entry.type.tensor_type.shape.dim] == list(x.shape)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[..., : min(x.size(3), 20)],
+        lambda x: F.pad(x, (0, math.ceil(x.size(3) / 2))),
+        lambda x: x * torch.tensor([x.size(3)]),
+        lambda x: x.split(10, dim=-1)[-1] if x.isfinite().all() else x,
+        lambda x: x / len(x[0, 0, 0]) if x.isfinite().all() else x,
+    ],
+)
+def test_a_trace_that_freezes_a_size_is_refused(function):
+    with pytest.raises(SamePadError, match=r"test_limits.py:\d+ takes from a size.*fixed size"):
+        artefact("traced", after_site(function), image(16), {3: "w"})
+
+
+@pytest.mark.parametrize(
+    ("function", "right"),
+    [
+        (lambda x: x[..., : min(x.size(3), 100)], {5, 16, 100}),
+        (lambda x: x.chunk(3, -1)[-1], {16}),
+        (lambda x: F.pad(x, (0, -(-x.size(3) // 3))) * (-7 // x.size(3)), {2, 4, 5, 16, 100, 101}),
+        # torch.export fails on this one, so the trace alone has to show the limits.
+        (lambda x: x.chunk(3, -1)[-1] if x.isfinite().all() else x, {5, 16, 100}),
+        (lambda x: x * len(f"{x.shape}"[:1]) if x.size(1) == 2 else x, {2, 4, 5, 16, 100, 101}),
+    ],
+)
+def test_a_traced_file_is_right_or_fails(function, right):
+    model = after_site(function)
+    run = artefact("traced", model, image(16), {3: "w"})
+    assert right <= set(right_widths(model, run, [2, 4, 5, 16, 100, 101]))

@@ -1,17 +1,22 @@
-"""Capturing a module for a runtime that drops guards, so that the program's limits are known."""
+"""Capturing a module so that the program's limits are known."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import sympy
 from torch import nn
 from torch.export import ExportedProgram
 
+from ..errors import SamePadError
+from ..graph.fakes import sizes_may_be_one
 from ..report import REFUSED, Row
-from .limits import Origin, admits_example
+from .limits import Origin, admits_example, restore_ranges
 from .mismatch import Unchecked
+from .narrowing import differs, holds, takes, with_sizes
 from .open_sizes import OpenSizes
+from .size_guards import SizeGuards, Sizes
 from .targets import Target
 
 Artefact = TypeVar("Artefact")
@@ -43,6 +48,85 @@ def with_fewest_limits(
 def _gains_without_limits(target: Target, sizes: OpenSizes, rows: Iterable[Row]) -> bool:
     if not sizes.declared or target.checks_ranges:
         return False
-    # Padding code that was refused can take minutes to export at sizes of any remainder.
-    needs_multiples = target.uses_multiples or any(row.becomes == REFUSED for row in rows)
-    return not (sizes.has_multiples and needs_multiples)
+    return not (sizes.has_multiples and (target.uses_multiples or _needs_multiples(rows)))
+
+
+def _needs_multiples(rows: Iterable[Row]) -> bool:
+    """Padding code that was refused can take minutes to export at sizes of any remainder."""
+    return any(row.becomes == REFUSED for row in rows)
+
+
+def right_at_one(
+    program: ExportedProgram,
+    module: nn.Module,
+    sizes: OpenSizes,
+    rows: Iterable[Row],
+    capture: Callable[[Any], ExportedProgram],
+) -> ExportedProgram:
+    """The program, or one with a guard if the model takes another branch where a Dim is 1.
+
+    Export takes each Dim to be two or more, so `if n > 1` leaves no guard, yet torch runs the
+    program at one. A second capture, which does not assume that, shows such a branch.
+    """
+    if not sizes.declared:
+        return program
+    guards = SizeGuards(program, is_as_declared=False)
+    unchecked = [each for each in _sizes_at_one(program, guards) if _admits(guards, each)]
+    if not unchecked:
+        return program
+    wary = None
+    if not (sizes.has_multiples and _needs_multiples(rows)):
+        with sizes_may_be_one(True):
+            wary = sizes.capture_without_limits(capture)
+    if wary is None:
+        _try_each(unchecked, program, module, sizes, guards)
+        return program
+    wary_guards = SizeGuards(wary, is_as_declared=False)
+    if all(_admits(wary_guards, each) for each in unchecked):
+        return program
+    restore_ranges(wary, wary_guards.axes, sizes.declared)
+    return wary
+
+
+def _sizes_at_one(program: ExportedProgram, guards: SizeGuards) -> Iterator[Sizes]:
+    """The example's sizes with each Dim at 1, and with all at 1, where their ranges let that by."""
+    one = sympy.Integer(1)
+    example = {size: sympy.Integer(axis.example) for size, axis in guards.axes.items()}
+    changes: dict[sympy.Symbol, Sizes] = {}
+    for size, axis in guards.axes.items():
+        for symbol in axis.exported.free_symbols:
+            least = axis.exported.xreplace(dict.fromkeys(axis.exported.free_symbols, one))
+            stated = program.range_constraints.get(axis.exported)
+            # torch checks no lower bound of 2 or less.
+            if least >= 1 and (stated is None or stated.lower <= max(least, 2)):
+                changes.setdefault(symbol, {})[size] = least
+    yield from (example | change for change in changes.values())
+    if len(changes) > 1:
+        yield example | {size: n for change in changes.values() for size, n in change.items()}
+
+
+def _admits(guards: SizeGuards, sizes: Sizes) -> bool:
+    """Whether the model's own code goes the example's way at these sizes."""
+    return all(holds(each, sizes) for each, is_own in guards.conditions.items() if is_own)
+
+
+def _try_each(
+    trials: Iterable[Sizes],
+    program: ExportedProgram,
+    module: nn.Module,
+    sizes: OpenSizes,
+    guards: SizeGuards,
+) -> None:
+    """Where there is no second capture, the outputs have to show the branch."""
+    for trial in trials:
+        inputs = with_sizes(sizes.inputs, guards.axes, trial)
+        if takes(program.module(), sizes.inputs, guards.axes, trial) and differs(
+            module, program, inputs, is_certain=False
+        ):
+            changed = [
+                f"{size} = {n}" for size, n in trial.items() if n != guards.axes[size].example
+            ]
+            raise SamePadError(
+                f"the model computes something else at {', '.join(changed)}, and torch would not "
+                "check that. Give that Dim a min of 3 or more, or export at a fixed size."
+            )

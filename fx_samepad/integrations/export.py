@@ -102,10 +102,12 @@ def export_for(
     def finish(program: ExportedProgram, origin: Origin | None) -> Exported:
         return _for_target(target, program, origin, options, rows)
 
-    if target.keeps_guards:
-        return finish(capture_with(shapes), None)
-    from .capturing import with_fewest_limits  # it imports sympy, which is slow
+    from .capturing import right_at_one, with_fewest_limits  # it imports sympy, which is slow
 
+    if target.keeps_guards:
+        program = capture_with(shapes)
+        sizes = OpenSizes(module, (args, kwargs), shapes)
+        return finish(right_at_one(program, module, sizes, rows, capture_with), None)
     sizes = OpenSizes(module, (args, kwargs), shapes)
     return with_fewest_limits(target, module, sizes, rows, capture_with, finish)
 

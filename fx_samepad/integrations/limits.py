@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import sympy
@@ -104,28 +104,52 @@ class Limits:
 
 def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:
     """With no module to try it against, a program is held to all that torch would check."""
-    guards = SizeGuards(program, origin is None or origin.is_as_declared)
-    needed = [condition for condition, is_own in guards.conditions.items() if is_own]
-    suspects = [condition for condition, is_own in guards.conditions.items() if not is_own]
+    guards = read_guards(program, origin)
+    return _limits_of(_needed(guards.conditions, program, guards.axes, origin), guards)
+
+
+def read_guards(program: ExportedProgram, origin: Origin | None) -> SizeGuards:
+    return SizeGuards(program, origin is None or origin.is_as_declared)
+
+
+def limits_after_lowering(
+    before: SizeGuards, lowered: ExportedProgram, origin: Origin | None
+) -> Limits:
+    """`before` was read from the program that a converter then decomposed into `lowered`.
+
+    A decomposition that turns a size into a number leaves an equation. No trial may let that off,
+    since the sizes that would show it can be far apart.
+    """
+    after, conditions = read_guards(lowered, origin), dict(before.conditions)
+    for condition, is_own in after.conditions.items():
+        conditions.setdefault(condition, is_own or isinstance(condition, sympy.Eq))
+    limits = _limits_of(_needed(conditions, lowered, after.axes, origin), after)
+    return replace(limits, exported_with=before.declared)
+
+
+def _needed(
+    conditions: Mapping[Condition, bool],
+    program: ExportedProgram,
+    axes: Axes,
+    origin: Origin | None,
+) -> list[Condition]:
+    needed = [condition for condition, is_own in conditions.items() if is_own]
+    suspects = [condition for condition, is_own in conditions.items() if not is_own]
     if origin is None:
-        needed += [each for each in suspects if not _excludes_only_one(each)]
-    else:
-        needed += harmful(
-            suspects, needed, origin.module, program, origin.sizes.inputs, guards.axes
-        )
-    return _limits_of(needed, guards)
+        return needed + [each for each in suspects if not _excludes_only_one(each)]
+    return needed + harmful(suspects, needed, origin.module, program, origin.sizes.inputs, axes)
 
 
-def own_limits(program: ExportedProgram, declared: Mapping[Place, Declared]) -> Limits:
-    """Only what the model's own code asked of the sizes, as it also does of a trace's."""
-    guards = SizeGuards(program, is_as_declared=False)
-    needed = [condition for condition, is_own in guards.conditions.items() if is_own]
-    fixed = _fixed_against(declared, guards.axes) if guards.has_own_equation else []
+def limits_of_a_trace(program: ExportedProgram, origin: Origin) -> Limits:
+    """A trace takes the program's branches, and its file leaves open the axes that those fixed."""
+    guards = read_guards(program, origin)
+    needed = _needed(guards.conditions, program, guards.axes, origin)
+    fixed = _fixed_against(origin.sizes.declared, guards.axes) if guards.has_own_equation else []
     return _limits_of(needed + fixed, guards)
 
 
 def _limits_of(conditions: Collection[Condition], guards: SizeGuards) -> Limits:
-    limits = Limits(guards.axes, guards.declarations())
+    limits = Limits(guards.axes, guards.declared)
     for condition in conditions:
         limits.add(condition)
     return limits

@@ -55,13 +55,13 @@ def harmful(
             continue
         tries.update(broken)
         certain = [each for each in broken if _is_on_remainder(each)]
-        if _differs(module, program, _resized(inputs, axes, sizes), bool(certain)):
+        if differs(module, program, with_sizes(inputs, axes, sizes), bool(certain)):
             found += certain or broken
     return found
 
 
 def takes(module: nn.Module, inputs: Inputs, axes: Axes, sizes: Sizes) -> bool:
-    return _outputs(sandbox(module), _resized(inputs, axes, sizes)) is not None
+    return _outputs(sandbox(module), with_sizes(inputs, axes, sizes)) is not None
 
 
 def trials(conditions: Collection[Condition], axes: Axes) -> list[tuple[Sizes, list[Condition]]]:
@@ -112,7 +112,7 @@ def _is_on_remainder(condition: Condition) -> bool:
     return any(type(side).__name__.endswith("Mod") for side in condition.args)
 
 
-def _differs(module: nn.Module, program: ExportedProgram, inputs: Inputs, is_certain: bool) -> bool:
+def differs(module: nn.Module, program: ExportedProgram, inputs: Inputs, is_certain: bool) -> bool:
     """Whether only one of them takes these inputs, or the program cannot be trusted with them."""
     expected = _outputs(sandbox(module), inputs)
     if expected is not None and is_certain:
@@ -174,7 +174,7 @@ def _cells(axes: Axes, sizes: Sizes) -> int:
     return sum(map(math.prod, _shapes(axes, sizes).values()))
 
 
-def _resized(inputs: Inputs, axes: Axes, sizes: Sizes) -> Inputs:
+def with_sizes(inputs: Inputs, axes: Axes, sizes: Sizes) -> Inputs:
     """Inputs of these sizes. Their values are the example's, so that indices stay in range."""
     by_input = _shapes(axes, sizes)
     shapes = (by_input[index] for index in itertools.count())

@@ -151,11 +151,13 @@ def _write(
     options: Options,
     settings: dict[str, Any],
 ) -> Written:
-    from .limits import find_limits
+    from .limits import limits_after_lowering, read_guards
 
     program, rows = _rewritten(captured, options, settings)
-    limits = find_limits(program, origin)
+    guards = read_guards(program, origin)
     translated = _translate(program, settings)
+    assert translated.exported_program is not None
+    limits = limits_after_lowering(guards, translated.exported_program, origin)
     _add_check(translated, program, limits)
     if f is not None:
         _save(translated, f, settings)
@@ -163,12 +165,13 @@ def _write(
 
 
 def _add_check(translated: ONNXProgram, program: ExportedProgram, limits: Limits) -> None:
-    from .onnx_check import add_check
+    from .onnx_check import add_check, declare_fixed_sizes
 
     # An input that is a constant has no place in the file.
     specs = [s for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT]
     leaves = [leaf for leaf, s in enumerate(specs) if not isinstance(s.arg, ConstantArgument)]
     inputs = dict(zip(leaves, translated.model.graph.inputs, strict=False))
+    declare_fixed_sizes(limits, inputs)
     add_check(translated.model, limits, inputs)
 
 

@@ -21,6 +21,14 @@ from .mismatch import Unchecked, mismatch
 from .size_guards import wording
 
 
+def declare_fixed_sizes(limits: Limits, inputs: Mapping[int, ir.Value]) -> None:
+    """The exporter gives a name to an open axis that it had to fix. Runtimes check only numbers."""
+    for axis in limits.axes.values():
+        leaf, dim = axis.place
+        if axis.exported.is_Integer and (shape := inputs[leaf].shape) is not None:
+            inputs[leaf].shape = ir.Shape([*shape[:dim], int(axis.exported), *shape[dim + 1 :]])
+
+
 def add_check(model: ir.Model, limits: Limits, inputs: Mapping[int, ir.Value]) -> None:
     """`inputs` has the model's inputs by their index among the flattened ones."""
     graph, conditions = model.graph, limits.conditions
@@ -41,33 +49,49 @@ def add_check(model: ir.Model, limits: Limits, inputs: Mapping[int, ir.Value]) -
         leaf, dim = limits.axes[symbol].place
         return _Size(writer, writer.op("Gather", writer.op("Shape", inputs[leaf]), [dim]))
 
-    # Two sizes are wrong, since a converter would work out a single one from the others.
     extent = (mismatch(conditions, size) + 1).value
     for x, users in uses.items():
         assert x.shape is not None
-        shape = writer.op("Concat", writer.op("Shape", x), extent, extent, axis=0)
-        checked = writer.squeeze(writer.op("Reshape", x, shape), [len(x.shape), len(x.shape) + 1])
+        checked = writer.checked(x, extent, [len(x.shape), len(x.shape) + 1])
         for user, position in users:
             user.replace_input_with(position, checked)
     graph.insert_before(graph[0], writer.nodes)
 
 
+def check_by_last_output(model: ir.Model) -> None:
+    """Take away the last output, an integer, and have the others fail unless it is zero."""
+    graph, writer = model.graph, _Writer(model.opset_imports[""], "trace_check")
+    extent = writer.op("Add", graph.outputs.pop(), [1])
+    for index, y in enumerate(list(graph.outputs)):
+        if isinstance(y.type, ir.TensorType):
+            checked = writer.checked(y, extent, [-2, -1])
+            checked.type, checked.shape = y.type, y.shape
+            if not (y.is_graph_input() or y.is_initializer()):
+                checked.name, y.name = y.name, checked.name
+            graph.outputs[index] = checked
+    graph.extend(writer.nodes)
+
+
 class _Writer:
     """Nodes are named for the check, since a runtime's error gives the name."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, name: str = "size_check") -> None:
         self.nodes: list[ir.Node] = []
-        self._opset, self._numbers = opset, itertools.count()
+        self._opset, self._name, self._numbers = opset, name, itertools.count()
 
     def op(self, kind: str, *operands: ir.Value | list[int], **attributes: Any) -> ir.Value:
         values = [x if isinstance(x, ir.Value) else self._constant(x) for x in operands]
-        name = f"size_check_{next(self._numbers)}"
+        name = f"{self._name}_{next(self._numbers)}"
         self.nodes.append(ir.node(kind, values, attributes, name=name))
         (result,) = self.nodes[-1].outputs
         result.name = f"{name}_result"
         return result
 
-    def squeeze(self, x: ir.Value, axes: list[int]) -> ir.Value:
+    def checked(self, x: ir.Value, extent: ir.Value, axes: list[int]) -> ir.Value:
+        """`x`, if `extent` is one. `axes` are the two that follow its own."""
+        # Two sizes are wrong, since a converter would work out a single one from the others.
+        shape = self.op("Concat", self.op("Shape", x), extent, extent, axis=0)
+        x = self.op("Reshape", x, shape)
         if self._opset < 13:
             return self.op("Squeeze", x, axes=axes)
         return self.op("Squeeze", x, axes)

@@ -1,6 +1,7 @@
 """`export_onnx(dynamo=False)`. TorchScript's exporter traces, and keeps no branch on a size.
 
 So the module is captured by `torch.export` as well, only to learn what the file has to check.
+What only the trace turns into a number is found by `frozen_sizes`.
 Importing this file needs the ONNX packages.
 """
 
@@ -14,18 +15,21 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import Dim
+from torch.overrides import TorchFunctionMode
 
 from ..errors import SamePadError, describe
 from ..modules.copies import sandbox
 from ..report import Row, is_bounded
 from ..trees import leaves_of, map_leaves
 from .divisors import SpellingOutDivisors
-from .limits import Limits, Origin, own_limits
+from .frozen_sizes import FrozenSizes, refuse_if_they_vary
+from .limits import Limits, Origin, limits_of_a_trace
 from .onnx_capture import Args, capture_as_exporter, read_request
-from .onnx_check import add_check
+from .onnx_check import add_check, check_by_last_output
 from .open_sizes import OpenSizes
+from .size_guards import axes_of
 from .targets import ONNX
 
 
@@ -33,39 +37,59 @@ def write_traced(
     module: nn.Module, args: Args, f: Any, settings: dict[str, Any], rows: Sequence[Row]
 ) -> list[str]:
     """Returns what the user has to be warned of."""
-    found = _limits(module, args, settings, rows) if settings.get("dynamic_axes") else None
-    if found is None or not found[0].conditions:
+    if not settings.get("dynamic_axes"):
         _trace(module, args, f, settings)
         return []
-    limits, origin = found
+    limits, origin = _limits(module, args, settings, rows)
+    if origin is not None:
+        refuse_if_they_vary(origin.module, origin.sizes, limits)
     # A model that is too large for one file has its weights beside it, so it is drafted in place.
     draft = f if isinstance(f, str | os.PathLike) else io.BytesIO()
-    _trace(module, args, draft, settings)
+    with FrozenSizes() as frozen, module.register_forward_hook(frozen.with_mismatch):
+        _trace(module, args, draft, settings)
     if isinstance(draft, io.BytesIO):
         draft.seek(0)
     model = ir.from_proto(onnx.load(draft, load_external_data=False))
     if not isinstance(draft, io.BytesIO):
         os.remove(draft)  # no file without the check may be left
-    add_check(model, limits, _inputs(model, origin, settings))
+    if frozen.numbers:
+        check_by_last_output(model)
+    if origin is not None:
+        add_check(model, limits, _inputs(model, origin, settings))
     onnx.save(ir.to_proto(model), f)
     return ONNX.will_reject(limits.narrowed(origin))
 
 
+class _RoundingDown(TorchFunctionMode):
+    """The exporter rounds `//` towards zero, which spoils `-(-n // s)`. It has `div` right."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (Tensor.__floordiv__, Tensor.floor_divide, torch.floor_divide):
+            return torch.div(*args, **kwargs, rounding_mode="floor")
+        if func in (Tensor.__ifloordiv__, Tensor.floor_divide_):
+            return Tensor.div_(*args, **kwargs, rounding_mode="floor")
+        if func is Tensor.__rfloordiv__:
+            return torch.div(args[1], args[0], rounding_mode="floor")
+        return func(*args, **kwargs)
+
+
 def _trace(module: nn.Module, args: Any, f: Any, settings: dict[str, Any]) -> None:
-    with SpellingOutDivisors():
+    with SpellingOutDivisors(), _RoundingDown():
         torch.onnx.export(module, args, f, **settings)
 
 
 def _limits(
     module: nn.Module, args: Args, settings: dict[str, Any], rows: Sequence[Row]
-) -> tuple[Limits, Origin] | None:
+) -> tuple[Limits, Origin | None]:
+    """There is no origin if only TorchScript's exporter can read the arguments."""
+    origin = None
     try:
         request = read_request(module, args, settings | {"dynamic_shapes": None})
         shapes = map_leaves(lambda axis: axis and Dim.AUTO, request.shapes)
-        # This exporter leaves the model in the mode that it was in, but traces it for inference.
-        trial = sandbox(module)
-        if settings.get("training", torch.onnx.TrainingMode.EVAL) is torch.onnx.TrainingMode.EVAL:
-            trial.eval()
+        trial = _as_traced(module, settings)
+        sizes = OpenSizes(module, (request.args, request.kwargs), shapes)
+        origin = Origin(trial, sizes, is_as_declared=False)
         program = capture_as_exporter(trial, request._replace(shapes=shapes))
     except Exception as error:
         if row := next(filter(is_bounded, rows), None):
@@ -73,9 +97,16 @@ def _limits(
                 f"{row.name} holds only for {row.holds_for}, and the file cannot check that, since "
                 f"torch.export fails on the model ({describe(error)}). Export at a fixed size."
             ) from error
-        return None
-    sizes = OpenSizes(module, (request.args, request.kwargs), shapes)
-    return own_limits(program, sizes.declared), Origin(module, sizes, is_as_declared=False)
+        return Limits(axes_of(origin.sizes.inputs) if origin else {}, {}), origin
+    return limits_of_a_trace(program, origin), origin
+
+
+def _as_traced(module: nn.Module, settings: dict[str, Any]) -> nn.Module:
+    """This exporter leaves the model in the mode that it was in, but traces it for inference."""
+    trial = sandbox(module)
+    if settings.get("training", torch.onnx.TrainingMode.EVAL) is torch.onnx.TrainingMode.EVAL:
+        trial.eval()
+    return trial
 
 
 def _inputs(model: ir.Model, origin: Origin, settings: dict[str, Any]) -> dict[int, ir.Value]:

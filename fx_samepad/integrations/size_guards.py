@@ -28,7 +28,7 @@ from ..errors import SamePadError, describe
 from ..graph.dialects import aten, recorded
 from ..graph.rewrite import graphs_in
 from ..trees import leaves_of
-from .open_sizes import Declared, Place
+from .open_sizes import Declared, Inputs, Place
 
 Condition: TypeAlias = sympy.Basic
 Sizes = dict[sympy.Symbol, sympy.Integer]
@@ -60,6 +60,7 @@ class SizeGuards:
         self._program, self._shape_env = program, _shape_env(program)
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
         self.axes = _axes(program)
+        self.declared = self._declarations()
         self.conditions: dict[Condition, bool] = {}
 
         # A deferred guard that only narrows a range or a shape leaves no other mark either.
@@ -76,7 +77,7 @@ class SizeGuards:
         for condition, own in guards:
             self._add(condition, own)
 
-    def declarations(self) -> dict[Place, Declared]:
+    def _declarations(self) -> dict[Place, Declared]:
         """The open axes, with the ranges and the multiples that the program states."""
         declared = {}
         for axis in self.axes.values():
@@ -134,7 +135,8 @@ class SizeGuards:
             for node in gm.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
             for operand in node.all_input_nodes
         ]
-        if not self._shape_env.guards:
+        # A loaded program's symbols have no sources. It may have guards from an earlier lowering.
+        if not (self._shape_env.guards and self._shape_env.var_to_sources):
             asserted += _stored_guards(self._program)
         for holds in asserted:
             if isinstance(holds, torch.SymBool) and holds.node.expr.free_symbols:
@@ -164,6 +166,16 @@ def _axes(program: ExportedProgram) -> dict[sympy.Symbol, Axis]:
                 exported, example = size.node.expr, size.node.hint or examples[leaf].shape[dim]
             symbol = sympy.Symbol(f"{node.name}.size({dim})", integer=True, positive=True)
             axes[symbol] = Axis((leaf, dim), sympy.sympify(exported), int(example))
+    return axes
+
+
+def axes_of(inputs: Inputs) -> dict[sympy.Symbol, Axis]:
+    """The axes of inputs that no program was captured from."""
+    axes = {}
+    for leaf, value in enumerate(leaves_of(inputs)):
+        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
+            symbol = sympy.Symbol(f"inputs[{leaf}].size({dim})", integer=True, positive=True)
+            axes[symbol] = Axis((leaf, dim), symbol, size)
     return axes
 
 
