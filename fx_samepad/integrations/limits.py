@@ -12,6 +12,7 @@ import sympy
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from ..errors import SamePadError
 from .narrowing import MOST_TRIES, Axes, harmful, holds, takes, trials
 from .open_sizes import Declared, OpenSizes, Place
 from .size_guards import Condition, SizeGuards, adopt_ranges, limit_range, truth_over, wording
@@ -109,7 +110,13 @@ def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:
 
 
 def read_guards(program: ExportedProgram, origin: Origin | None) -> SizeGuards:
-    return SizeGuards(program, origin is None or origin.is_as_declared)
+    guards = SizeGuards(program, origin is None or origin.is_as_declared)
+    if guards.on_numbers:
+        raise SamePadError(
+            f"the program needs {wording(guards.on_numbers[0])} of an input that is a number, and "
+            "no runtime checks that. Leave that input out of dynamic_shapes."
+        )
+    return guards
 
 
 def limits_after_lowering(

@@ -62,6 +62,7 @@ class SizeGuards:
         self.axes = _axes(program)
         self.declared = self._declarations()
         self.conditions: dict[Condition, bool] = {}
+        self.on_numbers: list[Condition] = []  # the model's own, of inputs that are no tensors
 
         # A deferred guard that only narrows a range or a shape leaves no other mark either.
         is_as_declared |= bool(
@@ -94,10 +95,7 @@ class SizeGuards:
         if condition.free_symbols and condition.free_symbols <= self.axes.keys():
             self.conditions[condition] = self.conditions.get(condition, False) or is_own
         elif is_own and condition.free_symbols & _open_numbers(self._program):
-            raise SamePadError(
-                f"the program needs {wording(condition)} of an input that is a number, and no "
-                "runtime checks that. Leave that input out of dynamic_shapes."
-            )
+            self.on_numbers.append(condition)
 
     def _solve_shapes(self) -> Iterator[Condition]:
         """Express the program's symbols by axes. An axis that is 2*s + 1 takes only odd sizes."""
