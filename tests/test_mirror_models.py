@@ -60,7 +60,10 @@ def b0():
 
 def test_b0_is_its_symmetric_twin_plus_one_flip(b0):
     twin = fx.symbolic_trace(timm.create_model("tf_efficientnet_b0", pad_type="").eval())
-    assert targets(b0[1]) == ["flip", *targets(twin)]
+    ours = targets(b0[1])
+    checks, work = ours[: ours.index("flip")], ours[ours.index("flip") :]
+    assert work == ["flip", *targets(twin)]
+    assert set(checks) == {"getattr", "or_", "eq", "_assert"}  # of the mode that it was traced in
     assert is_plain_torch(b0[1])
 
 

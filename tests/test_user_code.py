@@ -98,6 +98,19 @@ def test_a_check_on_sizes_is_kept_by_export_and_compile(name):
     assert_rejects_alike(model, compiled, batched[:5], same_error=True)
 
 
+def test_a_check_on_an_axis_that_is_counted_from_the_front():
+    def forward(m, x):
+        require(x.shape[1] == 2)
+        x = F.pad(x, (1, 1))
+        require(x.shape[1] == 2)
+        return m.conv(x).relu()
+
+    model = nn.Sequential(Apply(forward, conv=nn.Conv1d(2, 2, 3)))
+    gm = fx_samepad.symbolic_trace(model, strict=True)
+    assert count(gm, "pad") == 0
+    assert_rejects_alike(model, gm, [*SOUNDS, torch.randn(2, 2)])
+
+
 def test_a_program_checks_for_a_size_of_one():
     model = checked(lambda x: require(x.size(-1) > 1))
     program = fx_samepad.export(model, (torch.randn(2, 2, 8),), dynamic_shapes=({2: DYNAMIC},))

@@ -160,6 +160,10 @@ class Questions:
             supposed = span(self._case.region, self._rank_var(tensor))
             if supposed.length == 1 and supposed.start in self._shapes.ranks(tensor):
                 self._shapes.narrow_ranks(tensor, supposed.start, supposed.start)
+                # The axes in later answers mean what they do only at this rank.
+                answer = Answer(Expr("eq", (self._rank_var(tensor), supposed.start)), True)
+                if answer not in self.answers:
+                    self.answers.append(answer)
 
     def _rank_var(self, tensor: fx.Node) -> Var:
         return rank_of(self._step_of(self._shapes.family(tensor)))

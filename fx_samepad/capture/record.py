@@ -324,9 +324,10 @@ class Recorder(TorchFunctionMode):
     def _assert(self, condition: Symbol | bool, message: str) -> None:
         """An assertion on sizes like any other, except that it does not stop tracing."""
         before = self.questions.untraceable
-        if not condition:
-            raise AssertionError(message)
+        holds = bool(condition)
         self.questions.untraceable = before
+        if not holds:
+            raise AssertionError(message)
 
     def _measure(self, name: str, token: Token, dim: Symbol | int | None = None) -> object:
         self.check_context()

@@ -124,7 +124,11 @@ def _for_target(
     options = replace(options, mirror=target.mirror)
     program, later = transform_program(program, options, target=target, earlier=earlier)
     exported = Exported(program, across_export(earlier, later), target.cannot_express(later))
-    return exported if target.keeps_guards else _right_or_failing(exported, target, origin)
+    if target.keeps_guards:
+        return exported
+    checked = _right_or_failing(exported, target, origin)
+    # With `specialize_for` it is the user who has narrowed the sizes.
+    return checked if options.specialize_for is None else checked._replace(notes=exported.notes)
 
 
 def _right_or_failing(exported: Exported, target: Target, origin: Origin | None) -> Exported:

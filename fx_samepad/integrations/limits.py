@@ -71,6 +71,10 @@ class Limits:
         named: dict[Condition, str] = {}
         tries: Counter[Condition] = Counter()
         conditions = self.conditions + _fixed_against(declared, self.axes)
+        if origin is None:  # nearly every program takes each size on its way to be more than one
+            conditions = [
+                each for each in conditions if not (isinstance(each, sympy.Ne) and each.rhs == 1)
+            ]
         for sizes, broken in trials(conditions, self.axes):
             changed = {size: int(n) for size, n in sizes.items() if n != self.axes[size].example}
             asked = {size: declared.get(self.axes[size].place) for size in changed}

@@ -19,6 +19,7 @@ from ..capture.bytecode import caller_package
 from ..capture.library import is_library, tracing_question
 from ..capture.references import own_attributes
 from ..graph import checks
+from ..graph.dialects import module_calls
 from ..graph.trace import Frozen, IsLeaf, Recording, Untraceable, record, to_module
 from ..graph.writes import may_be_tensor
 from .backwards import functions_in, has_plain_gradient
@@ -63,7 +64,14 @@ class Tracing:
 
     def _record(self, nones: Collection[str] = (), **options: Any) -> Recording:
         arguments = self._concrete_args | dict.fromkeys(nones)
-        return record(self._model, self._is_leaf, arguments, self._records_buffers, **options)
+        is_leaf = self._is_leaf_as_before if nones else self._is_leaf
+        return record(self._model, is_leaf, arguments, self._records_buffers, **options)
+
+    def _is_leaf_as_before(self, module: nn.Module) -> bool:
+        """A module may be a leaf only because it is given an optional argument."""
+        return self._paths.get(module) in module_calls(self._recording.graph) or self._is_leaf(
+            module
+        )
 
     def _first_recording(self) -> Recording:
         """torch.fx runs an op on buffers alone there and then, and keeps its result as a constant.
