@@ -102,10 +102,12 @@ def export_for(
     def finish(program: ExportedProgram, origin: Origin | None) -> Exported:
         return _for_target(target, program, origin, options, rows)
 
-    if target.keeps_guards:
-        return finish(capture_with(shapes), None)
-    from .capturing import with_fewest_limits  # it imports sympy, which is slow
+    from .capturing import right_at_one, with_fewest_limits  # it imports sympy, which is slow
 
+    if target.keeps_guards:
+        program = capture_with(shapes)
+        sizes = OpenSizes(module, (args, kwargs), shapes)
+        return finish(right_at_one(program, module, sizes, rows, capture_with), None)
     sizes = OpenSizes(module, (args, kwargs), shapes)
     return with_fewest_limits(target, module, sizes, rows, capture_with, finish)
 
@@ -122,7 +124,11 @@ def _for_target(
     options = replace(options, mirror=target.mirror)
     program, later = transform_program(program, options, target=target, earlier=earlier)
     exported = Exported(program, across_export(earlier, later), target.cannot_express(later))
-    return exported if target.keeps_guards else _right_or_failing(exported, target, origin)
+    if target.keeps_guards:
+        return exported
+    checked = _right_or_failing(exported, target, origin)
+    # With `specialize_for` it is the user who has narrowed the sizes.
+    return checked if options.specialize_for is None else checked._replace(notes=exported.notes)
 
 
 def _right_or_failing(exported: Exported, target: Target, origin: Origin | None) -> Exported:

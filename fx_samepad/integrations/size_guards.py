@@ -28,7 +28,7 @@ from ..errors import SamePadError, describe
 from ..graph.dialects import aten, recorded
 from ..graph.rewrite import graphs_in
 from ..trees import leaves_of
-from .open_sizes import Declared, Place
+from .open_sizes import Declared, Inputs, Place
 
 Condition: TypeAlias = sympy.Basic
 Sizes = dict[sympy.Symbol, sympy.Integer]
@@ -60,7 +60,9 @@ class SizeGuards:
         self._program, self._shape_env = program, _shape_env(program)
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
         self.axes = _axes(program)
+        self.declared = self._declarations()
         self.conditions: dict[Condition, bool] = {}
+        self.on_numbers: list[Condition] = []  # the model's own, of inputs that are no tensors
 
         # A deferred guard that only narrows a range or a shape leaves no other mark either.
         is_as_declared |= bool(
@@ -76,7 +78,7 @@ class SizeGuards:
         for condition, own in guards:
             self._add(condition, own)
 
-    def declarations(self) -> dict[Place, Declared]:
+    def _declarations(self) -> dict[Place, Declared]:
         """The open axes, with the ranges and the multiples that the program states."""
         declared = {}
         for axis in self.axes.values():
@@ -93,10 +95,7 @@ class SizeGuards:
         if condition.free_symbols and condition.free_symbols <= self.axes.keys():
             self.conditions[condition] = self.conditions.get(condition, False) or is_own
         elif is_own and condition.free_symbols & _open_numbers(self._program):
-            raise SamePadError(
-                f"the program needs {wording(condition)} of an input that is a number, and no "
-                "runtime checks that. Leave that input out of dynamic_shapes."
-            )
+            self.on_numbers.append(condition)
 
     def _solve_shapes(self) -> Iterator[Condition]:
         """Express the program's symbols by axes. An axis that is 2*s + 1 takes only odd sizes."""
@@ -134,7 +133,8 @@ class SizeGuards:
             for node in gm.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
             for operand in node.all_input_nodes
         ]
-        if not self._shape_env.guards:
+        # A loaded program's symbols have no sources. It may have guards from an earlier lowering.
+        if not (self._shape_env.guards and self._shape_env.var_to_sources):
             asserted += _stored_guards(self._program)
         for holds in asserted:
             if isinstance(holds, torch.SymBool) and holds.node.expr.free_symbols:
@@ -164,6 +164,16 @@ def _axes(program: ExportedProgram) -> dict[sympy.Symbol, Axis]:
                 exported, example = size.node.expr, size.node.hint or examples[leaf].shape[dim]
             symbol = sympy.Symbol(f"{node.name}.size({dim})", integer=True, positive=True)
             axes[symbol] = Axis((leaf, dim), sympy.sympify(exported), int(example))
+    return axes
+
+
+def axes_of(inputs: Inputs) -> dict[sympy.Symbol, Axis]:
+    """The axes of inputs that no program was captured from."""
+    axes = {}
+    for leaf, value in enumerate(leaves_of(inputs)):
+        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
+            symbol = sympy.Symbol(f"inputs[{leaf}].size({dim})", integer=True, positive=True)
+            axes[symbol] = Axis((leaf, dim), symbol, size)
     return axes
 
 
