@@ -24,12 +24,12 @@ def seed():
 @pytest.fixture(autouse=True)
 def every_pad_is_worth_avoiding(monkeypatch):
     """The tests' tensors are tiny. By default such a tensor would simply be padded."""
-    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.LIMITS["cpu"]._replace(avoided=0))
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.LIMITS["cpu"]._replace(cropped=0, avoided=0))
 
 
 @pytest.fixture
 def tiny_slabs(every_pad_is_worth_avoiding, monkeypatch):
-    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(avoided=0, sliced=0, slab=256))
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(cropped=0, avoided=0, sliced=0, slab=256))
     monkeypatch.setattr(slabs, "_WEIGHTS_PER_SLAB", 0)
     layout_for.cache_clear()  # its layouts remember their routes
     yield

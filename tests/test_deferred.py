@@ -85,9 +85,7 @@ def test_an_idiom_runs_without_a_padded_copy(name, memory_format):
     assert largest_pad(model, x) > x.numel()
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            assert (
-                largest_pad(result, x) < x.numel() or memory_format != torch.contiguous_format
-            )
+            assert largest_pad(result, x) < x.numel() or memory_format != torch.contiguous_format
             torch.testing.assert_close(result(x), model(x), check_stride=True)
     torch.testing.assert_close(gradients(result, x), gradients(model, x))
 
@@ -98,7 +96,7 @@ def test_backward_saves_the_input():
 
 
 def test_a_small_tensor_is_simply_padded(monkeypatch):
-    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(X.nbytes + 1, 0, 256))
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(0, X.nbytes + 1, 0, 256))
     model, result = converted(IDIOMS["reflect"])
     assert largest_pad(result, X) == largest_pad(model, X)
 
@@ -325,7 +323,7 @@ def random_forward(m, x):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_random_forwards_that_write(mode, monkeypatch):
-    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(0, 0, 2**14))
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(0, 0, 0, 2**14))
     model, compared = module(random_forward), 0
     model.seed = 0
     result = fx_samepad.transform(model)

@@ -171,7 +171,7 @@ def test_privacy_engine_steps_through_empty_batches(convert):
 def train_one_step(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    slabs.LIMITS["cpu"] = slabs.Limits(avoided=0, sliced=0, slab=256)
+    slabs.LIMITS["cpu"] = slabs.Limits(cropped=0, avoided=0, sliced=0, slab=256)
     torch.manual_seed(0)
     model = nn.Sequential(Subclass(2, 2, 3, 2), Block(), Standardised(2, 2, 3, 2))
     model[1].unused.requires_grad_(False)

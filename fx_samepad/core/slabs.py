@@ -17,14 +17,15 @@ _MB = 2**20
 class Limits(NamedTuple):
     """Sizes in bytes."""
 
-    avoided: int  # a smaller tensor is simply padded, which is quicker than any way around it
+    cropped: int  # a layer simply pads a smaller tensor, where it would crop its output
+    avoided: int  # a parent simply pads a smaller one, which is quicker than deferring it
     sliced: int  # from here on, an op whose pad would be a copy runs in slabs
     slab: int  # the input and the output of one slab together
 
 
-LIMITS = {"cpu": Limits(avoided=_MB // 2, sliced=12 * _MB, slab=8 * _MB)}
+LIMITS = {"cpu": Limits(cropped=_MB // 2, avoided=3 * _MB, sliced=12 * _MB, slab=8 * _MB)}
 # No accelerator was measured. A copy is quick there, so only a very large one is avoided.
-ACCELERATOR = Limits(avoided=64 * _MB, sliced=1024 * _MB, slab=256 * _MB)
+ACCELERATOR = Limits(cropped=64 * _MB, avoided=64 * _MB, sliced=1024 * _MB, slab=256 * _MB)
 
 # At batch 1, torch leaves oneDNN for a far slower 3-D kernel up to this channels x depth x height.
 SLOW_3D_CELLS = 20_480
@@ -71,7 +72,7 @@ def choose_eagerly(
         return whole, False  # that kernel is quicker with no padding of its own
     # oneDNN's weight gradient is slow for a depthwise conv that pads as far as a crop needs.
     is_slow_to_train = call.trains and workload.channels_per_group == 1 and is_cpu_conv
-    if cheapest.crops and (call.size < limits.avoided or is_slow_to_train):
+    if cheapest.crops and (call.size < limits.cropped or is_slow_to_train):
         return choose(task, "pad", workload, known), False
     return cheapest, False
 

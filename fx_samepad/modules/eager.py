@@ -28,7 +28,7 @@ _INTERPOLATED = 8
 
 _TEMPLATE = """\
 def forward({signature}):
-    if samepad_is_worthwhile(({values}), {growth}, {uneven!r}):
+    if samepad_is_worthwhile(({values}), {growth}):
         with samepad_deferring({receiver}, {uneven!r}):
             return samepad_owner.forward({arguments})
     return samepad_owner.forward({arguments})
@@ -100,7 +100,7 @@ def deferring_forward(owner: Any, deferral: Deferral | None) -> Any:
     first = parameters[0]
     source = _TEMPLATE.format(
         signature=str(inspect.Signature(bare))[1:-1],
-        values="".join(f"{part.name}, " for part in parameters),
+        values="".join(f"{part.name}, " for part in parameters if part.name != "self"),
         receiver=f"{first.name}[0]" if first.kind is first.VAR_POSITIONAL else first.name,
         arguments=", ".join(map(passed, parameters)),
         **deferral._asdict(),

@@ -30,6 +30,7 @@ from ..errors import SamePadError
 from ..graph.leaves import change_class, own_copy, plain_class, subclass
 from ..graph.steps import Context, Example
 from ..graph.trace import ONLY_NONE
+from ..nn.deferring import is_small_call
 from ..nn.dynamo import keep_every_guard
 from ..nn.hooks import are_all_observed
 from ..nn.state import is_recorded
@@ -62,6 +63,7 @@ _SCOPE = {
     "samepad_is_traced": entry.is_traced,
     "samepad_keep_every_guard": keep_every_guard,
     "samepad_is_recorded": is_recorded,
+    "samepad_is_small_call": is_small_call,
     "samepad_passes": entry.passes,
 }
 
@@ -193,7 +195,10 @@ def generate_class(conversion: Conversion, is_measuring: bool = False) -> type[n
         else recipe.user_class
     )
     source = writer.write(
-        conversion.spelled, conversion.folded, is_specialized=bool(recipe.examples) or is_measuring
+        conversion.spelled,
+        conversion.folded,
+        conversion.deferral.growth if conversion.deferral else 0,
+        is_specialized=bool(recipe.examples) or is_measuring,
     )
     scope = {
         **_SCOPE,

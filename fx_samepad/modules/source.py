@@ -39,6 +39,8 @@ _RESERVED = frozenset({"torch", "math", "operator", *dir(builtins)} - {"input", 
 _TEMPLATE = """\
 def forward(self, {signature}):
     if not torch.jit.is_scripting():
+        if {is_small}:
+            return {original}
         return samepad_choose(self, {arguments})
 {spelled}
 
@@ -70,7 +72,9 @@ class Writer:
         # For each parameter, what it is in each situation.
         self._arguments = list(zip(*(part.situation for part in proved), strict=True))
 
-    def write(self, spelled: list[fx.Graph], folded: list[fx.Graph], is_specialized: bool) -> str:
+    def write(
+        self, spelled: list[fx.Graph], folded: list[fx.Graph], growth: int, is_specialized: bool
+    ) -> str:
         """The graphs are those of all situations, in order.
 
         A specialized module has to check its sizes, so its eager calls take the folded ones too.
@@ -81,12 +85,14 @@ class Writer:
             if any(argument.kind in (Kind.TENSOR, Kind.INDEXED) for argument in choices)
         ]
         arguments = ", ".join(passed(choices[0].parameter) for choices in self._arguments)
+        values = "".join(f"{name}, " for name in tensors)
         original = f"samepad_original.forward(self, {arguments})"
         return _TEMPLATE.format(
             signature=self._signature(),
             arguments=arguments,
             accepted=" or ".join(self._accepts(part) for part in self._proved),
             original=original,
+            is_small=False if is_specialized else f"samepad_is_small_call(({values}), {growth})",
             is_eager=False if is_specialized else "not (samepad_traced or samepad_is_recorded())",
             tensors=", ".join(tensors),
             spelled="\n".join(self._body(spelled, original=None)),

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..core.slabs import limits_on
+from ..core.slabs import LIMITS, limits_on
 from . import borders, calls
 from .borders import Box, Lazy
 from .deferred import Deferred, Waiting, built, defer, lazy_of, view_of
@@ -29,24 +29,36 @@ from .state import THREAD, is_plain, is_recorded, saved_tensor_hooks, without_au
 from .writes import memory_of, written_by
 
 
-def is_worthwhile(arguments: Sequence[object], growth: int, uneven: str) -> bool:
+def is_small_call(arguments: Sequence[object], growth: int) -> bool:
+    """The quick answer for most eager calls. A network asks this dozens of times in each."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    for value in arguments:
+        if type(value) is Tensor:
+            if growth * value.numel() * value.element_size() >= LIMITS["cpu"].avoided:
+                return False
+        elif value is not None:
+            return False
+    return True
+
+
+def is_worthwhile(arguments: Sequence[object], growth: int) -> bool:
     """Whether an eager call may meet a large tensor. `growth` is how much it enlarges its input."""
     if is_recorded():
         return False
     for value in arguments:
         if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
-            if growth * value.nbytes >= _least_bytes(value, uneven):
+            if (
+                growth * value.nbytes
+                >= limits_on("cpu" if value.is_cpu else value.device.type).avoided
+            ):
                 return True
         elif type(value) in (tuple, list, dict):
             items: Any = value
             items = items.values() if type(value) is dict else items
-            if is_worthwhile([x for x in items if type(x) is Tensor], growth, uneven):
+            if is_worthwhile([x for x in items if type(x) is Tensor], growth):
                 return True
     return False
-
-
-def _least_bytes(like: Tensor, uneven: str) -> int:
-    return 0 if uneven == "crop" else limits_on("cpu" if like.is_cpu else like.device.type).avoided
 
 
 def deferring(module: nn.Module, uneven: str) -> contextlib.AbstractContextManager[object]:
@@ -137,9 +149,8 @@ class Scope(TorchFunctionMode):
         plain = [x for x in tensors if type(x) is Tensor and x.layout is torch.strided]
         if not plain or not (may_fold or self._uneven == "auto"):
             return False
-        like = plain[0]
-        least = _least_bytes(like, self._uneven) if may_fold else limits_on(like.device.type).sliced
-        return sum(x.nbytes for x in plain) >= least
+        limits = limits_on(plain[0].device.type)
+        return sum(x.nbytes for x in plain) >= (limits.avoided if may_fold else limits.sliced)
 
     def _pad(self, _func: object, args: Any, kwargs: Any) -> Tensor | None:
         x, given, mode, value = _pad_arguments(*args, **kwargs)
