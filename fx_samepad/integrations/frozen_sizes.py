@@ -118,10 +118,10 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 def _line_of_the_model() -> str:
-    for frame, line in traceback.walk_stack(None):
-        path = Path(frame.f_code.co_filename)
+    for call in reversed(traceback.extract_stack()):
+        path = Path(call.filename)
         if not any(map(path.is_relative_to, _NOT_THE_MODEL)):
-            return f"{path}:{line}"
+            return f"{path}:{call.lineno}"
     return "an unknown line"
 
 
