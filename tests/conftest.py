@@ -1,8 +1,11 @@
+import math
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from fx_samepad.core import slabs
+from fx_samepad.modules import generated
 from fx_samepad.nn.layout import layout_for
 
 settings.register_profile(
@@ -34,3 +37,11 @@ def tiny_slabs(every_pad_is_worth_avoiding, monkeypatch):
     layout_for.cache_clear()  # its layouts remember their routes
     yield
     layout_for.cache_clear()
+
+
+@pytest.fixture
+def proved_code(every_pad_is_worth_avoiding, monkeypatch):
+    """Have a plain call take the code that a proof wrote, as export and compile do."""
+    monkeypatch.setitem(generated._SCOPE, "samepad_is_small_call", lambda *_: False)
+    monkeypatch.setitem(generated._SCOPE, "samepad_is_recorded", lambda: True)
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.LIMITS["cpu"]._replace(avoided=math.inf))

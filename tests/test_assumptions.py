@@ -17,6 +17,8 @@ from wrappers import KINDS, Block, Masked, Subclass, inputs_for, pad_same
 import fx_samepad
 from fx_samepad import SamePadError
 
+pytestmark = pytest.mark.usefixtures("proved_code")
+
 X = torch.randn(2, 2, 8, 9)
 SCALE = 1.0
 

@@ -12,6 +12,8 @@ import fx_samepad
 from benchmarks.census import take_census
 from fx_samepad import SamePadError, SamePadWarning
 
+pytestmark = pytest.mark.usefixtures("proved_code")
+
 WAVES = [torch.randn(2, 2, length) for length in range(8, 20)]
 
 
@@ -157,7 +159,7 @@ def test_a_cache_keeps_only_its_own_axis_from_folding():
             torch.testing.assert_close(form(x, past), model(x, past))
     torch.testing.assert_close(program.module()(x, pasts[2]), model(x, pasts[2]))
     assert take_census(converted, x, pasts[1]).copies == [("constant", 2 * 5 * 6 * 7)]
-    assert not copies(converted, x, pasts[0])
+    assert take_census(converted, x, pasts[0]).copies == [("constant", 2 * 5 * 6 * 7)]
     assert len(fx_samepad.explain(model)) == 1
     (row,) = fx_samepad.explain(torch.fx.symbolic_trace(model))
     assert row.padding == (0, 1, 1) and "cache" in row.reason

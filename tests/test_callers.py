@@ -10,6 +10,8 @@ from wrappers import Block, HomeMade, PadOnly, Subclass
 import fx_samepad
 from fx_samepad import SamePadError, SamePadWarning
 
+pytestmark = pytest.mark.usefixtures("proved_code")
+
 ENTRIES = [fx_samepad.transform, fx_samepad.symbolic_trace]
 
 

@@ -17,6 +17,8 @@ from wrappers import halves, pad_same, total
 
 import fx_samepad
 
+pytestmark = pytest.mark.usefixtures("proved_code")
+
 ENTRIES = [fx_samepad.transform, fx_samepad.symbolic_trace]
 
 

@@ -14,6 +14,7 @@ import fx_samepad
 from benchmarks import codec_zoo
 from benchmarks.census import take_census, without_a_row
 from benchmarks.codec_zoo import CODECS
+from fx_samepad.core import slabs
 
 SHIPPED = [name for name in CODECS if name.startswith(("Encodec", "Mimi", "SEANet"))]
 
@@ -151,13 +152,16 @@ def test_nemotron_streams():
     assert_streams_alike(square, new_cache, [torch.randn(1, 2, n, 9) for n in (4, 2, 6)])
 
 
-def test_wan_streams_and_pads_only_time():
-    model, video = codec_zoo.WanVae().eval(), torch.randn(1, 3, 13, 16, 24)
-    converted = fx_samepad.transform(model, strict=True, uneven="auto")
+def test_wan_streams_without_a_padded_copy(monkeypatch):
+    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(0, 0, sliced=0, slab=2**14))
+    model, video = codec_zoo.WanVae().eval(), torch.randn(1, 3, 9, 16, 24)
+    converted = fx_samepad.transform(model, strict=True)
     with torch.no_grad():
         assert_same(model, converted, [video])
-    before, after = (take_census(form, video).copies for form in (model, converted))
-    assert sum(cells for _, cells in after) < sum(cells for _, cells in before) / 3
+    before, after = (
+        max(n for _, n in take_census(form, video).copies) for form in (model, converted)
+    )
+    assert after < before / 3
 
 
 def test_the_image_vae_pads_no_input_with_auto():

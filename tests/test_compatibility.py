@@ -14,7 +14,7 @@ UNEVEN = "*, uneven='auto'"
 FACTORY = "padding_mode='zeros', device=None, dtype=None"
 AVERAGE = f"{POOL}, ceil_mode=False, count_include_pad=None"
 TOP = {
-    "transform": "x, *, specialize_for=None, uneven='pad', strict=False, inplace=False, "
+    "transform": "x, *, specialize_for=None, uneven=None, strict=False, inplace=False, "
     "mirror=False",
     "symbolic_trace": "model, *, concrete_args=None, **options",
     "explain": "x, **options",

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, gradients, largest_pad, saved_bytes
+from checks import Apply, assert_same, assert_same_gradients, gradients, largest_pad, saved_bytes
 from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
+from wrappers import KINDS, inputs_for
 
 import fx_samepad
 from fx_samepad.core import slabs
@@ -359,3 +360,11 @@ def test_code_that_writes_unseen_is_left_alone():
 def test_a_model_that_joins_channels_is_not_touched():
     model = Apply(lambda m, x: m.conv(torch.cat([x, x], 1)), conv=nn.Conv2d(4, 2, 3))
     assert type(fx_samepad.transform(model)) is Apply
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_wrapper(kind):
+    model = nn.Sequential(KINDS[kind]()).eval()
+    result = fx_samepad.transform(model, strict=True)
+    assert largest_pad(result, inputs_for(kind)[-1]) <= largest_pad(model, inputs_for(kind)[-1])
+    assert_same_gradients(model, result, inputs_for(kind)[-2:])

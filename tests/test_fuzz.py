@@ -3,6 +3,9 @@
 import fuzz_graphs
 import fuzz_mirror
 import fuzz_wrappers
+import pytest
+
+pytestmark = pytest.mark.usefixtures("proved_code")
 
 
 def test_random_graphs():

@@ -15,6 +15,8 @@ from torch.export import Dim
 import fx_samepad
 from fx_samepad import SamePadWarning
 
+pytestmark = pytest.mark.usefixtures("proved_code")
+
 WAVES = [torch.randn(2, 2, length) for length in range(1, 30)]
 
 

@@ -18,6 +18,9 @@ from wrappers import Subclass, pad_same, total
 
 import fx_samepad
 from fx_samepad import SamePadError, SamePadWarning
+from fx_samepad.modules.generated import conversion_of
+
+pytestmark = pytest.mark.usefixtures("proved_code")
 
 
 def shifted_if(condition):
@@ -197,7 +200,8 @@ def test_unproven_means_unchanged(case):
     with pytest.warns(SamePadWarning, match="  0: it") as caught:
         converted = fx_samepad.transform(model)
     assert len(caught) == 1
-    assert type(converted[0]) is Apply and converted[0].conv.padding == (0, 0)
+    assert conversion_of(converted[0]) is None
+    assert converted[0].conv.padding == (0, 0)
     assert type(converted[1]) is nn.Conv2d
     with pytest.warns(SamePadWarning):
         gm = fx_samepad.symbolic_trace(model)
@@ -372,7 +376,7 @@ HARMLESS = {
 def test_padding_that_reaches_no_op_gets_no_warning(case):
     model = nn.Sequential(HARMLESS[case](), nn.Identity())
     converted = fx_samepad.transform(model, strict=True)
-    assert len(fx_samepad.explain(model)) == 0 and type(converted[0]) is Apply
+    assert len(fx_samepad.explain(model)) == 0 and conversion_of(converted[0]) is None
     assert_same(model, converted)
 
 

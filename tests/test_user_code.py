@@ -15,6 +15,8 @@ from torch.onnx._internal.exporter import _flags as onnx_flags
 
 import fx_samepad
 
+pytestmark = pytest.mark.usefixtures("proved_code")
+
 
 def require(condition):
     if not condition:

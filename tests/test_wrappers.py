@@ -15,6 +15,8 @@ from wrappers import KINDS, Block, Masked, PadOnly, Standardised, Subclass, inpu
 import fx_samepad
 from fx_samepad import SamePadWarning
 
+pytestmark = pytest.mark.usefixtures("proved_code")
+
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_converts(kind):

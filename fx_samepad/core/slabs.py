@@ -70,10 +70,11 @@ def choose_eagerly(
         return whole, True
     if is_cpu_conv and call.batch <= 1 and _is_slow_3d(workload.in_channels, workload.sizes or ()):
         return whole, False  # that kernel is quicker with no padding of its own
-    # oneDNN's weight gradient is slow for a depthwise conv that pads as far as a crop needs.
-    is_slow_to_train = call.trains and workload.channels_per_group == 1 and is_cpu_conv
-    if cheapest.crops and (call.size < limits.cropped or is_slow_to_train):
+    if cheapest.crops and call.size < limits.cropped:
         return choose(task, "pad", workload, known), False
+    # oneDNN's weight gradient is slow for a depthwise conv that pads as far as a crop needs.
+    if cheapest.crops and is_cpu_conv and call.trains and workload.channels_per_group == 1:
+        return whole, True
     return cheapest, False
 
 

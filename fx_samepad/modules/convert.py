@@ -114,7 +114,9 @@ class Converter:
             return
         reach = Reach(module)
         holds_padders = not self._proofs.padders.keys().isdisjoint(reach.children)
-        deferral = deferral_for(reach, in_eager_calls(uneven), holds_padders)
+        feeds_no_op = self.changes.kept.get(module) == [] and not holds_padders
+        may_pad = (reach.pads or holds_padders) and not feeds_no_op
+        deferral = deferral_for(reach, in_eager_calls(uneven), may_pad)
         if deferral and not self.callers.test_exact_class(module):
             start_deferring(module, deferral)
 

@@ -40,11 +40,11 @@ class Deferral(NamedTuple):
     growth: int  # how many times larger than its input a tensor inside the module may be
 
 
-def deferral_for(reach: Reach, uneven: str, holds_padders: bool = False) -> Deferral | None:
-    """None for a module that has no pad in front of an op, as far as its code shows."""
+def deferral_for(reach: Reach, uneven: str, may_pad: bool) -> Deferral | None:
+    """None for a module with no pad in front of an op. `may_pad` is about calls of `F.pad`."""
     module = reach.module
     modes = [vars(child).get("padding_mode", "zeros") for child in reach.children]
-    pads = reach.pads or holds_padders or _joins_frames(reach) or set(modes) - {"zeros"}
+    pads = may_pad or _joins_frames(reach) or set(modes) - {"zeros"}
     parts = list(module.modules())
     has_op = reach.calls_windows or any(isinstance(part, tuple(WINDOW_MODULES)) for part in parts)
     if not (pads and has_op) or _runs_foreign_code(reach):

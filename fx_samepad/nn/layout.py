@@ -20,7 +20,7 @@ from ..errors import SamePadError
 from .arguments import Extended, Geometry
 from .dynamo import constant_result, keep_every_guard
 from .route import Route, encode
-from .state import is_eager
+from .state import is_eager, is_plain
 
 # An axis of a stored table: the dims that it follows, their periods, and its pairs.
 StoredAxis = tuple[tuple[int | str, ...], tuple[int, ...], tuple[Pair, ...]]
@@ -44,7 +44,12 @@ class Layout:
         if not is_eager(x) or isinstance(weight, fx.Proxy):
             keep_every_guard()
             return self.portable
-        trains = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+        trains = (
+            weight is not None
+            and torch.is_grad_enabled()
+            and is_plain(weight)
+            and weight.requires_grad
+        )
         key = (
             x.shape,
             x.stride(),

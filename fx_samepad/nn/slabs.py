@@ -91,9 +91,9 @@ def run(x: Lazy, op: Op, weight: Tensor | None = None, bias: Tensor | None = Non
     """None where slabs do not apply, which includes every call that torch would reject."""
     shape, rank = x.description.shape, len(op.windows)
     operands = [tensor for tensor in (weight, bias, *x.sources) if tensor is not None]
-    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if len(shape) != rank + 2 or 0 in shape or not all(map(is_plain, operands)):
         return None
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if needs_grad and any(tensor.is_inference() for tensor in operands):
         return None
     job = _job_for(x, op, weight)
