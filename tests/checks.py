@@ -12,6 +12,7 @@ from torch import fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fx_samepad
+from fx_samepad.capture.children import ONLY_DEFERS
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 SIZES = [(8, 12), (9, 12), (10, 7), (11, 13), (13, 14), (15, 17)]
@@ -190,6 +191,11 @@ def saved_bytes(model, x):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(x)
     return sum(storages.values())
+
+
+def is_proved(converted, original):
+    """Whether a module became a layer or got a generated `forward`, and does not only defer."""
+    return type(converted) is not type(original) and ONLY_DEFERS not in vars(type(converted))
 
 
 def is_plain_torch(gm):

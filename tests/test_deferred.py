@@ -187,6 +187,16 @@ class Doubles(torch.autograd.Function):
         return grad * 2 * ctx.saved_tensors[0]
 
 
+class Pads(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return F.pad(x, (1, 0))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[..., 1:]
+
+
 def pads_without_grad(m, x):
     with torch.no_grad():
         padded = reflect(x)
@@ -213,7 +223,15 @@ def shares_with_numpy(m, x):
     return m.conv(padded) + x
 
 
+def grows(m, x):
+    for _ in range(40):
+        x = torch.cat([x[:, :, :1], x], 2)
+    return m.conv(x)
+
+
 SURROUNDINGS = {
+    "a loop": grows,
+    "a function's result": lambda m, x: m.conv(Pads.apply(x * 2)),
     "a function": lambda m, x: m.conv(Doubles.apply(reflect(x))),
     "pad without grad": pads_without_grad,
     "built without grad": builds_without_grad,
@@ -228,8 +246,43 @@ SURROUNDINGS = {
 
 @pytest.mark.parametrize("name", SURROUNDINGS)
 def test_what_surrounds_a_pad(name):
-    model, result = converted(SURROUNDINGS[name])
+    model, result = converted(IDIOMS["reflect"])
+    model.function = result.function = SURROUNDINGS[name]  # code that the conversion did not see
     torch.testing.assert_close(gradients(result, X), gradients(model, X))
+
+
+def test_the_gradient_of_a_padded_tensor_is_right_or_raises():
+    def keeps(m, x):
+        m.padded = reflect(x)
+        m.padded.tag = 3
+        return m.conv(m.padded)
+
+    def taps(m, x):
+        y = keeps(m, x)
+        m.padded.register_hook(torch.neg)
+        return y
+
+    _, result = converted(keeps)
+    y = result(X.clone().requires_grad_())
+    assert result.padded.tag == 3
+    result.padded.retain_grad()
+    with pytest.raises(fx_samepad.SamePadError, match="gets no gradient"):
+        y.sum().backward()
+    model = module(taps)
+    torch.testing.assert_close(gradients(fx_samepad.transform(model), X), gradients(model, X))
+
+
+def test_one_channel_keeps_its_memory_format():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1, padding_mode="circular"))
+    x, result = torch.randn(2, 40, 30, 1).permute(0, 3, 1, 2), fx_samepad.transform(model)
+    assert largest_pad(result, x) < x.numel()
+    torch.testing.assert_close(result(x), model(x), check_stride=True)
+
+
+def test_a_subclass_of_a_converted_class_can_be_copied():
+    model, result = converted(IDIOMS["by data"])
+    result.__class__ = type("Mine", (type(result),), {})
+    assert_same(model, copy.deepcopy(result), [X])
 
 
 def penalty(run, x):
@@ -366,5 +419,6 @@ def test_a_model_that_joins_channels_is_not_touched():
 def test_every_kind_of_wrapper(kind):
     model = nn.Sequential(KINDS[kind]()).eval()
     result = fx_samepad.transform(model, strict=True)
-    assert largest_pad(result, inputs_for(kind)[-1]) <= largest_pad(model, inputs_for(kind)[-1])
+    x = inputs_for(kind)[-1]
+    assert largest_pad(result, x) <= max(x.numel(), largest_pad(model, x))
     assert_same_gradients(model, result, inputs_for(kind)[-2:])

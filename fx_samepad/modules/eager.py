@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 import types
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +19,15 @@ from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 from ..capture.assumptions import define
 from ..capture.children import ONLY_DEFERS, USER_CLASS, user_class
-from ..capture.library import is_library
+from ..capture.library import home_of, is_library
 from ..graph.leaves import WINDOW_MODULES, change_class, own_copy, plain_class, subclass
 from ..nn import deferring
 from .reach import Reach
 
 # What a call of `interpolate` is taken to do to the size of a tensor.
 _INTERPOLATED = 8
+_TIED_TO_THE_OBJECT = frozenset({"register_hook", "retain_grad", "weakref"})
+_TAKE_TENSORS_UNSEEN = ("torch.autograd", "torch.utils.checkpoint", "torch._functorch")
 
 _TEMPLATE = """\
 def forward({signature}):
@@ -47,7 +50,7 @@ def deferral_for(reach: Reach, uneven: str, may_pad: bool) -> Deferral | None:
     pads = may_pad or _joins_frames(reach) or set(modes) - {"zeros"}
     parts = list(module.modules())
     has_op = reach.calls_windows or any(isinstance(part, tuple(WINDOW_MODULES)) for part in parts)
-    if not (pads and has_op) or _runs_foreign_code(reach):
+    if not (pads and has_op) or _needs_plain_tensors(reach):
         return None
     return Deferral(uneven, _growth(reach, parts))
 
@@ -61,17 +64,24 @@ def _joins_frames(reach: Reach) -> bool:
     return not users or any(summary.numbers not in ({1}, {0, 1}) for summary in users)
 
 
-def _runs_foreign_code(reach: Reach) -> bool:
-    """A function of an extension or a script reads and writes tensors where no mode sees it."""
+def _needs_plain_tensors(reach: Reach) -> bool:
+    """Whether the code may hand a tensor to something that no mode sees, or tap its gradient."""
     others = [part for part in reach.module.modules() if not is_library(user_class(part))]
-    reaches = [reach, *map(Reach, {user_class(part): part for part in others}.values())]
-    return any(_is_foreign(value) for found in reaches for value in found.values.values())
+    for found in [reach, *map(Reach, {user_class(part): part for part in others}.values())]:
+        if found.names & _TIED_TO_THE_OBJECT or any(map(_bypasses_modes, found.values.values())):
+            return True
+    return False
 
 
-def _is_foreign(value: object) -> bool:
-    if type(value) is types.BuiltinFunctionType:
+def _bypasses_modes(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, type):
+        return issubclass(value, torch.autograd.Function | nn.Parameter | weakref.ref)
+    if kind is types.BuiltinFunctionType:  # that of a C++ extension
         return value.__module__ is not None and not is_library(value)
-    return type(value) is torch.jit.ScriptFunction
+    if kind is types.FunctionType:
+        return home_of(value).startswith(_TAKE_TENSORS_UNSEEN)
+    return kind is torch.jit.ScriptFunction
 
 
 def _growth(reach: Reach, parts: list[nn.Module]) -> int:
@@ -130,14 +140,18 @@ class Subclass(nn.Module):
 
 
 class _OnlyDefers(Subclass):
-    def __reduce_ex__(self: Any, _protocol: object) -> tuple[object, ...]:
-        deferral = getattr(self, ONLY_DEFERS)
+    """A user may subclass such a class in turn. That one is stored and scripted as it is."""
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        deferral = vars(plain_class(self)).get(ONLY_DEFERS)
+        if deferral is None:
+            return super().__reduce_ex__(protocol)
         return new_module, (user_class(self), *deferral), self.__getstate__()
 
     def __prepare_scriptable__(self) -> nn.Module:
         module = own_copy(self)
-        stop_deferring(module)
-        own = getattr(module, "__prepare_scriptable__", None)
+        is_restored = stop_deferring(module) is not None
+        own = getattr(module, "__prepare_scriptable__", None) if is_restored else None
         return own() if own else module
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,9 +34,15 @@ Waiting = dict[int, "weakref.ref[Deferred]"]
 class Promise:
     """How to build one deferred tensor. A slice of another is a view of that `base`."""
 
-    def __init__(self, lazy: Lazy, waiting: Waiting, base: Deferred | None) -> None:
+    def __init__(
+        self, lazy: Lazy, waiting: Waiting, operands: Sequence[object], base: Deferred | None
+    ) -> None:
         self.lazy, self.waiting, self.base = lazy, waiting, base
         self.built: Tensor | None = None
+        # For this tensor and each deferred one that it is made from: the plain one, once built.
+        self.lineage: list[list[Tensor]] = [[]]
+        for operand in operands:
+            self.lineage += operand.promise.lineage if type(operand) is Deferred else []
         self._watches = list(map(Watch, lazy.sources))
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
@@ -111,20 +117,22 @@ def lazy_of(x: Tensor) -> Lazy | None:
     return x.promise.checked() if base is None or lazy_of(base) else None
 
 
-def defer(lazy: Lazy, waiting: Waiting, base: Deferred | None = None) -> Deferred:
+def defer(
+    lazy: Lazy, waiting: Waiting, operands: Sequence[object], base: Deferred | None = None
+) -> Deferred:
     if not torch.is_grad_enabled():
         detached = (x.detach() if x.requires_grad else x for x in lazy.sources)
         lazy = Lazy(lazy.description, tuple(detached))
     needs_grad = any(source.requires_grad for source in lazy.sources)
     x = (_WithHistory.apply if needs_grad else _without_cells)(lazy.description, *lazy.sources)
-    x.promise, key = Promise(lazy, waiting, base), id(x)
+    x.promise, key = Promise(lazy, waiting, operands, base), id(x)
     waiting[key] = weakref.ref(x, lambda _: waiting.pop(key, None))
     return x
 
 
 def view_of(x: Deferred, box: Box) -> Deferred:
     lazy = x.promise.lazy
-    return defer(Lazy(Slice(lazy.description, box), lazy.sources), x.promise.waiting, base=x)
+    return defer(Lazy(Slice(lazy.description, box), lazy.sources), x.promise.waiting, [x], base=x)
 
 
 def built(value: Any) -> Any:
@@ -138,8 +146,11 @@ def built(value: Any) -> Any:
         with torch._C.DisableTorchFunction():
             torch.utils.swap_tensors(value, real)
     except RuntimeError:  # C++ holds one of them, so it goes on as a wrapper of the plain tensor
-        return real
-    vars(real).clear()
+        value = real
+    else:
+        del real.promise
+        vars(value).update(vars(real))  # what the user's code has set on it
+    promise.lineage[0].append(value)
     return value
 
 

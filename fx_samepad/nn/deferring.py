@@ -25,8 +25,18 @@ from .borders import Box, Lazy
 from .deferred import Deferred, Waiting, built, defer, lazy_of, view_of
 from .hooks import are_all_observed, is_observed
 from .saved import Saved, check_in_backward
-from .state import THREAD, is_plain, is_recorded, saved_tensor_hooks, without_autocast
+from .state import (
+    THREAD,
+    autograd_context,
+    is_plain,
+    is_recorded,
+    saved_tensor_hooks,
+    without_autocast,
+)
 from .writes import memory_of, written_by
+
+# A loop may go on joining to its own result. Past this many pads and joins, that is built.
+_MOST_STEPS = 8
 
 
 def is_small_call(arguments: Sequence[object], growth: int) -> bool:
@@ -87,12 +97,12 @@ class Scope(TorchFunctionMode):
         self._uneven = uneven
         self._waiting: Waiting = {}
         self._saved: list[Saved] = []
-        self._hooks = saved_tensor_hooks()
+        self._context = autograd_context()
 
     @property
     def is_active(self) -> bool:
-        """A checkpoint inside the call is run again without this mode, and must save the same."""
-        return THREAD.scope is self and saved_tensor_hooks() == self._hooks and not is_recorded()
+        """A checkpoint is run again without this mode, and a Function's result must be plain."""
+        return THREAD.scope is self and autograd_context() == self._context and not is_recorded()
 
     def __enter__(self) -> Scope:
         self._outer, THREAD.scope = THREAD.scope, self
@@ -137,7 +147,7 @@ class Scope(TorchFunctionMode):
     def _operand(self, x: object) -> Lazy | None:
         """numpy writes unseen to memory that it shares, and such memory cannot be resized."""
         if type(x) is Deferred:
-            return lazy_of(x)
+            return lazy_of(x) if len(x.promise.lineage) < _MOST_STEPS else None
         if not isinstance(x, Tensor) or not is_plain(x) or x.dim() < 3 or x.numel() == 0:
             return None
         return Lazy.of(x) if x.untyped_storage().resizable() else None
@@ -162,7 +172,7 @@ class Scope(TorchFunctionMode):
         is_large = self._is_large([x], may_fold=mode == "constant" or not any(amounts))
         source = self._operand(x) if is_large else None
         lazy = source and source.padded(amounts, mode, value)
-        return lazy and defer(lazy, self._waiting)
+        return lazy and defer(lazy, self._waiting, [x])
 
     def _cat(self, _func: object, args: Any, kwargs: Any) -> Tensor | None:
         tensors, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
@@ -173,11 +183,11 @@ class Scope(TorchFunctionMode):
         if len(parts) != len(tensors) or not -rank <= dim < rank or dim % rank < 2:
             return None
         lazy = borders.joined(parts, dim % rank)
-        return lazy and defer(lazy, self._waiting)
+        return lazy and defer(lazy, self._waiting, tensors)
 
     def _getitem(self, _func: object, args: Any, _kwargs: Any) -> Tensor | None:
         x, index = args
-        lazy = lazy_of(x)
+        lazy = self._operand(x) if type(x) is Deferred else None
         box = lazy and _box_of(index, lazy.description.shape)
         return view_of(x, box) if box else None
 
@@ -211,8 +221,8 @@ class Scope(TorchFunctionMode):
         saved = list(map(Saved, lazy.sources))
         result = call.run(lazy._replace(sources=tuple(s.alias for s in saved)), self._uneven)
         if result is not None:
-            check_in_backward(result, [source.watch for source in saved])
-            if self._hooks is None:  # a hook has the alias's memory, which cannot be moved
+            check_in_backward(result, [source.watch for source in saved], args[0].promise.lineage)
+            if saved_tensor_hooks() is None:  # a hook has the alias's memory, which cannot be moved
                 self._saved += saved
         return result
 

@@ -6,6 +6,7 @@ op gets an alias with a version of its own, which can be moved to a copy before 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,15 @@ import torch
 from torch import Tensor
 
 from ..errors import SamePadError
+from .hooks import has_gradient_hooks
 
 _OVERWRITTEN = (
     "the input of a padded convolution or pool was modified by an inplace operation, and backward "
     "needs it. Write `x = x + ...` for `x += ...`, or convert the model with uneven='pad'"
+)
+_BYPASSED = (
+    "a convolution or pool read a large padded tensor in pieces, so that tensor gets no gradient. "
+    "Register the hook, or call retain_grad(), before the op that reads it"
 )
 
 
@@ -59,12 +65,20 @@ class Saved:
             self.watch.stop()
 
 
-def check_in_backward(result: Tensor, watches: Sequence[Watch]) -> None:
-    """torch checks no version of an alias, nor any under checkpointing."""
+def check_in_backward(
+    result: Tensor, watches: Sequence[Watch], bypassed: Sequence[list[Tensor]] = ()
+) -> None:
+    """torch checks no version of an alias, nor any under checkpointing.
+
+    `bypassed` gets the padded tensors if they are built later. The op's gradient goes past them.
+    """
 
     def check(_grads: object) -> None:
         if any(watch.is_written for watch in watches):
             raise SamePadError(_OVERWRITTEN)
+        for padded in itertools.chain.from_iterable(bypassed):
+            if padded.retains_grad or has_gradient_hooks(padded):
+                raise SamePadError(_BYPASSED)
 
     if result.grad_fn is not None:
         result.grad_fn.register_prehook(check)

@@ -73,7 +73,8 @@ class _Job:
 
     def read(self, slab: _Slab, sources: Sequence[Any]) -> Tensor:
         cells = self.description.read(slab.input, sources)
-        return cells.contiguous(memory_format=self.description.memory_format)
+        # Unlike `contiguous`, this also resets the stride of a single channel.
+        return cells.to(cells.dtype, memory_format=self.description.memory_format)
 
 
 def _ranges(size: int, length: int, parts: int, window: Window) -> list[tuple[slice, slice]]:

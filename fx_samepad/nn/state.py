@@ -60,6 +60,11 @@ def saved_tensor_hooks() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def autograd_context() -> object:
+    """It changes inside a checkpoint, and inside the `forward` of an `autograd.Function`."""
+    return saved_tensor_hooks(), torch._C._is_fwd_grad_enabled()
+
+
 def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
     device = like.device.type
     is_on = torch.is_autocast_enabled(device)
