@@ -13,11 +13,12 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
+from .explaining import report_on
 from .integrations.opacus import register_opacus
 from .integrations.programs import transform_program
 from .integrations.pt2e import record_origins
 from .modules.casts import part_on_cast
-from .modules.copies import check_convertible, sketch, twin
+from .modules.copies import blaming_depth, check_convertible, twin
 from .modules.sharing import undone_on_error
 from .options import Options
 from .report import Report
@@ -51,18 +52,29 @@ def transform(
     return _transform(x, Options(specialize_for, uneven, strict, inplace, mirror))
 
 
-def explain(x: nn.Module | ExportedProgram, **options: Any) -> Report:
+def explain(
+    x: nn.Module | ExportedProgram,
+    args: tuple[Any, ...] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    **options: Any,
+) -> Report:
     """What `transform` does at each site, and why. A refusal is a row here, and not a warning.
 
-    With `mirror=True`, the report on a plain module is that of `symbolic_trace`.
+    Given example inputs, as `args` and `kwargs` or as `specialize_for`, it runs copies of the
+    model and of the result, and shows the bytes that each site copies. With `mirror=True`, the
+    report on a plain module is that of `symbolic_trace`.
     """
     settings = replace(Options.of(options), inplace=False, strict=False)
-    if isinstance(x, ExportedProgram):
-        return Report.of(transform_program(x, settings).rows)
-    check_convertible(x)
-    if settings.mirror and not isinstance(x, fx.GraphModule):
-        return Report.of(pipeline.trace(sketch(x), settings, None)[1])
-    return Report.of(pipeline.convert(sketch(x), settings))
+    if not isinstance(x, ExportedProgram):
+        check_convertible(x)
+    if not isinstance(args, tuple | None):
+        kind = type(args).__name__
+        raise TypeError(f"args must be a tuple of example inputs such as (x,), not {kind}")
+    if args is None and not kwargs:
+        args = settings.specialize_for
+    inputs = (args or (), kwargs or {}) if args is not None or kwargs else None
+    with blaming_depth(x):
+        return report_on(x, settings, inputs)
 
 
 def symbolic_trace(
@@ -109,11 +121,12 @@ def _transform(x: Any, options: Options) -> Any:
 @contextlib.contextmanager
 def _editable(model: nn.Module, options: Options) -> Iterator[nn.Module]:
     check_convertible(model)
-    if options.inplace:
-        with undone_on_error(model):
-            yield model
-    else:
-        yield twin(model)
+    with blaming_depth(model):
+        if options.inplace:
+            with undone_on_error(model):
+                yield model
+        else:
+            yield twin(model)
 
 
 def _finish(result: nn.Module, original: nn.Module, options: Options) -> None:

@@ -7,6 +7,10 @@ class SamePadError(RuntimeError):
     """Padding code could not be converted, or a model failed a check. The model is unchanged."""
 
 
+class Untraced(SamePadError):
+    """torch.fx cannot trace the model, or its trace would be wrong."""
+
+
 class SamePadWarning(UserWarning):
     """Some padding code was left as it was. The result is still right."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .core.expr import Var
@@ -12,23 +12,28 @@ from .core.geometry import AxisPad, PadTable
 from .core.guard import Guard, Residue
 from .core.plan import Plan, Task
 
+SYMMETRIC = "symmetric"
+CONSTANT = "constant pad"
 REFUSED = "unchanged"
 SIZE_DEPENDENT = "size-dependent pad"
 COMPUTED = "computed"  # the pads of an axis that has no table
 FLIP = "flip"
+COPIES_IN_MODE = "torch pads a copy for a padding_mode"
 EVERY_SIZE = "every size"
 SPECIALIZED = "was specialized for"
 BOUNDED = "holds only for"
 UNDER_GUARDS = "under this program's guards"
 
-_OUTCOMES = ("symmetric", "ceil_mode", "crop", "constant pad", SIZE_DEPENDENT, REFUSED)
+_OUTCOMES = (SYMMETRIC, "ceil_mode", "crop", CONSTANT, SIZE_DEPENDENT, REFUSED)
+_OPTIONAL = ("copied bytes", "mirrored", "reason", "advice")  # columns
 _MOST_RESIDUES_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Row:
-    """One site. `padding` is what the op itself takes, and `pads` is what stays outside it.
+    """One site. `padding` is what the op itself takes.
 
+    Where that is not all, `pads` is what the model's code pads, or else the crop that replaces it.
     With `mirror=True` a flip has a row too, whose `reason` is the op that forced it.
     """
 
@@ -45,22 +50,44 @@ class Row:
     reason: str = ""
     mirrored: tuple[int, ...] = ()  # the dims, counted from the end
     copied: tuple[int, int] | None = None  # the cells that it copies, without and with the mirror
+    advice: str = ""  # what an option would do to its pad
+    copied_bytes: tuple[int, int] | None = None  # on the example inputs, before and after
+    task: Task | None = field(default=None, compare=False, repr=False)  # for working advice out
+
+    @property
+    def has_pad(self) -> bool:
+        return self.becomes in (CONSTANT, SIZE_DEPENDENT)
+
+    @property
+    def pads_nothing(self) -> bool:
+        is_plain = self.becomes == SYMMETRIC and self.holds_for in (EVERY_SIZE, UNDER_GUARDS)
+        return (
+            is_plain
+            and self.padding is not None
+            and not (any(self.padding) or self.pads or self.reason)
+        )
+
+    def advised(self, advice: str) -> Row:
+        return replace(self, advice="; ".join(filter(None, (self.advice, advice))))
 
 
 def site_row(name: str, was: str, task: Task, plan: Plan, holds_for: str = EVERY_SIZE) -> Row:
     kernel, stride, dilation = zip(*task.windows, strict=True)
     crops = [f"({c.front},{'rest' if c.back is None else c.back})" for c in plan.crops]
-    pads = "output crop " + " x ".join(crops) if crops else describe_pads(plan.outer)
+    pads = "" if plan.outer.is_empty else describe_pads(task.table)
+    if crops:
+        pads = "output crop " + " x ".join(crops)
     if any(plan.output_padding):
         pads = f"output_padding {plan.output_padding}"
     op = f"{task.kind}{len(kernel)}d"
     geometry = kernel, stride, dilation, plan.inner
-    return Row(name, op, was, plan.outcome, *geometry, pads, holds_for, _why_padded(task, plan))
+    reason = _why_padded(task, plan)
+    return Row(name, op, was, plan.outcome, *geometry, pads, holds_for, reason, task=task)
 
 
 def _why_padded(task: Task, plan: Plan) -> str:
     if plan.outer.is_empty:
-        return ""
+        return COPIES_IN_MODE if task.fold == "whole" and task.table.mode != "constant" else ""
     if not plan.outer.is_constant:
         return "the pad varies with the size"
     if task.fold == "none":
@@ -93,7 +120,7 @@ def merged(earlier: Sequence[Row], later: Sequence[Row]) -> list[Row]:
 
 def across_export(of_module: Sequence[Row], of_program: Sequence[Row]) -> list[Row]:
     """A program shows the pads that its module still had, and not those that were folded."""
-    folded = [row for row in of_module if row.becomes == "symmetric"]
+    folded = [row for row in of_module if row.becomes == SYMMETRIC]
     refused = [row for row in of_module if row.becomes == REFUSED]
     rows = merged(folded, with_origins(of_program, of_module))
     order = {row.name: index for index, row in enumerate(of_module)}
@@ -108,12 +135,35 @@ def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
     result = []
     for row in rows:
         if row.op != FLIP:
-            row = replace(row, was=origins.get(row.name, row).was)
+            origin = origins.get(row.name, row)
+            row = replace(row, was=origin.was)
+            # A converted module respells its pads, and the later stage has seen only that.
+            if origin.has_pad and origin.task and row.task and _pads_alike(origin, row):
+                row = replace(row, pads=_pads_as_written(origin, row))
             same = [old for old in bounded if f"{old.name}.".startswith(f"{row.name}.")]
             if same and row.holds_for in (EVERY_SIZE, UNDER_GUARDS):
                 row = replace(row, holds_for=same[0].holds_for)
         result.append(row)
     return result
+
+
+def _pads_alike(origin: Row, row: Row) -> bool:
+    is_computed = COMPUTED in (origin.pads, row.pads)
+    return (row.has_pad or row.padding is None) and not is_computed and origin.kernel == row.kernel
+
+
+def _pads_as_written(origin: Row, row: Row) -> str:
+    """Those of the origin; of its table, only the entry that fixed sizes have left."""
+    assert origin.task is not None and row.task is not None
+    if row.task.table.is_constant == origin.task.table.is_constant:
+        return origin.pads
+    axes = []
+    for written, settled in zip(origin.task.table.axes, row.task.table.axes, strict=True):
+        alike = {pair for pair in written.values if pair[0] == settled.values[0][0]}
+        axes.append(
+            written.constant(*alike) if len(alike) == 1 and settled.is_constant else settled
+        )
+    return describe_pads(replace(row.task.table, axes=tuple(axes)))
 
 
 def is_bounded(row: Row) -> bool:
@@ -132,11 +182,21 @@ class Report:
 
     rows: tuple[Row, ...]
     flips: tuple[Row, ...] = ()
+    flipped_bytes: int = 0
 
     @staticmethod
-    def of(rows: Sequence[Row]) -> Report:
-        sites = tuple(row for row in rows if row.op != FLIP)
-        return Report(sites, tuple(row for row in rows if row.op == FLIP))
+    def of(rows: Sequence[Row], flipped_bytes: int = 0) -> Report:
+        sites = tuple(replace(row, task=None) for row in rows if row.op != FLIP)
+        return Report(sites, tuple(row for row in rows if row.op == FLIP), flipped_bytes)
+
+    @property
+    def copied_bytes(self) -> tuple[int, int] | None:
+        """What the sites and flips copy on the example inputs, before and after conversion."""
+        pairs = [row.copied_bytes for row in self.rows if row.copied_bytes]
+        if not pairs:
+            return None
+        before, after = map(sum, zip(*pairs, strict=True))
+        return before, after + self.flipped_bytes
 
     @property
     def copied_cells(self) -> tuple[int, int] | None:
@@ -156,14 +216,14 @@ class Report:
         if not self.rows:
             return "No padding sites found."
         counts = ", ".join(f"{count} {name}" for name, count in self._counts().items() if count)
-        summary = f"{_counted(len(self), 'site')}: {counts}."
-        if self.copied_cells is None:
-            return summary
-        mirrored, (before, after) = sum(bool(row.mirrored) for row in self), self.copied_cells
-        flips = _counted(len(self.flips), "flip")
-        return (
-            f"{summary} {mirrored} mirrored, with {flips}. Copied cells: {before:,} -> {after:,}."
-        )
+        sentences = [f"{_counted(len(self), 'site')}: {counts}."]
+        if self.copied_cells:
+            mirrored, (before, after) = sum(bool(row.mirrored) for row in self), self.copied_cells
+            sentences.append(f"{mirrored} mirrored, with {_counted(len(self.flips), 'flip')}.")
+            sentences.append(f"Copied cells: {before:,} -> {after:,}.")
+        if self.copied_bytes:
+            sentences.append(f"Copied bytes: {_before_and_after(self.copied_bytes)}.")
+        return " ".join(sentences)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists, dicts, strings and numbers, ready for `json.dumps`."""
@@ -173,17 +233,31 @@ class Report:
             "summary": self.summary(),
             "flips": [_as_dict(row) for row in self.flips],
             "copied_cells": self.copied_cells and list(self.copied_cells),
+            "copied_bytes": self.copied_bytes and list(self.copied_bytes),
         }
 
     def __repr__(self) -> str:
-        return "\n\n".join([*self._tables("simple", widest=44), self.summary()])
+        return "\n\n".join([*self._tables("simple", widest=44), *self._sentences()])
 
     def _repr_html_(self) -> str:
-        return f"{''.join(self._tables('html'))}<p>{self.summary()}</p>"
+        return "".join([*self._tables("html"), *(f"<p>{text}</p>" for text in self._sentences())])
+
+    def _sentences(self) -> list[str]:
+        folded = self._folded()
+        if not folded:
+            return [self.summary()]
+        line = f"Not listed: {len(folded)} sites that pad nothing, and become plain ops."
+        if copied := Report(folded).copied_bytes:
+            line += f" Their copied bytes: {_before_and_after(copied)}."
+        return [line, self.summary()]
+
+    def _folded(self) -> tuple[Row, ...]:
+        rows = tuple(row for row in self.rows if row.pads_nothing)
+        return rows if len(rows) > 1 else ()
 
     def _counts(self) -> dict[str, int]:
-        counts = Counter(row.becomes for row in self.rows)
-        return {outcome: counts[outcome] for outcome in _OUTCOMES}
+        """An ONNX file has outcomes of its own."""
+        return dict.fromkeys(_OUTCOMES, 0) | Counter(row.becomes for row in self.rows)
 
     def _tables(self, style: str, widest: int | None = None) -> Iterator[str]:
         from tabulate import tabulate  # slow to import, and only needed for display
@@ -193,19 +267,17 @@ class Report:
             yield str(tabulate(table, "keys", style, disable_numparse=True, maxcolwidths=widths))
 
     def _site_table(self) -> list[dict[str, str]]:
+        rows = [row for row in self.rows if not row.pads_nothing] if self._folded() else self.rows
         table = []
-        has_mirrored = any(row.mirrored for row in self.rows)
-        has_reasons = any(row.reason for row in self.rows)
-        for row in self.rows:
+        for row in rows:
             cells = {"site": row.name, "op": row.op, "k/s/d": _geometry(row), "was": row.was}
             cells |= {"becomes": row.becomes, "padding": _per_axis(row.padding)}
             cells |= {"pads": row.pads or "-", "holds for": row.holds_for}
-            if has_mirrored:
-                cells["mirrored"] = _dims(row)
-            if has_reasons:
-                cells["reason"] = row.reason or "-"
-            table.append(cells)
-        return table
+            cells["copied bytes"] = _before_and_after(row.copied_bytes) if row.copied_bytes else "-"
+            cells |= {"mirrored": _dims(row), "reason": row.reason or "-"}
+            table.append(cells | {"advice": row.advice or "-"})
+        unused = [key for key in _OPTIONAL if all(cells[key] == "-" for cells in table)]
+        return [{key: cells[key] for key in cells if key not in unused} for cells in table]
 
     def _flip_table(self) -> list[dict[str, str]]:
         return [
@@ -217,7 +289,12 @@ class Report:
 
 
 def _as_dict(row: Row) -> dict[str, object]:
-    return {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(row).items()}
+    values = {entry.name: getattr(row, entry.name) for entry in fields(row) if entry.compare}
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+
+def _before_and_after(counts: tuple[int, int]) -> str:
+    return " -> ".join(f"{count:,}" for count in counts)
 
 
 def _counted(count: int, noun: str) -> str:

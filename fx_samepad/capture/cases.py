@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -68,9 +68,11 @@ class Subject:
     budget: Budget
     outlook: Outlook
 
-    def run(self, case: Case, witness: Witness | None = None) -> Run:
+    def run(
+        self, case: Case, witness: Witness | None = None, replayed: Sequence[fx.Node] = ()
+    ) -> Run:
         recorder = Recorder(
-            self.tree.root, case, self.sightings, self.budget, self.outlook, witness
+            self.tree.root, case, self.sightings, self.budget, self.outlook, witness, replayed
         )
         lender = Lender(self.tree, recorder, self.assumptions)
         error = None
@@ -204,7 +206,7 @@ def _replay(subject: Subject, run: Run) -> None:
         ):
             continue
         checked = True
-        real = subject.run(Case(dict(run.region), []), witness)
+        real = subject.run(Case(dict(run.region), []), witness, list(run.recorder.steps))
         if real.recorder.refusal:
             raise Unprovable(real.recorder.refusal)
         if run.error is not None and type(real.error) is not type(run.error):

@@ -82,7 +82,7 @@ def prove(module: nn.Module, forward: types.FunctionType, padders: Padders) -> P
 
     seen = closer.sightings
     has_more_modes = len(closer.graphs) > len(plain.graphs) and not plain.refusal
-    has_found_more = seen.fed or seen.crops or closer.outlook.traces_sizes
+    has_found_more = seen.fed or seen.crops or seen.chomps_in_a_child or closer.outlook.traces_sizes
     has_found_more = has_found_more or (seen.enters_padder and seen.feeds_window)
     if not closer.refusal and has_found_more and not has_more_modes:
         return closer
@@ -168,7 +168,7 @@ def _proved(subject: Subject) -> Proved:
         runs = cover(subject)
         (graphs, choice, _), bounds = merge_within_bounds(subject.tree.root, runs)
         for graph in graphs:
-            tidy(subject.tree.root, graph)
+            tidy(subject.tree.root, graph, is_whole_model=False)
             _check_open_axes(subject.tree.root, graph)
     except RecursionError:
         raise Unprovable("its arithmetic on sizes is nested too deeply") from None

@@ -13,8 +13,8 @@ from torch import fx
 from ..core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_in
 from ..core.sizes import Undecidable, Unprovable, span
 from ..graph.arithmetic import FUNCTIONS, PORTABLE, Sizes
+from ..graph.lineage import TracedSizes
 from . import bytecode
-from .lineage import TracedSizes
 from .symbols import Symbol
 
 if TYPE_CHECKING:

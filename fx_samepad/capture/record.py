@@ -17,9 +17,9 @@ from torch import fx, nn
 from torch.fx.node import Target
 from torch.overrides import TorchFunctionMode
 
-from ..core.expr import flag, value_of
+from ..core.expr import flag, is_symbolic, value_of
 from ..core.sizes import Case
-from ..graph.dialects import PAD_OPS, WINDOW_OPS, read_call, read_pad
+from ..graph.dialects import PAD_OPS, WINDOW_OPS, WITH_SYMBOLS, read_call, read_pad
 from ..graph.shapes import Shapes
 from . import bytecode
 from .integers import Held, Integers, held_by
@@ -88,7 +88,9 @@ class Recorder(TorchFunctionMode):
         budget: Budget,
         outlook: Outlook,
         witness: Witness | None = None,
+        replayed: Sequence[fx.Node] = (),
     ) -> None:
+        """With a `witness` the run has real sizes, and should take the steps in `replayed`."""
         super().__init__()
         self.graph = fx.Graph()
         self.shapes = Shapes(module, self.graph)
@@ -102,6 +104,7 @@ class Recorder(TorchFunctionMode):
         self.on_attribute_use: Callable[[Meaning], None] = lambda meaning: None
         self._module, self._budget = module, budget
         self.questions, self.integers = Questions(self), Integers(self)
+        self._replayed = replayed
         self._guesses = 0
         self._paused = False
 
@@ -227,10 +230,33 @@ class Recorder(TorchFunctionMode):
             node = self.graph.create_node(op, target, plain_args, plain_kwargs)
             is_pad = op == "call_function" and read_pad(self._module, node)
             if not is_pad and op != "get_attr":
+                self._recall_symbols(node)
                 self.steps[node] = len(self.steps)
             self.shapes.update()
             self.sightings.see(node, self.shapes)
         return node
+
+    def _recall_symbols(self, node: fx.Node) -> None:
+        """A replay's sizes are plain numbers, which a reshape would seem to fix for every input."""
+        for original in self._replayed[len(self.steps) :][:1]:
+            operands: list[object] = []
+            fx.node.map_aggregate((original.args, original.kwargs), operands.append)
+            if any(map(is_symbolic, operands)):
+                node.meta[WITH_SYMBOLS] = original.args
+
+    def _why_read(self, value: object) -> str:
+        """An argument with no annotation is taken for a tensor, though it may be a number."""
+        pending = [value.samepad.node] if isinstance(value, Token) else []
+        seen: set[fx.Node] = set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += node.all_input_nodes
+        arguments = self.graph.find_nodes(op="placeholder")
+        read = [argument for argument in arguments if argument in seen]
+        if len(read) == 1 and read[0] is not arguments[0]:
+            return f"it branches on the value of its argument `{read[0].target}`"
+        return "it reads a tensor's values into Python"
 
     def _plain(self, value: Any) -> Any:
         """An operand as the graph holds it: with nodes for tensors, and `Expr`s for sizes."""
@@ -289,7 +315,7 @@ class Recorder(TorchFunctionMode):
         if func is torch._assert and args and isinstance(args[0], Symbol | bool):
             return self._assert(*args, **kwargs)
         if name in _READS_DATA:
-            answer = self.guess("it reads a tensor's values into Python")
+            answer = self.guess(self._why_read(args[0]))
             return _READS_DATA[name] or answer
         if is_property:
             return self._property(args[0], name)

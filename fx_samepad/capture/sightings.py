@@ -13,9 +13,11 @@ from torch import fx, nn
 from torch.nn.modules.conv import _ConvTransposeNd
 
 from ..core.expr import is_symbolic
+from ..graph.cats import CAT, cat_operands, reader_of
 from ..graph.dialects import Call, fetch, op_name, read_call, read_pad
 from ..graph.leaves import WINDOW_MODULES, family, layer_base
 from ..graph.shapes import ELEMENTWISE, Shapes, shape_read
+from ..report import CONSTANT, Row
 
 _CROPS = ("getitem", "narrow", "pad")
 
@@ -31,6 +33,10 @@ class Sightings:
         self.returns_pad = False
         self.passes_pad_on = False  # to a child
         self.crops = False  # the output of a transposed convolution
+        # The convolutions and pools, by path, that read a `cat` or whose padded output is cut.
+        self.joined: dict[str, str] = {}
+        self.chomped: dict[str, str] = {}
+        self.chomps_in_a_child = False
         self.calls_pad = False  # in its own code, and not through a pad module
         self.computes_pads = False  # from sizes, likewise
         self.runs_pad_module = False  # at this moment
@@ -55,6 +61,7 @@ class Sightings:
         self._whole_pads: set[fx.Node] = set()  # pads, and what has kept their layout
         self._own_pads: set[fx.Node] = set()  # made outside the entered children, or from such
         self._upsampled_by: dict[fx.Node, fx.Node] = {}
+        self._padded_convs: dict[fx.Node, Call] = {}
 
     @contextlib.contextmanager
     def inside_child(self, path: str) -> Iterator[None]:
@@ -77,12 +84,23 @@ class Sightings:
     def has_padding(self) -> bool:
         return self.feeds_window or self.returns_pad or self.passes_pad_on or self.crops
 
+    def rows_without_proof(self, why: str) -> list[Row]:
+        rows = [
+            Row(path, op, CAT, CONSTANT, reason=f"only a graph can make a pad of it: {why}")
+            for path, op in self.joined.items()
+        ]
+        return rows + [
+            Row(path, op, "output crop", "crop", reason=f"only a graph shows how much: {why}")
+            for path, op in self.chomped.items()
+        ]
+
     def see(self, node: fx.Node, shapes: Shapes) -> None:
         operands = [operand for operand in node.all_input_nodes if operand.op != "get_attr"]
         child = fetch(self._module, node.target) if node.op == "call_module" else None
         call, pad = read_call(self._module, node), read_pad(self._module, node)
         origin = self._padded_by.get(operands[0]) if operands else None
         self._see_crop(node, operands, call, child)
+        self._see_cat_or_chomp(node, operands, call, child)
         if child is not None:
             self._see_child(str(node.target), child, operands)
 
@@ -146,6 +164,24 @@ class Sightings:
             elif not call:
                 self._upsampled_by[node] = maker
 
+    def _see_cat_or_chomp(
+        self, node: fx.Node, operands: list[fx.Node], call: Call | None, child: nn.Module | None
+    ) -> None:
+        if not operands:
+            return
+        joined = cat_operands(operands[0])
+        reader = reader_of(self._module, operands[0]) if joined else None
+        if joined and reader and (joined[1] > 1 or -reader.rank <= joined[1] < 0):
+            self.joined[_path_of(reader.node)] = f"{reader.kind}{reader.rank}d"
+        if call and call.kind == "conv" and call.per_axis("padding") != (0,) * call.rank:
+            self._padded_convs[node] = call
+        elif conv := self._padded_convs.get(operands[0]):
+            if _cuts_last_axes(node, conv.rank):
+                self.chomped[_path_of(conv.node)] = conv.op
+                self.chomps_in_a_child |= bool(self._entered)
+            elif child is not None and not child._modules and family(child) is None:
+                self.promising.add(str(node.target))
+
     def _see_window(self, call: Call | None, origin: fx.Node | None) -> None:
         if origin is not None and origin.op == "call_module":
             self.feeding_padders.add(str(origin.target))
@@ -155,6 +191,19 @@ class Sightings:
             padding = call.arguments["padding"]
             computed = any(map(is_symbolic, call.per_axis("padding") or ()))
             self.feeds_window |= computed or isinstance(padding, str)
+
+
+def _path_of(op: fx.Node) -> str:
+    return str(op.target) if op.op == "call_module" else ""
+
+
+def _cuts_last_axes(node: fx.Node, rank: int) -> bool:
+    index = node.args[1] if op_name(node) == "getitem" else None
+    if not isinstance(index, tuple):
+        return op_name(node) == "narrow" and node.args[1:2] not in ((0,), (1,))
+    spatial = index[-rank:] if any(part is Ellipsis for part in index) else index[2:]
+    slices = [part for part in spatial if isinstance(part, slice) and part.step is None]
+    return any(part.start is not None or part.stop is not None for part in slices)
 
 
 def _holds(child: nn.Module, kinds: tuple[type, ...]) -> bool:

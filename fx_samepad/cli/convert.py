@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from .. import pipeline
 from ..errors import SamePadError, require
+from ..explaining import measured, with_advice
 from ..integrations.export import export_for
 from ..integrations.onnx import write_onnx
 from ..integrations.onnx_capture import capture
@@ -24,7 +25,7 @@ from ..integrations.targets import Target
 from ..modules.copies import check_convertible, sandbox, twin
 from ..modules.rehearsal import run_example
 from ..options import Options
-from ..report import Row
+from ..report import Report, Row
 from ..variations import Axis, open_axes_of
 from ..verify import Coverage, Terms, compare
 from .inputs import Examples
@@ -36,7 +37,7 @@ _FATAL = 4
 
 class Result(NamedTuple):
     run: Callable[..., Any] | None  # on all the examples' values
-    rows: list[Row]
+    report: Report
     notes: list[str]
 
 
@@ -66,7 +67,11 @@ class Job:
         if self.examples and path:
             return self._to_onnx(self.examples, path)
         converted, rows = self._transformed()
-        return Result(self.examples.caller(converted) if self.examples else None, rows, [])
+        rows = with_advice(rows, self.model, self.options)
+        if self.examples is None:
+            return Result(None, Report.of(rows), [])
+        report = measured(rows, self.model, converted, self.examples.split(self.examples.values))
+        return Result(self.examples.caller(converted), report, [])
 
     def _transformed(self) -> tuple[Model, list[Row]]:
         if isinstance(self.model, ExportedProgram):
@@ -87,7 +92,7 @@ class Job:
         if path:
             torch.export.save(program, path)
             program = torch.export.load(path)
-        return Result(examples.caller(program), rows, notes)
+        return Result(examples.caller(program), Report.of(rows), notes)
 
     def _to_onnx(self, examples: Examples, path: Path) -> Result:
         require("onnx", "onnxruntime")
@@ -115,13 +120,13 @@ class Job:
             feed = {entry.name: x.numpy() for entry, x in entries}
             return [torch.as_tensor(y) for y in session.run(None, feed)]
 
-        return Result(run, written.rows, written.notes)
+        return Result(run, Report.of(written.rows), written.notes)
 
     def _checked(
         self, result: Result, on_result: Callable[[Result], None], is_exported: bool
     ) -> Coverage:
         on_result(result)
-        self.options.announce(result.rows)
+        self.options.announce(result.report)
         self.options.caution(result.notes)
         examples = self.examples
         if examples is None:

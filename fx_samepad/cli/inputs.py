@@ -16,7 +16,10 @@ from torch.export import ExportedProgram
 from .usage import UsageError
 
 _INPUT = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<shape>\d+(?:,\d+)*)(?::(?P<dtype>\w+))?")
-_OPEN = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<axes>(?:batch|-?\d+)(?:,(?:batch|-?\d+))*)")
+_OPEN = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<axes>[\w-]+(?:,[\w-]+)*)")
+# The names of an input's spatial axes, by its rank.
+_SPATIAL = {3: ("length",), 4: ("height", "width"), 5: ("depth", "height", "width")}
+_AXIS = re.compile(r"-?\d+|batch|length|depth|height|width")
 
 
 class Input(NamedTuple):
@@ -33,7 +36,7 @@ class Input(NamedTuple):
 
 class Opening(NamedTuple):
     name: str | None  # None stands for each input that has the axes
-    axes: tuple[int, ...]
+    axes: tuple[str, ...]  # numbers or names
 
 
 def parse_input(text: str) -> Input:
@@ -50,10 +53,22 @@ def parse_input(text: str) -> Input:
 
 def parse_opening(text: str) -> Opening:
     parts = _OPEN.fullmatch(text.replace(" ", ""))
-    if parts is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of axes such as batch or x=2,3")
-    axes = parts["axes"].replace("batch", "0").split(",")
-    return Opening(parts["name"], tuple(map(int, axes)))
+    axes = tuple(parts["axes"].lower().split(",")) if parts else ()
+    if parts is None or not all(map(_AXIS.fullmatch, axes)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of axes such as batch,height,width or x=2,3"
+        )
+    return Opening(parts["name"], axes)
+
+
+def _axis_names(rank: int) -> dict[int, str]:
+    return {0: "batch"} | dict(enumerate(_SPATIAL.get(rank, ()), 2))
+
+
+def _dim_of(axis: str, rank: int) -> int | None:
+    by_number = {str(dim): dim % rank for dim in range(-rank, rank)}
+    by_name = {name: dim for dim, name in _axis_names(rank).items() if dim < rank}
+    return (by_number | by_name).get(axis)
 
 
 @dataclass(frozen=True)
@@ -82,10 +97,17 @@ class Examples:
         return call
 
     def dynamic_shapes(self) -> tuple[dict[int, str], ...] | None:
-        shapes = [
-            {axis: f"size{index}_{axis}" if axis else "batch" for axis in sorted(axes)}
-            for index, axes in enumerate(self.open_axes)
-        ]
+        """All inputs share the batch. Their other axes may differ, so each has its own name."""
+        taken: set[str] = set()
+        shapes = []
+        for index, (x, dims) in enumerate(zip(self.values, self.open_axes, strict=False)):
+            names = {}
+            for dim in sorted(dims):
+                name = _axis_names(x.dim()).get(dim, f"size{index}_{dim}")
+                is_taken = dim and name in taken
+                names[dim] = f"{name}{index}" if is_taken else name
+                taken.add(name)
+            shapes.append(names)
         return tuple(shapes) or None
 
     def opened(self, openings: Sequence[Opening], is_dynamic: bool) -> Examples:
@@ -95,12 +117,12 @@ class Examples:
             if not chosen:
                 raise UsageError(f"--open: no --input is named {name}")
             for axis in axes:
-                ranks = {index: self.values[index].dim() for index in chosen}
-                having = [index for index, rank in ranks.items() if -rank <= axis < rank]
+                dims = {index: _dim_of(axis, self.values[index].dim()) for index in chosen}
+                having = {index: dim for index, dim in dims.items() if dim is not None}
                 if not having:
                     raise UsageError(f"--open: {name or 'an input'} has no axis {axis}")
-                for index in having:
-                    open_axes[index].add(axis % ranks[index])
+                for index, dim in having.items():
+                    open_axes[index].add(dim)
         return replace(self, open_axes=open_axes)
 
 

@@ -21,7 +21,6 @@ from ..integrations.targets import TARGETS, Target
 from ..modules.copies import sandbox
 from ..modules.rehearsal import run_example
 from ..options import UNEVEN, Options
-from ..report import Report
 from ..variations import open_axes_of
 from ..verify import Cause, Coverage
 from . import demo
@@ -90,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         type=parse_opening,
         metavar="[NAME=]AXES",
-        help="leave these axes open, as in batch or image=2,3",
+        help="leave these axes open, as in batch,height,width or image=2,3",
     )
     add("--target", choices=TARGETS, help="the runtime that a .pt2 is for")
     add("--opset", type=int, metavar="N", help="the opset of an .onnx file")
@@ -117,7 +116,7 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any]) -> None:
         examples = examples.opened(options.open, options.dynamic)
 
     def keep(result: Result) -> None:
-        outcome.update(report=Report.of(result.rows), warnings=list(result.notes))
+        outcome.update(report=result.report, warnings=list(result.notes))
 
     settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
     job = Job(model, examples, settings, _target(options), options.opset)

@@ -8,6 +8,7 @@ exploration always cover every size, so what holds in all of them is proved.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
@@ -15,6 +16,7 @@ from typing import NamedTuple, TypeVar
 from .expr import Expr, Var
 
 CASE_BUDGET = 4096
+_MOST_SPLITS = 64  # of one size in one case
 
 T = TypeVar("T")
 Number = int | Fraction
@@ -131,6 +133,7 @@ class Case:
     def __init__(self, region: dict[Var, Progression], queue: list[dict[Var, Progression]]) -> None:
         self.region = region
         self._queue = queue
+        self._splits: Counter[Var] = Counter()
         self._memo: dict[int, tuple[Expr, _Affine]] = {}
 
     def truth(self, value: object) -> bool:
@@ -147,6 +150,9 @@ class Case:
                 return question()
             except _Split as split:
                 first, *others = split.parts
+                self._splits[split.var] += 1
+                if self._splits[split.var] > _MOST_SPLITS:
+                    raise Unprovable("it loops over a size") from None
                 if len(self._queue) + len(others) > CASE_BUDGET:
                     raise _over_budget() from None
                 self._queue.extend({**self.region, split.var: part} for part in others)

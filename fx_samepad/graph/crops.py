@@ -1,4 +1,4 @@
-"""Crops after a transposed convolution that its own padding can express."""
+"""Crops of an op's output, and those that a transposed convolution's padding can express."""
 
 from __future__ import annotations
 
@@ -52,13 +52,23 @@ def find_all_crops(
 
 
 def _runs(call: Call, sizes: Sizes) -> Iterator[Site]:
-    """Each run of crops that cuts the same cells at every size, the shortest first."""
     windows = sizes.windows(call)
     padding, extra = call.per_axis("padding"), call.per_axis("output_padding")
     if not (windows and padding and extra) or call.arguments.get("output_size") is not None:
         return
     if not all(isinstance(number, int) for number in (*padding, *extra)):
         return
+    for crops, dropped in runs_of_crops(call, sizes):
+        pairs = [
+            (own + front, own - given_back + back)
+            for own, given_back, (front, back) in zip(padding, extra, dropped, strict=True)
+        ]
+        task = Task("conv_transpose", windows, PadTable.of_pairs(pairs))
+        yield Site(call, call.input, task, "output crop", crops=crops)
+
+
+def runs_of_crops(call: Call, sizes: Sizes) -> Iterator[tuple[tuple[fx.Node, ...], list[Pair]]]:
+    """Each run that cuts the same cells at every size, with those cells, the shortest first."""
     crops: list[fx.Node] = []
     cuts: list[Cut] = []
     while found := _next_crop(crops[-1] if crops else call.node, call, sizes):
@@ -66,14 +76,8 @@ def _runs(call: Call, sizes: Sizes) -> Iterator[Site]:
         crops.append(crop)
         cuts += its_cuts
         dropped = _dropped_by_axis(call, cuts, sizes)
-        if dropped is None or not any(map(any, dropped)) or not _is_private(call.node, crops):
-            continue
-        pairs = [
-            (own + front, own - given_back + back)
-            for own, given_back, (front, back) in zip(padding, extra, dropped, strict=True)
-        ]
-        task = Task("conv_transpose", windows, PadTable.of_pairs(pairs))
-        yield Site(call, call.input, task, "output crop", crops=tuple(crops))
+        if dropped is not None and any(map(any, dropped)) and _is_private(call.node, crops):
+            yield tuple(crops), dropped
 
 
 def _if_movable(site: Site, effects: Effects) -> Site | None:

@@ -28,6 +28,7 @@ LEAST_RANK = "samepad_least_rank"  # the code that it was captured from rejects 
 UNTABLED = "samepad_untabled"  # why an axis of this pad is computed as the user's code did it
 SIZE_CHECK = "samepad_size_check"  # this assertion stands for a `raise` in the user's code
 HOLDS_OP = "samepad_holds_op"  # the pad that this module is called with reaches an op inside it
+WITH_SYMBOLS = "samepad_with_symbols"  # its `args`, with symbols for the numbers that are sizes
 
 # The submodule with which `ExportedProgram.module()` checks the sizes of its inputs.
 GUARD_MODULE = "_guards_fn"

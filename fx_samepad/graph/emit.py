@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import fx, nn
 from torch.fx.node import Argument, Target
@@ -68,7 +69,7 @@ class Emitter:
                 x = self._guard(x, guard.mismatch(self._size), guard.complaint)
             # A pad of nothing that stands alone still has to copy.
             if not table.is_empty or self._anchor.target == self._pad_target:
-                x = self._pad(x, spell_pads(table.axes, self._size), table)
+                x = self.pad(x, spell_pads(table.axes, self._size), table)
         return x.node
 
     def crop_output(self, crops: Sequence[Crop], windows: Sequence[Window]) -> None:
@@ -101,7 +102,7 @@ class Emitter:
     def _guard(self, x: Value, mismatch: Size, complaint: str) -> Value:
         return require_zero(x, mismatch, complaint)
 
-    def _pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
+    def pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
         return self.call(F.pad, x, amounts, *_mode_and_fill(table))
 
     def _slice(self, y: Value, dim: int, crop: Crop, length: Size) -> Value:
@@ -111,6 +112,9 @@ class Emitter:
 
     def _clone(self, y: Value) -> Value:
         return y.clone()
+
+    def contiguous(self, x: Value) -> Value:
+        return x.contiguous()
 
     def call(self, target: Target, *args: object) -> Value:
         return self._tracer.create_proxy("call_function", target, args, {})
@@ -144,7 +148,7 @@ class AtenEmitter(Emitter):
         size = recorded(source).shape[dim]
         return size if isinstance(size, int) else self._size(Var(None, dim))
 
-    def _pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
+    def pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
         # A decomposed program has to stay decomposed.
         if self._pad_target not in PAD_OPS or PAD_OPS[self._pad_target].mode != table.mode:
             return self.call(aten.pad.default, x, amounts, *_mode_and_fill(table))
@@ -158,6 +162,10 @@ class AtenEmitter(Emitter):
 
     def _clone(self, y: Value) -> Value:
         return self.call(aten.clone.default, y)
+
+    def contiguous(self, x: Value) -> Value:
+        keywords = {"memory_format": torch.contiguous_format}
+        return self._tracer.create_proxy("call_function", aten.clone.default, (x,), keywords)
 
 
 def emitter_at(site: Site) -> Emitter:

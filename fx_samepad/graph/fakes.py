@@ -11,6 +11,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 
 from .dialects import GUARD_MODULE, fetch, is_aten, op_name, recorded
+from .recurrent import open_sequence_lengths
 
 
 def has_guarded_sizes(gm: fx.GraphModule) -> bool:
@@ -41,7 +42,14 @@ def refresh(gm: fx.GraphModule) -> None:
     sizes = [size for value in values for size in getattr(value, "shape", ())]
     has_one = any(isinstance(size, torch.SymInt) and size.node.hint == 1 for size in sizes)
     # The Python dispatcher has the meta kernels that keep sizes symbolic.
-    with mode, quiet, enable_python_dispatcher(), torch.no_grad(), sizes_may_be_one(has_one):
+    with (
+        mode,
+        quiet,
+        enable_python_dispatcher(),
+        torch.no_grad(),
+        sizes_may_be_one(has_one),
+        open_sequence_lengths(),
+    ):
         _propagate(gm, key)
 
 

@@ -16,6 +16,8 @@ from ..core.plan import Task, bare_pad, plan, task_for, without_ceil_mode
 from ..core.sizes import Unprovable
 from ..report import REFUSED, Row
 from .arithmetic import Sizes, is_size_arithmetic
+from .cats import cat_operands, read_cat, reader_of
+from .chomps import chomp_row, find_chomp
 from .crops import find_cropped
 from .dialects import (
     FIXED,
@@ -29,7 +31,8 @@ from .dialects import (
     site_name,
 )
 from .effects import Effects
-from .leftovers import obstacle_to_op, untabled
+from .leftovers import obstacle_to_op, padding_mode_row, untabled
+from .lineage import TracedSizes
 from .recorded import RecordedSizes
 from .shapes import Shapes
 from .site import Findings, Site, Untabled
@@ -89,7 +92,24 @@ class _Finder:
             if pad and pad.amounts and (node in self._left_out or node not in vanishing):
                 self._find_alone(pad)
         sites = [self._sites[node] for node in self._graph.nodes if node in self._sites]
-        return Findings(self._shapes, sites, self._refusals, self._untabled)
+        return Findings(self._shapes, sites, self._refusals, self._as_written(), self._untabled)
+
+    def _as_written(self) -> dict[fx.Node, Row]:
+        """Rows for the ops that are no site, and are padded all the same."""
+        rows = {}
+        traced = self._recorded or TracedSizes(self._shapes)
+        for node in self._graph.nodes:
+            if call := read_call(self._root, node):
+                if chomp := find_chomp(call, traced):
+                    rows[node] = chomp_row(chomp)
+                elif call.module is not None and (
+                    row := padding_mode_row(site_name(node), call.module)
+                ):
+                    rows[node] = row
+            reader = reader_of(self._root, node) if cat_operands(node) else None
+            if reader and (cat := read_cat(node, reader, self._sizes, self._effects)):
+                rows[reader.node] = cat.row()
+        return {node: row for node, row in rows.items() if node not in self._sites}
 
     def _vanishing(self) -> set[fx.Node]:
         """The pads and crops that nothing will read once the ops have taken them in."""
@@ -227,7 +247,7 @@ class _Finder:
         computed = is_computed(pad.amounts)
         awkward = computed and (table.is_constant or not tables.is_portable(pad))
         if reason or computed:
-            was = "computed pad" if computed else "pad"
+            was = pad.node.meta.get(WAS, "computed pad" if computed else "pad")
             self._sites[pad.node] = Site(
                 None, pad.input, bare_pad(table), was, (pad,), reason=reason, awkward=awkward
             )
@@ -272,7 +292,9 @@ def _reads_indices(pool: fx.Node) -> bool:
 
 def _describe(call: Call, pads: Sequence[PadCall], computed: bool) -> str:
     parts = []
-    if pads or computed:
+    if origins := [pad.node.meta[WAS] for pad in pads if WAS in pad.node.meta]:
+        parts.append(origins[0])
+    elif pads or computed:
         parts.append("computed pad" if computed else "pad")
     if isinstance(call.arguments["padding"], str):
         parts.append(repr(call.arguments["padding"]))

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from torch import fx
+from dataclasses import replace
+
+from torch import fx, nn
 
 from ..core.expr import Expr, Size, Var, variables_in
+from ..core.geometry import windows_of
+from ..core.plan import Plan, task_for
 from ..core.sizes import Unprovable, explore
+from ..report import CONSTANT, COPIES_IN_MODE, Row, site_row
 from .arithmetic import Sizes
-from .dialects import HOLDS_OP, PadCall, bind, fetch, op_name, read_call, read_pad
-from .leaves import layer_base
+from .cats import cat_operands
+from .dialects import HOLDS_OP, PadCall, fetch, module_arguments, op_name, read_call, read_pad
+from .leaves import is_layer, layer_base, stored_pads
 from .shapes import ELEMENTWISE, Shapes
 from .site import Untabled
 from .tables import Tables
@@ -65,6 +71,19 @@ def _name_of(node: fx.Node, shapes: Shapes) -> str:
     return "a slice" if op_name(node) == "getitem" else f"`{op_name(node)}`"
 
 
+def padding_mode_row(name: str, conv: nn.Module) -> Row | None:
+    """torch pads a copy for such a convolution, even where that adds no cell."""
+    mode = vars(conv).get("padding_mode", "zeros")
+    if not isinstance(conv, nn.modules.conv._ConvNd) or mode == "zeros" or is_layer(conv):
+        return None
+    settings = module_arguments(conv)
+    windows = windows_of(settings["kernel_size"], settings["stride"], settings["dilation"])
+    table = stored_pads(conv)
+    row = site_row(name, "padding_mode", task_for("conv", windows, table), Plan((), table))
+    pads = row.pads or f"(0,0) {mode}"
+    return replace(row, becomes=CONSTANT, pads=pads, reason=COPIES_IN_MODE)
+
+
 def untabled(pad: PadCall, shapes: Shapes, why: Unprovable) -> Untabled:
     if _tops_up_a_cache(pad, Sizes(shapes)):
         return Untabled("it makes up for the length of a cache", is_expected=True)
@@ -77,19 +96,18 @@ def _tops_up_a_cache(pad: PadCall, sizes: Sizes) -> bool:
     pad(cat([past, x], 2), [0, 0, 0, 0, 2 - past.size(2), 0])
     """
     joined, amounts = pad.input, pad.amounts
-    if op_name(joined) not in ("cat", "concat", "concatenate") or isinstance(amounts, fx.Node):
+    operands = cat_operands(joined)
+    if operands is None or isinstance(amounts, fx.Node):
         return False
-    dim = bind(joined, {"tensors": None, "dim": 0})["dim"]
+    (past, *_), dim = operands
     rank = sizes.shapes.rank(joined) or sizes.shapes.ranks(joined)[-1]
-    if type(dim) is not int or len(joined.all_input_nodes) < 2:
-        return False
     front = -2 * (dim - rank if dim >= 0 else dim) - 2  # where `amounts` has that side
     axes = Tables(sizes.shapes, None, joined).by_axis(pad, None)
     open_fronts = [2 * index for index, axis in enumerate(reversed(axes)) if axis is None]
     if open_fronts != [front] or isinstance(amounts[front + 1], fx.Node):
         return False
     amount = sizes.value(amounts[front])
-    read, past = variables_in(amount), joined.all_input_nodes[0]
+    read = variables_in(amount)
     return any(
         _makes_up_for(amount, size) for size in read if _is_length_of(past, dim, size, sizes)
     )

@@ -42,7 +42,7 @@ Claim = Callable[[Step], bool]
 _MOST_ROUNDS = 5
 
 
-def prepare(gm: fx.GraphModule, recorded: bool) -> None:
+def prepare(gm: fx.GraphModule, recorded: bool, only_constant_pads: bool = False) -> None:
     """Tidy a graph and those inside it. This comes before any example is run on them."""
 
     def record(part: fx.GraphModule) -> None:
@@ -50,7 +50,8 @@ def prepare(gm: fx.GraphModule, recorded: bool) -> None:
         fakes.refresh(gm)
 
     for part in graphs_in(gm):
-        tidy(part, part.graph, recorded, functools.partial(record, part))
+        on_change = functools.partial(record, part)
+        tidy(part, part.graph, recorded, on_change, only_constant_pads=only_constant_pads)
 
 
 def rewrite(
@@ -146,7 +147,7 @@ def _apply_settings(root: nn.Module, graph: fx.Graph, settings: dict[fx.Node, Se
 
 
 def _rows(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> list[Row]:
-    rows = dict(found.refusals)
+    rows = found.as_written | found.refusals
     for step in steps:
         # A pad that is well spelled and feeds no op is none of this pass's business.
         if step.site.call or step.site.reason or not step.settled:

@@ -12,7 +12,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ..nn.hooks import is_observed
-from .dialects import LEAST_RANK, fetch, is_aten, op_name, read_call, read_pad
+from .dialects import LEAST_RANK, WITH_SYMBOLS, fetch, is_aten, op_name, read_call, read_pad
 from .effects import is_library_call
 from .leaves import family
 
@@ -138,7 +138,8 @@ class Shapes:
         name = op_name(node)
         self.resized_in_place |= name in _RESIZING
         is_call = node.op in ("call_function", "call_method") and is_library_call(node)
-        if node.op == "get_attr" or (is_call and self._input_free.issuperset(node.all_input_nodes)):
+        is_fixed = WITH_SYMBOLS not in node.meta and self._input_free >= {*node.all_input_nodes}
+        if node.op == "get_attr" or (is_call and is_fixed):
             self._input_free.add(node)
         call, pad = read_call(self.root, node), read_pad(self.root, node)
         if call and call.is_observed:  # a hook may give it, or make of its result, anything
@@ -186,7 +187,7 @@ def permutation(node: fx.Node) -> tuple[Any, ...] | None:
 
 def _listed(node: fx.Node) -> tuple[Any, ...] | None:
     """The numbers of `x.view(a, b)` or `x.view([a, b])`; a lone node may hold any count."""
-    values = node.args[1:]
+    values = node.meta.get(WITH_SYMBOLS, node.args)[1:]
     if len(values) == 1:
         return tuple(values[0]) if isinstance(values[0], tuple | list) else None
     return values or None

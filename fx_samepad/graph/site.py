@@ -79,5 +79,6 @@ class Findings:
     shapes: Shapes
     sites: list[Site] = field(default_factory=list)
     refusals: dict[fx.Node, Row] = field(default_factory=dict)  # and other rows of what stays
+    as_written: dict[fx.Node, Row] = field(default_factory=dict)  # ops with a `cat` or a chomp
     # The pads with no table that are a site's `source`, or that are expected to have none.
     untabled: set[fx.Node] = field(default_factory=set)

@@ -14,6 +14,7 @@ from ..core.plan import plan, task_for
 from ..core.sizes import Unprovable, explore
 from ..core.spell import both_sides
 from .arithmetic import Sizes, is_size_arithmetic
+from .cats import cat_operands, read_cat, reader_of, write_as_pad
 from .crops import Cut, cuts_of
 from .dialects import (
     FIXED,
@@ -58,12 +59,12 @@ class _Facts:
         return self.recorded or Sizes(self.shapes)
 
     @functools.cached_property
-    def _effects(self) -> Effects:
+    def effects(self) -> Effects:
         return Effects(self.root, self._graph)
 
     def is_undisturbed(self, pad: PadCall, op: fx.Node) -> bool:
-        written = any(self._effects.disturbs(x, pad.node, op) for x in (pad.input, pad.node))
-        return not written and not self._effects.changes_mode(pad.node, op)
+        written = any(self.effects.disturbs(x, pad.node, op) for x in (pad.input, pad.node))
+        return not written and not self.effects.changes_mode(pad.node, op)
 
 
 def tidy(
@@ -71,8 +72,15 @@ def tidy(
     graph: fx.Graph,
     recorded: bool = False,
     on_change: Callable[[], None] = lambda: None,
+    is_whole_model: bool = True,
+    only_constant_pads: bool = False,
 ) -> None:
-    """`on_change` records the values of new nodes, which the next round may need."""
+    """`on_change` records the values of new nodes, which the next round may need.
+
+    With `only_constant_pads`, a `cat` of an edge, a reflection or a wrap stays one.
+    """
+    while _cats_to_pads(_Facts(root, graph, recorded), graph, is_whole_model, only_constant_pads):
+        on_change()
     for check in (_drop_whole_slice, _cast_first, _split_by_axis):
         facts = _Facts(root, graph, recorded)
         pads = [read_pad(root, node) for node in graph.nodes if FIXED not in node.meta]
@@ -81,6 +89,19 @@ def tidy(
             edit()
         if edits:
             on_change()
+
+
+def _cats_to_pads(facts: _Facts, graph: fx.Graph, is_whole_model: bool, only_constant: bool) -> int:
+    """One round. A `cat` in front of one that is now a pad is seen in the next."""
+    cats = []
+    for node in filter(cat_operands, graph.nodes):
+        reader = reader_of(facts.root, node)
+        cat = read_cat(node, reader, facts.sizes, facts.effects) if reader else None
+        if cat and not cat.obstacle and (cat.borders[0].mode == "constant" or not only_constant):
+            cats.append(cat)
+    for cat in reversed(cats):
+        write_as_pad(facts.root, cat, is_whole_model)
+    return len(cats)
 
 
 def _only_reader(tensor: fx.Node) -> fx.Node | None:

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from ..errors import SamePadError
 from ..graph.fakes import sizes_may_be_one
 from ..report import REFUSED, Row
-from .limits import Origin, admits_example, restore_ranges
+from .limits import Origin, admits_example, narrowed_in_torch, restore_ranges
 from .mismatch import Unchecked
 from .narrowing import differs, holds, takes, with_sizes
 from .open_sizes import OpenSizes
@@ -56,28 +56,62 @@ def _needs_multiples(rows: Iterable[Row]) -> bool:
     return any(row.becomes == REFUSED for row in rows)
 
 
-def right_at_one(
-    program: ExportedProgram,
+def capture_for_torch(
     module: nn.Module,
     sizes: OpenSizes,
     rows: Iterable[Row],
     capture: Callable[[Any], ExportedProgram],
+) -> tuple[ExportedProgram, list[str]]:
+    """A program, with the limits by which it rejects sizes that were left open.
+
+    Export takes every size on the way to be two or more, and guards on that: a network with a
+    total stride of 32 then rejects 32x32. A wary capture, which does not assume it, has no such
+    guard. It is taken only where it is needed, since its graph has more arithmetic.
+    """
+    program = capture(sizes.shapes)
+    if not sizes.declared:
+        return program, []
+    made: dict[str, ExportedProgram] = {}
+
+    def capture_warily(shapes: Any) -> ExportedProgram:
+        if repr(shapes) not in made:
+            with sizes_may_be_one(True):
+                made[repr(shapes)] = capture(shapes)
+        return made[repr(shapes)]
+
+    origin = Origin(module, sizes, is_as_declared=True)
+    program = _right_at_one(program, module, sizes, rows, capture_warily)
+    limits = narrowed_in_torch(program, origin)
+    if not limits:
+        return program, []
+    try:
+        wary = capture_warily(sizes.shapes)
+    except Exception:  # a named Dim tolerates no guard that the first capture did without
+        return program, limits
+    fewer = narrowed_in_torch(wary, origin)
+    if fewer == limits or len(fewer) > len(limits):
+        return program, limits
+    return _right_at_one(wary, module, sizes, rows, capture_warily), fewer
+
+
+def _right_at_one(
+    program: ExportedProgram,
+    module: nn.Module,
+    sizes: OpenSizes,
+    rows: Iterable[Row],
+    capture_warily: Callable[[Any], ExportedProgram],
 ) -> ExportedProgram:
     """The program, or one with a guard if the model takes another branch where a Dim is 1.
 
-    Export takes each Dim to be two or more, so `if n > 1` leaves no guard, yet torch runs the
-    program at one. A second capture, which does not assume that, shows such a branch.
+    `if n > 1` leaves no guard in the usual capture, yet torch runs the program at one.
     """
-    if not sizes.declared:
-        return program
     guards = SizeGuards(program, is_as_declared=False)
     unchecked = [each for each in _sizes_at_one(program, guards) if _admits(guards, each)]
     if not unchecked:
         return program
     wary = None
     if not (sizes.has_multiples and _needs_multiples(rows)):
-        with sizes_may_be_one(True):
-            wary = sizes.capture_without_limits(capture)
+        wary = sizes.capture_without_limits(capture_warily)
     if wary is None:
         _try_each(unchecked, program, module, sizes, guards)
         return program

@@ -13,7 +13,8 @@ from torch.export import ExportedProgram
 
 from .. import pipeline
 from ..errors import SamePadError
-from ..modules.copies import check_convertible, is_compiled, twin
+from ..graph.recurrent import open_sequence_lengths
+from ..modules.copies import blaming_depth, check_convertible, is_compiled, twin
 from ..options import Options
 from ..report import REFUSED, Row, across_export
 from .memory_formats import compact_examples, computing_contiguously
@@ -96,19 +97,20 @@ def export_for(
         args, kwargs = compact_examples(inputs, keep_channels_last=target.has_dim_order)
 
     def capture_with(shapes: Any) -> ExportedProgram:
-        with _blaming(rows):
+        # Another runtime's converter may unroll the layer after all, and has to find it fixed.
+        lengths = open_sequence_lengths() if target.keeps_guards else contextlib.nullcontext()
+        with _blaming(rows), lengths:
             return capture(module, args, kwargs, shapes)
 
     def finish(program: ExportedProgram, origin: Origin | None) -> Exported:
         return _for_target(target, program, origin, options, rows)
 
-    from .capturing import right_at_one, with_fewest_limits  # it imports sympy, which is slow
+    from .capturing import capture_for_torch, with_fewest_limits  # it imports sympy, which is slow
 
-    if target.keeps_guards:
-        program = capture_with(shapes)
-        sizes = OpenSizes(module, (args, kwargs), shapes)
-        return finish(right_at_one(program, module, sizes, rows, capture_with), None)
     sizes = OpenSizes(module, (args, kwargs), shapes)
+    if target.keeps_guards:
+        program, limits = capture_for_torch(module, sizes, rows, capture_with)
+        return finish(program, None)._replace(notes=target.will_reject(limits))
     return with_fewest_limits(target, module, sizes, rows, capture_with, finish)
 
 
@@ -158,13 +160,14 @@ def converted_twin(
     if isinstance(model, nn.Module) and is_compiled(model):
         return model, [refusal(model, COMPILED)]
     check_convertible(model)
-    try:
-        module = twin(model)
-    except SamePadError as error:
-        cause = str(error).partition(". Pass inplace")[0]
-        advice = "Export transform(model, inplace=True) instead"
-        return model, [refusal(model, f"{cause}. {advice}")]
-    return module, convert(module)
+    with blaming_depth(model):
+        try:
+            module = twin(model)
+        except SamePadError as error:
+            cause = str(error).partition(". Pass inplace")[0]
+            advice = "Export transform(model, inplace=True) instead"
+            return model, [refusal(model, f"{cause}. {advice}")]
+        return module, convert(module)
 
 
 def refusal(model: object, reason: str) -> Row:

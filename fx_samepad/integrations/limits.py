@@ -65,8 +65,11 @@ class Limits:
                 least, most = self.ranges.pop(size)
                 limit_range(program, symbol, least, most if most < _ENDLESS else None)
 
-    def narrowed(self, origin: Origin | None) -> list[str]:
-        """The limits that exclude a size which was left open and which the model takes."""
+    def narrowed(self, origin: Origin | None, result: nn.Module | None = None) -> list[str]:
+        """The limits that exclude a size which was left open and which the model takes.
+
+        A `result` that can be run here has to reject that size too.
+        """
         declared = origin.sizes.declared if origin else self.exported_with
         named: dict[Condition, str] = {}
         tries: Counter[Condition] = Counter()
@@ -83,6 +86,12 @@ class Limits:
             if named.keys() & broken or min(tries[each] for each in broken) >= MOST_TRIES:
                 continue
             tries.update(broken)
+            if (
+                origin
+                and result is not None
+                and takes(result, origin.sizes.inputs, self.axes, sizes)
+            ):
+                continue
             if (
                 origin is None
                 or isinstance(origin.module, fx.GraphModule)  # it rejects sizes that its model took
@@ -111,6 +120,13 @@ def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:
     """With no module to try it against, a program is held to all that torch would check."""
     guards = read_guards(program, origin)
     return _limits_of(_needed(guards.conditions, program, guards.axes, origin), guards)
+
+
+def narrowed_in_torch(program: ExportedProgram, origin: Origin) -> list[str]:
+    """torch checks even the guards that only chose a memory layout."""
+    guards = SizeGuards(program, is_as_declared=False)
+    conditions = [each for each in guards.conditions if not _excludes_only_one(each)]
+    return _limits_of(conditions, guards).narrowed(origin, program.module())
 
 
 def read_guards(program: ExportedProgram, origin: Origin | None) -> SizeGuards:

@@ -16,6 +16,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 
 from .. import pipeline
 from ..errors import SamePadError, describe, require
+from ..graph.recurrent import open_sequence_lengths
 from ..modules.copies import check_convertible, is_compiled
 from ..options import Options
 from ..report import Row, across_export
@@ -69,6 +70,7 @@ def export_onnx(
     return written.program
 
 
+@open_sequence_lengths()
 def write_onnx(
     model: Model,
     args: Args | torch.Tensor,
@@ -201,7 +203,9 @@ def _rewritten(program: ExportedProgram, options: Options, settings: dict[str, A
     translated = [str(op) for op in settings.get("custom_translation_table") or ()]
     if any(name.startswith("aten.") and ("conv" in name or "pool" in name) for name in translated):
         return transform_program(program, options, target=ONNX)
-    return transform_program(program, options, onnx_ops.claim, onnx_ops.fuse_shares, ONNX)
+    writer = onnx_ops.Writer()
+    program, rows = transform_program(program, options, writer.claim, writer.finish, ONNX)
+    return Transformed(program, writer.as_written(rows))
 
 
 def _translate(program: ExportedProgram, settings: dict[str, Any]) -> ONNXProgram:

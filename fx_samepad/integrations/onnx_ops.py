@@ -3,7 +3,8 @@
 Importing this file needs onnxscript, and registers the op.
 """
 
-import operator
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import onnxscript
@@ -11,12 +12,17 @@ import torch
 from torch import Tensor, fx
 
 from ..core.cost import sizes_by_axis
-from ..core.geometry import PadTable, table_for
-from ..core.plan import Task, same_windows
-from ..graph.dialects import aten, recorded
+from ..core.geometry import table_for
+from ..core.plan import Plan, Task, plan, same_windows
+from ..graph.chomps import chomp_row, find_chomp
+from ..graph.dialects import FIXED, aten, read_call, recorded
 from ..graph.emit import erase_orphans, redirect
+from ..graph.recorded import RecordedSizes
+from ..graph.shapes import Shapes
+from ..graph.site import Site
 from ..graph.steps import Step
 from ..nn import functional
+from ..report import Row, describe_pads
 
 _AUTO_PADS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
 _NODES = {"conv": "Conv", "max_pool": "MaxPool", "avg_pool": "AveragePool"}
@@ -76,42 +82,69 @@ def translate(
     return op.Squeeze(y, [0]) if unbatched else y
 
 
-def claim(step: Step) -> bool:
-    """Emit a site that would keep a pad as one op, if onnxruntime runs that op correctly."""
-    site, task, node = step.site, step.site.task, step.site.node
-    if site.call is None:
-        return False
-    arguments = site.call.arguments
-    groups = arguments.get("groups", 1)
-    if step.plan.outer.is_empty or task.fold != "part" or not site.kernel_known:
-        return False
-    if arguments.get("divisor_override") or not isinstance(groups, int):
-        return False
-    padding = _explicit(task, step) or _automatic(task, recorded(site.source).shape)
-    if padding is None:
-        return False
-    geometry = [list(values) for values in zip(*task.windows, strict=True)]
-    operands = site.source, arguments.get("weight"), arguments.get("bias")
-    with node.graph.inserting_before(node):
-        new = node.graph.call_function(
-            WINDOW, (*operands, task.kind, *geometry, groups, *padding, True)
-        )
-    new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
-    for result in list(node.users) if arguments.get("return_indices") else [node]:
-        redirect(result, new)
-        if result.target is operator.getitem:
-            node.graph.erase_node(result)
-    node.graph.erase_node(node)
-    return True
+class Writer:
+    """Writes sites as one op each, and keeps the rows that say so."""
+
+    def __init__(self) -> None:
+        self._rows: dict[Row, Row] = {}
+
+    def claim(self, step: Step) -> bool:
+        """Take a site that would keep a pad, if onnxruntime runs its op correctly."""
+        return not step.plan.outer.is_empty and self._write(step.site, step.plan, step.row)
+
+    def finish(self, gm: fx.GraphModule) -> None:
+        _fuse_shares(gm)
+        sizes = RecordedSizes(Shapes(gm, gm.graph))
+        calls = filter(None, (read_call(gm, node) for node in gm.graph.nodes))
+        for site in [site for call in calls if (site := find_chomp(call, sizes))][::-1]:
+            nodes = [site.node, *site.crops]
+            is_free = not any(FIXED in node.meta for node in nodes)
+            if is_free and self._write(site, plan(site.task), chomp_row(site)):
+                erase_orphans(gm, nodes, also=nodes)
+
+    def as_written(self, rows: Iterable[Row]) -> list[Row]:
+        return [self._rows.get(row, row) for row in rows]
+
+    def _write(self, site: Site, planned: Plan, row: Row) -> bool:
+        task, node = site.task, site.node
+        if site.call is None or task.fold != "part" or not site.kernel_known:
+            return False
+        arguments = site.call.arguments
+        groups = arguments.get("groups", 1)
+        if arguments.get("divisor_override") or not isinstance(groups, int):
+            return False
+        padding = _explicit(task, planned) or _automatic(task, recorded(site.source).shape)
+        if padding is None:
+            return False
+        geometry = [list(values) for values in zip(*task.windows, strict=True)]
+        operands = site.source, arguments.get("weight"), arguments.get("bias")
+        with node.graph.inserting_before(node):
+            new = node.graph.call_function(
+                WINDOW, (*operands, task.kind, *geometry, groups, *padding, True)
+            )
+        new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
+        results = list(node.users) if arguments.get("return_indices") else [node]
+        for result in site.crops[-1:] or results:
+            redirect(result, new)
+        if not site.crops:  # those go with the size arithmetic that only they need
+            for replaced in dict.fromkeys([*results, node]):
+                node.graph.erase_node(replaced)
+        if not site.untabled:
+            becomes = f"ONNX {'auto_pad' if padding[0] else 'pads'}"
+            pads = describe_pads(task.table)
+            self._rows[row] = replace(
+                row, becomes=becomes, padding=None, pads=pads, reason="", advice=""
+            )
+        return True
 
 
-def _explicit(task: Task, step: Step) -> tuple[str, list[int]] | None:
-    outer: PadTable = step.plan.outer
+def _explicit(task: Task, planned: Plan) -> tuple[str, list[int]] | None:
+    outer = planned.outer
     if not outer.is_constant:
         return None
     pairs = [
         [side + inner for side in a.values[0]]
-        for a, inner in zip(outer.axes, step.plan.inner, strict=True)
+        for a, inner in zip(outer.axes, planned.inner, strict=True)
     ]
     # onnxruntime's pools take no pad as large as their kernel.
     fits = task.kind == "conv" or all(
@@ -132,7 +165,7 @@ def _automatic(task: Task, shape: Any) -> tuple[str, list[int]] | None:
     return next(((name, []) for name in names), None)
 
 
-def fuse_shares(gm: fx.GraphModule) -> None:
+def _fuse_shares(gm: fx.GraphModule) -> None:
     """`avg(x) / avg(ones)`, which leaves the pad out of an average, is an attribute in ONNX."""
     for node in gm.graph.find_nodes(op="call_function", target=aten.div.Tensor):
         total, share = node.args

@@ -77,13 +77,14 @@ def transform_program(
         drop_settled_guards(part)
     if sum(move_pads_to_their_ops(part) for part in graphs_in(gm)):
         refresh(gm)
-    prepare(gm, recorded=True)
+    prepare(gm, recorded=True, only_constant_pads=not target.pads_in_every_mode)
     rows = []
     for part in graphs_in(gm):
         own = replace(context, lifted=lifted_tensors(program, gm)) if part is gm else context
         found = rewrite(part, own, claim=claim, refresh=lambda: refresh(gm))
-        if target.adapter:
+        if target.adapter or claim:  # what follows reads the sizes of the new nodes
             refresh(gm)
+        if target.adapter:
             changed = adapt(part, target.adapter, [*found, *earlier])
             found = [changed.pop(row, row) for row in found] + list(changed.values())
         rows += found

@@ -33,6 +33,7 @@ class Target:
     whole_pads: bool = False  # it knows TensorFlow's pad only whole, before an unpadded op
     has_remainder: bool = True  # it takes `%` on sizes
     takes_varying_pads: bool = True
+    pads_in_every_mode: bool = True  # on each axis; else a `cat` that does so stays one
     # Pads may rest on `32 * Dim("blocks")`, under a check. Else it gets the pads for every size.
     uses_multiples: bool = True
     slices_from_the_end: bool = False  # it takes no computed end of a slice
@@ -102,6 +103,7 @@ TARGETS = {
         prices=Prices(constant_pad=None, varying_pad=_OP),
         has_remainder=False,
         takes_varying_pads=False,
+        pads_in_every_mode=False,
         slices_from_the_end=True,
         decomposed=True,
         adapter=same_as_string,
@@ -124,6 +126,7 @@ TARGETS = {
         whole_pads=True,
         has_remainder=False,
         takes_varying_pads=False,
+        pads_in_every_mode=False,
         adapter=crop_after_transposed,
         uses_multiples=False,
         takes_check=False,

@@ -10,8 +10,17 @@ from torch import fx, nn
 from ..core.cost import Workload, choose
 from ..core.plan import Task
 from ..graph.leaves import layout_of, native_plan
+from ..graph.leftovers import padding_mode_row
 from ..nn.helpers import Pad
-from ..report import REFUSED, Row, as_run_eagerly, describe_residues, pad_row, site_row
+from ..report import (
+    COPIES_IN_MODE,
+    REFUSED,
+    Row,
+    as_run_eagerly,
+    describe_residues,
+    pad_row,
+    site_row,
+)
 from .generated import conversion_of
 
 
@@ -41,6 +50,8 @@ class Changes:
         for path, module in root.named_modules():
             order[path] = len(order)
             name = path or type(module).__name__
+            if row := self._padding_mode_row(path, module):
+                of_layers.append(replace(row, name=name))
             if module in self.layers:
                 of_layers.append(_layer_row(name, module, self.layers[module]))
             elif module in self.refused:
@@ -53,6 +64,10 @@ class Changes:
         # Where a parent runs a child's op itself, the parent's row says what happens.
         rows += [row for row in of_layers if row.name not in names]
         return sorted(rows, key=lambda row: order.get(row.name, 0))
+
+    def _padding_mode_row(self, path: str, module: nn.Module) -> Row | None:
+        in_a_graph = any(f"{path}.".startswith(f"{outer}.") for outer in self.graphs)
+        return None if module in self.layers or in_a_graph else padding_mode_row(path, module)
 
     def _rows_of_code(self, path: str, module: nn.Module) -> list[Row]:
         conversion = conversion_of(module)
@@ -69,7 +84,8 @@ class Changes:
 def _layer_row(name: str, layer: nn.Module, origin: LayerOrigin) -> Row:
     layout = layout_of(layer)
     if layout is None:  # it is one of torch's classes now
-        return site_row(name, origin.was, origin.task, native_plan(layer, origin.task))
+        row = site_row(name, origin.was, origin.task, native_plan(layer, origin.task))
+        return replace(row, reason=COPIES_IN_MODE) if padding_mode_row(name, layer) else row
     guard, task = layout.guard, layout.task
     if isinstance(layer, Pad):
         row = pad_row(name, origin.was, task.table, "no convolution or pool can take it in")

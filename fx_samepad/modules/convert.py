@@ -18,7 +18,8 @@ from ..capture.merge import SKIPS_PAD
 from ..capture.proof import Proof, forward_of
 from ..core.geometry import PadTable
 from ..core.sizes import Unprovable
-from ..graph.dialects import fetch, read_pad
+from ..graph.cats import CAT
+from ..graph.dialects import WAS, fetch, read_pad
 from ..graph.leaves import (
     WINDOW_MODULES,
     become_torch,
@@ -194,6 +195,8 @@ class Converter:
         holds_padders = not padders.keys().isdisjoint(reach.children)
         pads = reach.pads or any(map(padders.get, reach.children))
         if not (pads or reach.calls_windows or reach.may_crop or reach.sets_padding):
+            if (reach.joins_frames or reach.may_chomp) and not _obstacle(module):
+                self._convert_cats(module, reach)
             if holds_padders and reach.has_windows and not _obstacle(module):
                 self._blame_padders(module, self._proofs.of(module))
             return
@@ -207,7 +210,7 @@ class Converter:
             if proof.refusal:
                 raise Unprovable(proof.refusal)
             if not self._become_layer(module, proof, reach):
-                self._generate(module, proof, reach, pads)
+                self._generate(module, proof, reach, pads or _has_cat_pads(proof))
                 if rows := _returned_pads(module, proof):
                     self._returned[module] = rows
                     padders[module] = False
@@ -216,8 +219,34 @@ class Converter:
         except Unprovable as why:
             matters = seen.feeds_window or (seen.missed_code and _may_have_sites(reach))
             self._give_up(module, str(why), matters or _has_string(module))
+            self._keep_as_written(proof, reach, str(why))
             if seen.returns_pad and not matters:
                 padders[module] = proof.refusal == SKIPS_PAD
+
+    def _convert_cats(self, module: nn.Module, reach: Reach) -> None:
+        """Code that pads only with `cat` or a chomp traces and exports, so no refusal matters."""
+        proof = self._proofs.of(module)
+        try:
+            if proof.refusal:
+                raise Unprovable(proof.refusal)
+            if proof.sightings.joined or proof.sightings.chomped:
+                self._generate(module, proof, reach, _has_cat_pads(proof))
+        except Unprovable as why:
+            self._keep_as_written(proof, reach, str(why))
+
+    def _keep_as_written(self, proof: Proof, reach: Reach, why: str) -> None:
+        seen = proof.sightings
+        rows = seen.rows_without_proof(why)
+        if seen.missed_code and not rows:
+            reason = (
+                f"its padding adds outputs, and code that may trim them was not followed: {why}"
+            )
+            for path, conv in reach.module.named_children():
+                if conv in reach.likely_chomped:
+                    op = f"conv{len(vars(conv)['stride'])}d"
+                    rows.append(Row(path, op, "output crop", "crop", reason=reason))
+        if rows:
+            self.changes.kept[reach.module] = rows
 
     def _give_up(self, module: nn.Module, reason: str, matters: bool) -> None:
         (self.changes.refused if matters else self.changes.passed_over)[module] = reason
@@ -261,9 +290,8 @@ class Converter:
             self._planned[key] = conversion, generate_class(conversion) if is_needed else None
         conversion, generated = self._planned[key]
         if generated is None:
-            feeds_an_op = [
-                row for row in conversion.rows if row.op != "pad" or proof.sightings.feeds_window
-            ]
+            pads_matter = proof.sightings.feeds_window or proof.sightings.joined
+            feeds_an_op = [row for row in conversion.rows if row.op != "pad" or pads_matter]
             self.changes.kept[module] = feeds_an_op
             return
         if self.callers.test_exact_class(module):
@@ -303,6 +331,10 @@ def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
     return rows
 
 
+def _has_cat_pads(proof: Proof) -> bool:
+    return any(node.meta.get(WAS) == CAT for graph in proof.graphs for node in graph.nodes)
+
+
 def _has_string(module: nn.Module) -> bool:
     is_conv = isinstance(module, nn.modules.conv._ConvNd) and not isinstance(module, Padded)
     return is_conv and isinstance(module.padding, str)
@@ -335,5 +367,7 @@ def _obstacle(module: nn.Module) -> str:
 def _may_have_sites(reach: Reach) -> bool:
     """What the scan says, for a module whose code could not be followed."""
     pads_an_op = reach.pads and reach.has_windows
+    if hasattr(forward_of(reach.module), "__wrapped__"):  # a decorator leads the scan far afield
+        pads_an_op = pads_an_op and reach.pads_beside_an_op
     suspect = pads_an_op or reach.spells_padding or reach.sets_padding
     return _has_string(reach.module) or (suspect and reach.is_complete)

@@ -10,12 +10,14 @@ those, by any path, is copied too. Everything else is shared.
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import functools
+import sys
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +56,19 @@ def check_convertible(module: object) -> None:
         raise TypeError(f"expected an nn.Module, a GraphModule or an ExportedProgram, not {kind}")
     if is_compiled(module):
         raise TypeError("this model is scripted or compiled already; convert the original first")
+
+
+@contextlib.contextmanager
+def blaming_depth(model: object) -> Iterator[None]:
+    """Copies, proofs and traces all recurse through the tree, with several frames to a level."""
+    try:
+        yield
+    except RecursionError:
+        raise SamePadError(
+            f"{type(model).__name__} is nested too deeply: its modules, or the objects that they "
+            f"hold, pass Python's recursion limit of {sys.getrecursionlimit()}. Flatten it, or "
+            "raise that limit with sys.setrecursionlimit."
+        ) from None
 
 
 def is_compiled(module: nn.Module) -> bool:

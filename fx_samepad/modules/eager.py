@@ -47,21 +47,12 @@ def deferral_for(reach: Reach, uneven: str, may_pad: bool) -> Deferral | None:
     """None for a module with no pad in front of an op. `may_pad` is about calls of `F.pad`."""
     module = reach.module
     modes = [vars(child).get("padding_mode", "zeros") for child in reach.children]
-    pads = may_pad or _joins_frames(reach) or set(modes) - {"zeros"}
+    pads = may_pad or reach.joins_frames or set(modes) - {"zeros"}
     parts = list(module.modules())
     has_op = reach.calls_windows or any(isinstance(part, tuple(WINDOW_MODULES)) for part in parts)
     if not (pads and has_op) or _needs_plain_tensors(reach):
         return None
     return Deferral(uneven, _growth(reach, parts))
-
-
-def _joins_frames(reach: Reach) -> bool:
-    """A function whose only numbers are 0 and 1 joins along the batch or the channels."""
-    if not reach.has_windows or not any(id(cat) in reach.values for cat in deferring.CATS):
-        return False
-    names = {cat.__name__ for cat in deferring.CATS}
-    users = [summary for summary in reach.summaries if summary.names & names]
-    return not users or any(summary.numbers not in ({1}, {0, 1}) for summary in users)
 
 
 def _needs_plain_tensors(reach: Reach) -> bool:

@@ -66,6 +66,7 @@ def _plan(
         if row.becomes == REFUSED:
             raise Unprovable(row.reason)
         rows.append(replace(row, name=context.name(node)))
+    rows += [replace(row, name=context.name(node)) for node, row in found.as_written.items()]
     for site in found.sites:
         if site.pads and not own_pads:
             continue

@@ -20,6 +20,7 @@ from ..capture.proof import forward_of
 from ..capture.references import globals_named, own_attributes
 from ..graph.dialects import PAD_OPS, WINDOW_OPS
 from ..graph.leaves import PAD_MODULES, WINDOW_MODULES, pad_module_mode, runs_as
+from ..nn.deferring import CATS
 from ..nn.helpers import Pad
 
 _PADS = frozenset(map(id, (*PAD_OPS, *PAD_MODULES)))
@@ -48,6 +49,7 @@ class Reach:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.summaries: list[Summary] = []
+        self._named_summaries: list[tuple[str, Summary]] = []
         self.names: set[str] = set()
         self.values: dict[int, Any] = {}
         self._holders: list[object] = [*user_class(module).__mro__, module]
@@ -105,6 +107,7 @@ class Reach:
             return
         summary = summarize(function.__code__)
         self.summaries.append(summary)
+        self._named_summaries.append((function.__name__, summary))
         self.names |= summary.names
         self._queue(value for _, value in sorted(globals_named(function).items()))
         self._queue(sys.modules.get(name) for name in sorted(summary.imports))
@@ -130,6 +133,49 @@ class Reach:
             if is_pad(value) or not _PADS.isdisjoint(map(id, makers)):
                 return True
         return False
+
+    @property
+    def joins_frames(self) -> bool:
+        """Whether it may pad with `cat`. Code whose only numbers are 0 and 1 joins channels."""
+        if not self.has_windows or not any(id(cat) in self.values for cat in CATS):
+            return False
+        names = {cat.__name__ for cat in CATS}
+        users = [summary for summary in self.summaries if summary.names & names]
+        return not users or any(summary.numbers not in ({1}, {0, 1}) for summary in users)
+
+    @property
+    def may_chomp(self) -> bool:
+        """Whether it, or a child with no parts, may trim the output of a padded convolution."""
+        convs = [part for part in (self.module, *self.children) if _is_padded_conv(part)]
+        if not convs and not self.calls_windows:
+            return False
+        if self._slices:  # long code is worth a proof only for a convolution that gains cells
+            return len(self.summaries) == 1 or bool(self.likely_chomped)
+        plain = [part for part in self.children if not (part._modules or is_library(type(part)))]
+        return bool(convs) and any(Reach(part)._slices for part in plain)
+
+    @property
+    def likely_chomped(self) -> list[nn.Module]:
+        """The convolutions whose padding lengthens their output, if the code slices anything."""
+        convs = [part for part in (self.module, *self.children) if _is_padded_conv(part)]
+        return list(filter(_gains_cells, convs)) if self._slices else []
+
+    @property
+    def pads_beside_an_op(self) -> bool:
+        """Whether one function names both a convolution or pool and a pad, or a helper with one."""
+        children = self.module._modules
+        pads = {"pad", "constant_pad_nd"} | {name for name in children if is_pad(children[name])}
+        pads |= {name for name, summary in self._named_summaries if summary.names & pads}
+        windows = tuple(WINDOW_MODULES)
+        ops = {getattr(op, "__name__", "") for op in WINDOW_OPS} | {"_conv_forward"}
+        ops |= {name for name, child in children.items() if isinstance(child, windows)}
+        if isinstance(self.module, windows):
+            ops.add("forward")  # that of its base class
+        return any(summary.names & pads and summary.names & ops for summary in self.summaries)
+
+    @property
+    def _slices(self) -> bool:
+        return "narrow" in self.names or any(summary.slices for summary in self.summaries)
 
     @property
     def calls_windows(self) -> bool:
@@ -159,7 +205,7 @@ class Reach:
     @property
     def may_crop(self) -> bool:
         """Whether it may cut a transposed convolution's output, or cut a residual to size."""
-        if "narrow" not in self.names and not any(summary.slices for summary in self.summaries):
+        if not self._slices:
             return False
         transposed = nn.modules.conv._ConvTransposeNd
         if not _TRANSPOSED.isdisjoint(self.values) or any(
@@ -170,6 +216,17 @@ class Reach:
         if len(parts) > _LARGEST_BLOCK or self.names.isdisjoint({"shape", "size"}):
             return False
         return any(isinstance(part, nn.modules.conv._ConvNd) for part in parts)
+
+
+def _is_padded_conv(module: nn.Module) -> bool:
+    is_conv = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+    padding = vars(module).get("padding")
+    return is_conv and isinstance(padding, tuple) and any(padding)
+
+
+def _gains_cells(conv: Any) -> bool:
+    axes = zip(conv.padding, conv.kernel_size, conv.dilation, strict=False)
+    return any(type(pad) is int and 2 * pad > (kernel - 1) * step for pad, kernel, step in axes)
 
 
 def _with_elements(module: nn.Module) -> Iterator[nn.Module]:

@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 
 from ..capture.references import walk
-from ..errors import SamePadError, describe
+from ..errors import Untraced, describe
 from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
 from ..graph.trace import Frozen, Untraceable, inline, is_given_an_option
@@ -64,7 +64,7 @@ def trace_model(
             module = why.module
             is_no_help = type(module) in frozen or converter.callers.set_attributes(module)
             if module is model or is_no_help:
-                raise SamePadError(
+                raise Untraced(
                     f"a trace of {_describe(model, module)} would be wrong: {why}. Move that code "
                     "into a child module, which stays a leaf, or use fx_samepad.transform(model)."
                 ) from None
@@ -79,7 +79,7 @@ def _describe(model: nn.Module, module: nn.Module) -> str:
     return f"{path or 'the top-level module'} ({type(module).__name__})"
 
 
-def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> SamePadError:
+def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> Untraced:
     module = failure.module
     reach = Reach(module)
     # Of code that pads or crops, nothing says which part stopped the trace.
@@ -90,7 +90,7 @@ def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) 
         cause = f"It could not be proved either: {converter.changes.passed_over[module]}. "
     elif conversion_of(module):
         cause = "It was converted, but runs its own code for arguments or attributes not proved. "
-    return SamePadError(
+    return Untraced(
         f"torch.fx cannot trace {_describe(model, module)}: "
         f"{describe(failure.__cause__ or failure)}\n{cause}"
         "fx_samepad.transform(model) converts the padding without tracing."
@@ -109,7 +109,7 @@ def _check_hooks(model: nn.Module, gm: fx.GraphModule) -> None:
         hooks = [hook for part in fetch(gm, path).modules() for hook in hooks_of(part)]
         for value, _ in walk(hooks, through=_CARRIERS):
             if id(value) in flattened:
-                raise SamePadError(
+                raise Untraced(
                     f"a hook on {path} refers to {flattened[id(value)]}, whose state a trace would "
                     "freeze. fx_samepad.transform(model) converts the padding without tracing."
                 )

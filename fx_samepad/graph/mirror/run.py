@@ -134,7 +134,10 @@ class Mirror:
             return None
         dims = tuple(sorted(-1 - axis for axis in label))
         copied = op.copied_cells(UPRIGHT), op.copied_cells(label)
-        return replace(step, row=replace(step.row, mirrored=dims, copied=copied))
+        row = replace(step.row, mirrored=dims, copied=copied)
+        if row.has_pad and not label:
+            row = row.advised(f"not mirrored: {op.why_upright()}")
+        return replace(step, row=row)
 
     def flip_rows(self) -> list[Row]:
         return [self._flip_row(flip) for flip in self._flips.made]

@@ -138,6 +138,13 @@ class WindowOp:
                 best, lowest = label, price
         return best
 
+    def why_upright(self) -> str:
+        if not self.axes:
+            return "the op has to run as it is"
+        if not self.best_label():
+            return "its mirror image needs a pad too"
+        return "the flips around it would cost more than its pad"
+
     def _plan(self, label: Label) -> Step | None:
         if self.site is None:
             return None

@@ -9,10 +9,10 @@ from __future__ import annotations
 from torch import Tensor, fx
 
 from ..core.expr import Size, Var
-from ..graph.arithmetic import Sizes
-from ..graph.dialects import op_name, read_call
-from ..graph.effects import is_library_call
-from ..graph.shapes import ELEMENTWISE, shape_read, spelled_shape
+from .arithmetic import Sizes
+from .dialects import op_name, read_call
+from .effects import is_library_call
+from .shapes import ELEMENTWISE, shape_read, spelled_shape
 
 
 class TracedSizes(Sizes):

@@ -1,0 +1,238 @@
+"""One operand of a `cat`, read as what a pad would put on that side of another operand."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, fx
+
+from ..core.expr import Size
+from .arithmetic import Sizes
+from .crops import Cut, cuts_of
+from .dialects import op_name, recorded
+from .effects import is_library_call
+from .recorded import RecordedSizes
+
+_FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}  # `full` is given its own
+_REPEATS = ("repeat", "tile", "expand")
+_COPIES = ("clone", "contiguous")
+_CASTS = ("to", "type_as")
+
+TOO_SHORT = "on a short input its slice is shorter, where F.pad would raise"
+OTHER_DTYPE = "its border may have another dtype than its input"
+
+
+@dataclass(frozen=True)
+class Border:
+    mode: str
+    cells: Size  # a number or a node
+    nodes: tuple[fx.Node, ...]  # the ops that make it
+    fill: float = 0.0
+    is_contiguous: bool = False  # whatever the input's memory format, and so is the `cat` then
+    obstacle: str = ""  # why `F.pad` may give something else
+
+
+class BorderReader:
+    """Reads borders of `source` along `dim`, which counts from the end if `rank` is known."""
+
+    def __init__(self, sizes: Sizes, source: fx.Node, dim: int, rank: int | None) -> None:
+        self._sizes, self._source, self._dim, self._rank = sizes, source, dim, rank
+
+    def read(self, node: fx.Node, in_front: bool) -> Border | None:
+        name = op_name(node)
+        if not is_library_call(node):
+            return None
+        if _stem(name) in _FILLS:
+            return self._constant(node)
+        if not node.args or not isinstance(node.args[0], fx.Node):
+            return None
+        if name == "flip":
+            return self._reflection(node, in_front)
+        if name not in (*_REPEATS, *_COPIES, *_CASTS, "repeat_interleave"):
+            return self._slice(node, in_front)
+        inner = self.read(node.args[0], in_front)
+        if inner is None:
+            return None
+        border = replace(inner, nodes=(node, *inner.nodes))
+        if name in _COPIES:
+            return replace(border, is_contiguous=inner.is_contiguous or name == "contiguous")
+        return self._cast(node, border) if name in _CASTS else self._repeated(node, border)
+
+    def _constant(self, node: fx.Node) -> Border | None:
+        name = op_name(node)
+        operands = list(node.args[1:] if name.startswith("new_") else node.args)
+        fill: Any = _FILLS[_stem(name)]
+        if fill is None:
+            fill = node.kwargs["fill_value"] if "fill_value" in node.kwargs else operands.pop()
+        if type(fill) not in (int, float):
+            return None
+        border = Border("constant", None, (node,), float(fill), is_contiguous=True)
+        if name.endswith("_like"):
+            border = self._shaped_like(node, border)
+        else:
+            border = replace(border, cells=self._entry(_numbers(operands)))
+        if isinstance(known := self._sizes.of(node, self._dim), int):
+            border = replace(border, cells=known)
+        if border.cells is None:
+            return None
+        return border if self._has_own_dtype(node) else replace(border, obstacle=OTHER_DTYPE)
+
+    def _shaped_like(self, node: fx.Node, border: Border) -> Border:
+        model: Any = node.args[0] if node.args else None
+        found = self._cut(model) if isinstance(model, fx.Node) else None
+        if found is None:
+            return border
+        (_, start, stop), nodes = found
+        cells = stop if start == 0 else -start if stop is None else None
+        if cells is None or cells <= 0:
+            return border
+        obstacle = self._unless_as_long(model, cells)
+        return Border("constant", cells, (node, *nodes), border.fill, obstacle=obstacle)
+
+    def _has_own_dtype(self, factory: fx.Node) -> bool:
+        if isinstance(self._sizes, RecordedSizes):
+            return bool(recorded(factory).dtype == recorded(self._source).dtype)
+        if "dtype" in factory.kwargs:
+            return self._is_own(factory.kwargs["dtype"], "dtype")
+        takes_after = op_name(factory) not in _FILLS
+        model: Any = factory.args[0] if takes_after and factory.args else None
+        return isinstance(model, fx.Node) and (model is self._source or bool(self._cut(model)))
+
+    def _is_own(self, value: object, attribute: str) -> bool:
+        is_read = isinstance(value, fx.Node) and value.target is getattr
+        return is_read and value.args == (self._source, attribute)  # type: ignore[attr-defined]
+
+    def _cast(self, node: fx.Node, border: Border) -> Border | None:
+        """Only zeros are the same in whichever dtype they were made."""
+        if (border.mode, border.fill) != ("constant", 0.0):
+            return None
+        given = [*node.args[1:], *node.kwargs.values()]
+        if isinstance(self._sizes, RecordedSizes):
+            is_own = self._has_own_dtype(node)
+        elif all(self._is_own(value, "device") for value in given):
+            return border
+        else:
+            is_own = any(value is self._source or self._is_own(value, "dtype") for value in given)
+        if not is_own:
+            return replace(border, obstacle=OTHER_DTYPE)
+        return replace(border, obstacle="") if border.obstacle == OTHER_DTYPE else border
+
+    def _repeated(self, node: fx.Node, border: Border) -> Border | None:
+        """The other axes cannot change, or the `cat` would raise."""
+        if border.cells != 1 or border.mode not in ("constant", "replicate"):
+            return None
+        name = op_name(node)
+        if name == "repeat_interleave":
+            cells, dim = [*node.args[1:], node.kwargs.get("dim")][:2]
+            cells = cells if type(cells) is int and self._is_axis(dim) else None
+        else:
+            cells = self._entry(_numbers(node.args[1:]))
+        if name == "expand" and cells == -1:
+            cells = 1
+        if cells is None or (name == "expand" and isinstance(cells, fx.Node)):  # it may be -1
+            return None
+        return replace(border, cells=cells, is_contiguous=border.is_contiguous or name != "expand")
+
+    def _slice(self, node: fx.Node, in_front: bool) -> Border | None:
+        found = self._cut(node)
+        if found is None:
+            return None
+        (_, start, stop), nodes = found
+        if (start, stop) == ((0, 1) if in_front else (-1, None)):
+            return Border("replicate", 1, nodes)
+        if (start, stop) == ((1, 2) if in_front else (-2, -1)):
+            return self._reflection(node, in_front)
+        from_the_far_end = (stop is None and start < 0) if in_front else start == 0
+        cells = -start if in_front else stop
+        if not from_the_far_end or cells <= 0:
+            return None
+        return Border("circular", cells, nodes, obstacle=self._unless_as_long(node, cells))
+
+    def _reflection(self, node: fx.Node, in_front: bool) -> Border | None:
+        """`node` is a flip of a slice, or a slice of one cell."""
+        part: Any = node
+        if op_name(node) == "flip":
+            dims = _numbers(node.args[1:] or [node.kwargs.get("dims")])
+            if len(dims) != 1 or not self._is_axis(dims[0]):
+                return None
+            part = node.args[0]
+        found = self._cut(part)
+        if found is None:
+            return None
+        (_, start, stop), nodes = found
+        skips_the_edge = start == 1 if in_front else (stop == -1 and start < 0)
+        if stop is None or not skips_the_edge or stop <= start:
+            return None
+        is_known = self._sizes.of(part, self._dim) == stop - start
+        return Border(
+            "reflect", stop - start, (node, *nodes), obstacle="" if is_known else TOO_SHORT
+        )
+
+    def _unless_as_long(self, part: fx.Node, cells: int) -> str:
+        return "" if cells == 1 or self._sizes.of(part, self._dim) == cells else TOO_SHORT
+
+    def _cut(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...]] | None:
+        """The one cut, with constant ends, that makes `node` of the source; and its nodes."""
+        cuts: list[Cut] = []
+        nodes: list[fx.Node] = []
+        while node is not self._source:
+            its_cuts = cuts_of(node, self._sizes) if node.args else None
+            if its_cuts is None or not isinstance(node.args[0], fx.Node):
+                return None
+            cuts += [cut for cut in its_cuts if (cut.start or 0, cut.stop) != (0, None)]
+            nodes.append(node)
+            node = node.args[0]
+        if len(cuts) != 1 or not self._is_axis(cuts[0].dim):
+            return None
+        cut = cuts[0]._replace(start=cuts[0].start or 0)
+        is_constant = type(cut.start) is int and isinstance(cut.stop, int | None)
+        return (cut, tuple(nodes)) if is_constant else None
+
+    def _is_axis(self, dim: object) -> bool:
+        return type(dim) is int and from_the_end(dim, self._rank) == self._dim
+
+    def _entry(self, numbers: tuple[Any, ...]) -> Size:
+        """This axis's, in a list that ends with the last axis's."""
+        return numbers[self._dim] if -len(numbers) <= self._dim < 0 else None
+
+
+def from_the_end(dim: int, rank: int | None) -> int:
+    return dim - rank if rank and dim >= 0 else dim
+
+
+def ranks_shown(part: fx.Node) -> Iterator[int]:
+    """The rank of a border, wherever its ops spell out a number for each axis."""
+    node: Any = part
+    while isinstance(node, fx.Node) and is_library_call(node) and node.args:
+        name = op_name(node)
+        is_factory = _stem(name) in _FILLS and not name.endswith("_like")
+        if is_factory or name in ("repeat", "expand"):
+            operands = node.args if name in _FILLS else node.args[1:]
+            if isinstance(operands[0] if operands else None, tuple | list):
+                yield len(operands[0])
+            elif len(operands) > 1 and _stem(name) != "full":
+                yield len(operands)
+        node = node.args[0] if name in (*_COPIES, *_CASTS) else None
+
+
+def is_contiguous(tensor: fx.Node) -> bool:
+    value = recorded(tensor)
+    return isinstance(value, Tensor) and bool(value.stride(-1) == 1)
+
+
+def _stem(name: str) -> str:
+    return name.removeprefix("new_").removesuffix("_like")
+
+
+def _numbers(operands: Any) -> tuple[Any, ...]:
+    """Those of `f(a, b)` and `f([a, b])`, or the last ones of `f(x.shape[:-1] + (b,))`."""
+    if len(operands) != 1:
+        return tuple(operands)
+    (only,) = operands
+    if isinstance(only, fx.Node):
+        only = only.args[1] if only.target is operator.add else ()
+        return tuple(only) if isinstance(only, tuple) else ()
+    return tuple(only) if isinstance(only, tuple | list) else (only,)

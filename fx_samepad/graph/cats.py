@@ -1,0 +1,215 @@
+"""A `cat` in front of a convolution or pool is a pad, and is written as one where that is equal.
+
+e = x[:, :, :1].repeat(1, 1, 2)
+y = conv(cat([e, x], 2))              ->      y = conv(pad(x, [2, 0], "replicate"))
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from ..core.expr import Size
+from ..core.geometry import PadTable
+from ..report import COMPUTED, CONSTANT, Row, describe_pads
+from .arithmetic import Sizes, is_size_arithmetic
+from .borders import Border, BorderReader, from_the_end, is_contiguous, ranks_shown
+from .dialects import (
+    FIXED,
+    FIXED_RANK_PADS,
+    WAS,
+    aten,
+    bind,
+    fetch,
+    is_aten,
+    op_name,
+    read_call,
+    read_pad,
+    recorded,
+    site_name,
+)
+from .effects import Effects, is_library_call
+from .emit import AtenEmitter, Emitter, erase_orphans, redirect
+from .leaves import WINDOW_MODULES
+from .recorded import RecordedSizes
+
+CAT = "cat"
+_NAMES = ("cat", "concat", "concatenate")
+_NEED_THEIR_STRIDES = ("view", "view_as", "as_strided")
+
+
+class Reader(NamedTuple):
+    """The op that a `cat` feeds."""
+
+    node: fx.Node
+    kind: str
+    rank: int
+    is_torchs: bool  # and not a subclass with code of its own
+
+
+@dataclass(frozen=True)
+class Cat:
+    node: fx.Node
+    reader: Reader
+    dim: int
+    source: fx.Node | None = None  # None unless the other operands are its borders
+    front: tuple[Border, ...] = ()
+    back: tuple[Border, ...] = ()
+    obstacle: str = ""  # why it stays a `cat`
+
+    @property
+    def borders(self) -> tuple[Border, ...]:
+        return self.front + self.back
+
+    def row(self) -> Row:
+        op = f"{self.reader.kind}{self.reader.rank}d"
+        reason = f"it stays a cat: {self.obstacle}" if self.obstacle else ""
+        name = site_name(self.reader.node)
+        return Row(name, op, CAT, CONSTANT, pads=self._describe(), reason=reason)
+
+    def _describe(self) -> str:
+        if self.source is None:
+            return "another tensor"
+        if not all(isinstance(border.cells, int) for border in self.borders):
+            return COMPUTED
+        front, back = (sum(border.cells for border in side) for side in (self.front, self.back))
+        first = self.borders[0]
+        table = PadTable.of_pairs([(front, back)], first.mode, first.fill)
+        return f"{describe_pads(table)} on dim {self.dim}"
+
+
+def cat_operands(node: fx.Node) -> tuple[Sequence[fx.Node], int] | None:
+    """The tensors and the axis, if `node` is a `cat` that spells them out."""
+    if node.op != "call_function" or op_name(node) not in _NAMES or not is_library_call(node):
+        return None
+    given = bind(node, {"tensors": None, "dim": 0})
+    parts, dim = given["tensors"], given.get("axis", given["dim"])
+    if type(dim) is not int or not isinstance(parts, tuple | list) or "out" in given:
+        return None
+    is_plain = len(parts) > 1 and all(isinstance(part, fx.Node) for part in parts)
+    return (parts, dim) if is_plain else None
+
+
+def reader_of(root: nn.Module, tensor: fx.Node) -> Reader | None:
+    """The first convolution or pool that reads `tensor`, as it is or padded further."""
+    for user in tensor.users:
+        call = read_call(root, user)
+        if call and call.input is tensor and call.kind != "conv_transpose":
+            return Reader(user, call.kind, call.rank, is_torchs=True)
+        if not call and user.op == "call_module" and user.args[:1] == (tensor,):
+            for base, (kind, rank) in WINDOW_MODULES.items():
+                if isinstance(fetch(root, user.target), base) and kind != "conv_transpose":
+                    return Reader(user, kind, rank, is_torchs=False)
+        pad = read_pad(root, user)
+        if pad and pad.input is tensor and (reader := reader_of(root, user)):
+            return reader
+    return None
+
+
+def read_cat(node: fx.Node, reader: Reader, sizes: Sizes, effects: Effects) -> Cat | None:
+    """None for a `cat` along the batch or the channels."""
+    operands = cat_operands(node)
+    assert operands is not None
+    parts, dim = operands
+    rank = _rank(node, parts, dim, reader, sizes)
+    dim = from_the_end(dim, rank)
+    if dim < -reader.rank or dim in (0, 1):
+        return None
+    for index, source in enumerate(parts):
+        borders = BorderReader(sizes, source, dim, rank)
+        front: Any = tuple(borders.read(part, in_front=True) for part in parts[:index])
+        back: Any = tuple(borders.read(part, in_front=False) for part in parts[index + 1 :])
+        if None not in front + back:
+            cat = Cat(node, reader, dim, source, front, back)
+            return replace(cat, obstacle=_obstacle(cat, effects))
+    return Cat(node, reader, dim, obstacle="F.pad cannot make what it joins")
+
+
+def _rank(
+    node: fx.Node, parts: Sequence[fx.Node], dim: int, reader: Reader, sizes: Sizes
+) -> int | None:
+    if isinstance(sizes, RecordedSizes):
+        return int(recorded(node).dim())
+    known = [sizes.shapes.rank(tensor) for tensor in (node, *parts)]
+    known += [rank for part in parts for rank in ranks_shown(part)]
+    indexed = [part.args[1] for part in parts if part.target is operator.getitem]
+    spans_a_batch = any(isinstance(i, tuple) and len(i) == reader.rank + 2 for i in indexed)
+    if dim == reader.rank + 1 or spans_a_batch:  # only a batch has that axis
+        known.append(reader.rank + 2)
+    return next(filter(None, known), None)
+
+
+def _obstacle(cat: Cat, effects: Effects) -> str:
+    assert cat.source is not None
+    if cat.dim >= 0:
+        return "its axis depends on the rank of its input"
+    if obstacles := [border.obstacle for border in cat.borders if border.obstacle]:
+        return obstacles[0]
+    mode = cat.borders[0].mode
+    adds_up = mode in ("constant", "replicate") or max(len(cat.front), len(cat.back)) == 1
+    if len({(border.mode, border.fill) for border in cat.borders}) > 1 or not adds_up:
+        return "no one mode of F.pad makes all of its borders"
+    if FIXED in cat.node.meta or not cat.reader.is_torchs:
+        return "its op is inside a module that has to be called as it is"
+    readers = [user for user in cat.node.users if not is_size_arithmetic(user)]
+    if mode != "constant" and (len(readers) > 1 or cat.reader.kind != "conv"):
+        return "under autocast, F.pad would change its dtype"
+    if mode == "circular" and _is_decomposed(cat):
+        return "a decomposed program has no circular pad"
+    for made in (made for border in cat.borders for made in border.nodes):
+        is_written = any(effects.disturbs(x, made, cat.node) for x in (made, cat.source))
+        if is_written or effects.changes_mode(made, cat.node):
+            return "its operands are changed in place, or made in another grad mode"
+    return ""
+
+
+def _is_decomposed(cat: Cat) -> bool:
+    return cat.reader.node.target is aten.convolution.default
+
+
+def write_as_pad(root: nn.Module, cat: Cat, is_whole_model: bool) -> None:
+    node, source, first = cat.node, cat.source, cat.borders[0]
+    assert source is not None
+    emitter = Emitter(node, source)
+    if is_aten(node.target):
+        core_pads = FIXED_RANK_PADS | {("constant", cat.reader.rank): aten.constant_pad_nd.default}
+        core_pad = core_pads[first.mode, cat.reader.rank] if _is_decomposed(cat) else None
+        emitter = AtenEmitter(node, source, core_pad)
+
+    def total(side: Sequence[Border]) -> Size:
+        cells = [emitter.proxy(b.cells) if isinstance(b.cells, fx.Node) else b.cells for b in side]
+        return functools.reduce(operator.add, cells) if cells else 0
+
+    with emitter.before(node):
+        x = emitter.proxy(source)
+        if _needs_contiguous_input(cat, is_whole_model):
+            x = emitter.contiguous(x)
+        amounts: list[Size] = [0, 0] * cat.reader.rank
+        amounts[-2 * cat.dim - 2 : -2 * cat.dim] = total(cat.front), total(cat.back)
+        kind = PadTable.of_pairs([(0, 0)] * cat.reader.rank, first.mode, first.fill)
+        pad = emitter.pad(x, amounts, kind).node
+    pad.meta[WAS] = CAT
+    redirect(node, pad)
+    made = [node, *(made for border in cat.borders for made in border.nodes)]
+    properties = [read for read in source.users if read.target is getattr]
+    checks = [user for part in made for user in part.users if op_name(user).startswith("_assert")]
+    erase_orphans(root, [node, *checks], also=made + properties + checks)
+
+
+def _needs_contiguous_input(cat: Cat, is_whole_model: bool) -> bool:
+    """A `cat` with a contiguous border is contiguous, while a pad keeps `channels_last`.
+
+    A later `view` may rely on that. In one module's graph it may be the caller's.
+    """
+    assert cat.source is not None
+    if cat.reader.rank == 1 or not any(border.is_contiguous for border in cat.borders):
+        return False
+    if recorded(cat.source) is not None:
+        return not is_contiguous(cat.source)
+    later = (node for node in cat.node.graph.nodes if node > cat.node)
+    return not is_whole_model or any(op_name(node) in _NEED_THEIR_STRIDES for node in later)
