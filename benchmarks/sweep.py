@@ -1,7 +1,7 @@
 """Run the pass over public models: `python -m benchmarks.sweep [--quick] [GROUP ...]`.
 
 Each model is converted, refused or wrong. The exit status is 1 if any is wrong, or if a real run
-gives a pad to an op that the report has no row for.
+gives a pad to an op that the report has no row for. The group `families` has a table of its own.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import logging
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import timm
@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 import fx_samepad
 
-from . import codec_zoo, zoo
+from . import codec_zoo, families, zoo
 from .census import take_census, without_a_row
 
 CODECS = codec_zoo.CODECS | codec_zoo.VAES
@@ -187,15 +187,26 @@ def examine(name: str, model: nn.Module) -> dict[str, Any]:
     }
 
 
+def sweep_families(names: Iterable[str]) -> int:
+    """Prints the table, and returns the number of faults."""
+    rows = [families.examine(name) for name in tqdm(names, "families")]
+    print(f"\n{tabulate(rows, 'keys', 'github')}\n", flush=True)
+    return sum(row["no row"] + (not row["error"] <= families.TOLERANCE) for row in rows)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by default, all")
-    parser.add_argument("--quick", action="store_true", help="one small model")
+    parser.add_argument("groups", nargs="*", help=f"families, {', '.join(GROUPS)}; by default, all")
+    parser.add_argument("--quick", action="store_true", help="two small models")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    groups = ["families", "timm-tf"] if options.quick else options.groups or ["families", *GROUPS]
     wrong = 0
-    for group in ["timm-tf"] if options.quick else options.groups or GROUPS:
+    if "families" in groups:
+        groups.remove("families")
+        wrong += sweep_families(["Encodec"] if options.quick else families.FAMILIES)
+    for group in groups:
         builders = GROUPS[group]()
         names = ["tf_mobilenetv3_small_075"] if options.quick else builders
         rows = [examine(name, builders[name]()) for name in tqdm(names, group)]

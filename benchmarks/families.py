@@ -1,0 +1,102 @@
+"""The sweep's table of model families: what each copies in order to pad, and whether it exports.
+
+The copies are those that a real run makes. The report is only checked against them.
+"""
+
+import signal
+import time
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+
+import fx_samepad
+from fx_samepad.core import slabs
+from fx_samepad.explaining import row_of
+from fx_samepad.watch import watch
+
+from .family_zoo import FAMILIES, Family
+
+TOLERANCE = 1e-4
+_EXPORT_SECONDS = 120
+_OTHER_SIZES = (1, 2, 5)  # in steps
+
+
+class _Timeout(BaseException):
+    """torch's exporter would catch an `Exception`."""
+
+
+def _error(model: nn.Module, result: nn.Module, x: torch.Tensor) -> float:
+    """The largest difference, relative to the output's largest value."""
+    leaves = torch.utils._pytree.tree_leaves
+    pairs = zip(leaves(model(x)), leaves(result(x)), strict=True)
+    floats = [(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and a.is_floating_point()]
+    return max(float((a - b).abs().max() / a.abs().max().clamp(min=1e-30)) for a, b in floats)
+
+
+def _largest(model: nn.Module | ExportedProgram, x: torch.Tensor) -> int:
+    return max((copy.size for copy in watch(model, (x,)).copies), default=0)
+
+
+def _exported(model: nn.Module, family: Family, x: torch.Tensor) -> ExportedProgram:
+    def stop(*_: object) -> None:
+        raise _Timeout
+
+    shapes = (dict.fromkeys(family.open_dims, Dim.DYNAMIC),)
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(_EXPORT_SECONDS)
+    try:
+        return fx_samepad.export(model, (x,), dynamic_shapes=shapes)
+    finally:
+        signal.alarm(0)
+
+
+def _export(model: nn.Module, family: Family, x: torch.Tensor) -> tuple[str, float]:
+    """Whether it exports with open sizes, and its error at those that the program takes."""
+    try:
+        program = _exported(model, family, x).module()
+    except _Timeout:
+        return f"over {_EXPORT_SECONDS} s", 0.0
+    except Exception:
+        return "no", 0.0
+    errors = []
+    for other in map(family.example, _OTHER_SIZES):
+        try:
+            program(other)
+        except (AssertionError, RuntimeError):  # a guard
+            continue
+        errors.append(_error(model, program, other))
+    return "yes" if len(errors) == len(_OTHER_SIZES) else "some sizes", max(errors, default=0.0)
+
+
+@torch.no_grad()
+def examine(name: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    family = FAMILIES[name]
+    model, x = family.build().eval(), family.example()
+    start = time.perf_counter()
+    converted = fx_samepad.transform(model)
+    seconds = time.perf_counter() - start
+    report, copies = fx_samepad.explain(model), watch(model, (x,)).copies
+    before = max((copy.size for copy in copies), default=0)
+    # A tiny model's tensors would all just be padded. The limits shrink with it.
+    limits = slabs.Limits(cropped=0, avoided=0, sliced=0, slab=max(1, before // 8))
+    with mock.patch.dict(slabs.LIMITS, cpu=limits):
+        after = _largest(converted, x)
+        errors = [_error(model, converted, each) for each in (x, family.example(1))]
+    exports, export_error = _export(model, family, x)
+    rows = [row_of(copy, report.rows, type(model).__name__) for copy in copies]
+    return {
+        "family": name,
+        "sites": len(report),
+        "refused": report.to_dict()["counts"]["unchanged"],
+        "seconds": round(seconds, 1),
+        "copies": len(copies),
+        "no row": rows.count(None),
+        "largest kB": round(before / 1e3, 1),
+        "after kB": round(after / 1e3, 1),
+        "error": float(f"{max(*errors, export_error):.0e}"),
+        "exports": exports,
+    }
