@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage, fx, nn
@@ -18,6 +16,7 @@ from torch.export import ExportedProgram
 # Only at this level do `padding='same'` and `padding_mode` show their pads.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .capture import bytecode
 from .graph.dialects import site_name
 from .modules.copies import sandbox
 from .modules.rehearsal import run_example
@@ -148,7 +147,7 @@ class _Watcher(TorchDispatchMode):
     def _see_window(self, name: str, args: tuple[Any, ...], result: Tensor) -> None:
         kernel = tuple(args[1].shape[2:]) if name == "convolution" else None
         place = self._place()
-        is_slab = any(frame.f_globals is vars(slabs) for frame in _frames())
+        is_slab = bytecode.is_called_from(slabs)
         op = Copy(place, place, kernel, 0, is_slab)
         self._outputs[result.untyped_storage()] = op, tuple(result.shape)
         if pad := self._padded_input(args[0], kernel):
@@ -164,15 +163,7 @@ class _Watcher(TorchDispatchMode):
 
     def _place(self) -> str:
         """The innermost module that is running. Hooks would tell too, but change what runs."""
-        for frame in _frames():
-            if frame.f_code.co_name == "_call_impl":
-                path = self._paths.get(id(frame.f_locals.get("self")))
-                if path is not None:
-                    return path
+        for module in bytecode.receivers_of("_call_impl"):
+            if id(module) in self._paths:
+                return self._paths[id(module)]
         return site_name(self._stepper.node) if self._stepper and self._stepper.node else ""
-
-
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame

@@ -17,7 +17,7 @@ TOP = {
     "transform": "x, *, specialize_for=None, uneven=None, strict=False, inplace=False, "
     "mirror=False",
     "symbolic_trace": "model, *, concrete_args=None, **options",
-    "explain": "x, **options",
+    "explain": "x, args=None, kwargs=None, **options",
     "verify": "original, rewritten, args",
     "export": "model, args, kwargs=None, *, dynamic_shapes=None, target='torch', **options",
     "export_onnx": "model, args=(), f=None, *, mirror=False, **torch_onnx_export_kwargs",
@@ -65,7 +65,7 @@ def test_public_names_and_signatures():
 def test_imports_go_one_way():
     order = (
         "core errors trees outputs report options nn graph capture modules pipeline integrations "
-        "variations verify api cli targets migration wrappers __init__ __main__"
+        "variations verify watch explaining api cli targets migration wrappers __init__ __main__"
     ).split()
     package = Path(fx_samepad.__file__).parent
     for path in package.rglob("*.py"):

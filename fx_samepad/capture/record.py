@@ -249,7 +249,8 @@ class Recorder(TorchFunctionMode):
         pending = [value.samepad.node] if isinstance(value, Token) else []
         seen: set[fx.Node] = set()
         while pending:
-            if (node := pending.pop()) is not None and node not in seen:
+            node = pending.pop()
+            if isinstance(node, fx.Node) and node not in seen:
                 seen.add(node)
                 pending += node.all_input_nodes
         arguments = self.graph.find_nodes(op="placeholder")

@@ -210,7 +210,7 @@ def ranks_shown(part: fx.Node) -> Iterator[int]:
         name = op_name(node)
         is_factory = _stem(name) in _FILLS and not name.endswith("_like")
         if is_factory or name in ("repeat", "expand"):
-            operands = node.args if name in _FILLS else node.args[1:]
+            operands: Any = node.args if name in _FILLS else node.args[1:]
             if isinstance(operands[0] if operands else None, tuple | list):
                 yield len(operands[0])
             elif len(operands) > 1 and _stem(name) != "full":

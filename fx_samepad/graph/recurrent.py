@@ -30,9 +30,9 @@ def open_sequence_lengths() -> Iterator[None]:
         for op in _OPS:
             kernel = functools.partial(_shapes_only, decomposition_table[op])
             stack.callback(op._dispatch_cache.clear)
-            for table, key in ((op.py_kernels, _COMPOSITE), (decomposition_table, op)):
-                stack.callback(table.__setitem__, key, table[key])
-                table[key] = kernel
+            stack.callback(op.py_kernels.update, {_COMPOSITE: op.py_kernels[_COMPOSITE]})
+            stack.callback(decomposition_table.update, {op: decomposition_table[op]})
+            op.py_kernels[_COMPOSITE] = decomposition_table[op] = kernel
             op._dispatch_cache.clear()
         yield
 

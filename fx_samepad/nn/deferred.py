@@ -148,7 +148,7 @@ def built(value: Any) -> Any:
     except RuntimeError:  # C++ holds one of them, so it goes on as a wrapper of the plain tensor
         value = real
     else:
-        del real.promise
+        delattr(real, "promise")
         vars(value).update(vars(real))  # what the user's code has set on it
     promise.lineage[0].append(value)
     return value
