@@ -25,6 +25,7 @@ from .watch import Copy, watch
 Model = nn.Module | ExportedProgram
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
+_BY_MIRRORING = "mirror=True removes it, unless the flips cost more"
 _ONLY_EAGERLY = "an eager call pads a tensor this small, and a graph does not"
 
 
@@ -35,7 +36,7 @@ class _Converted(NamedTuple):
 
 def report_on(model: Model, options: Options, inputs: Inputs | None) -> Report:
     converted, rows = _convert(model, options)
-    rows = with_advice(rows, model, options)
+    rows = with_advice(rows, options)
     return Report.of(rows) if inputs is None else measured(rows, model, converted, inputs)
 
 
@@ -55,19 +56,12 @@ def _convert(model: Model, options: Options) -> _Converted:
     return _Converted(module, pipeline.convert(module, options) + refusals)
 
 
-def with_advice(rows: Sequence[Row], model: Model, options: Options) -> list[Row]:
+def with_advice(rows: Sequence[Row], options: Options) -> list[Row]:
+    """Only the mirror itself tells whether flips are worth it, and that would need a trace."""
     rows = [row.advised(_by_specializing(row)) for row in rows]
-    candidates = {row.name for row in rows if _is_even_in_a_mirror(row)}
-    if options.mirror or not candidates:
+    if options.mirror:
         return rows
-    # Only a run of the mirror tells whether the flips around a site are worth it.
-    tried = _convert(model, replace(options, mirror=True, strict=False)).rows
-    advice = "mirror=True removes it"
-    if any(row.op == "model" for row in tried):
-        advice = "mirror=True may remove it from an exported program"
-    else:
-        candidates &= {row.name for row in tried if row.mirrored and row.becomes == SYMMETRIC}
-    return [row.advised(advice) if row.name in candidates and row.has_pad else row for row in rows]
+    return [row.advised(_BY_MIRRORING) if _is_even_in_a_mirror(row) else row for row in rows]
 
 
 def _by_specializing(row: Row) -> str:

@@ -316,7 +316,7 @@ def _per_axis(values: Sequence[int] | None) -> str:
 
 
 def describe_pads(table: PadTable) -> str:
-    """For instance `n%2=0: (0,2), n%2=1: (1,1)`, once if every axis reads alike."""
+    """For instance `n%2=0: (0,1), n%2=1: (1,1)`, once if every axis reads alike."""
     if table.is_empty:
         return ""
     rank = len(table.axes)

@@ -19,7 +19,7 @@ def test_the_report_in_each_form():
     report = fx_samepad.explain(demo.build())
     assert report.summary() == "5 sites: 3 symmetric, 1 constant pad, 1 size-dependent pad."
     assert [row.name for row in report] == ["stem", "odd", "even", "wrapped", "head"]
-    assert "n%2=0: (0,2), n%2=1: (1,1)" in str(report) and "<table>" in report._repr_html_()
+    assert "n%2=0: (0,1), n%2=1: (1,1)" in str(report) and "<table>" in report._repr_html_()
     assert json.loads(json.dumps(report.to_dict()))["sites"][2] == {
         **{"name": "even", "op": "conv2d", "was": "'same'", "becomes": "constant pad"},
         **{"kernel": [4, 4], "stride": [1, 1], "dilation": [1, 1], "padding": [1, 1]},

@@ -254,8 +254,8 @@ def test_weights_that_do_not_fit_are_named(change, words, tmp_path, capsys):
     ("flags", "expected"),
     [
         (["--open", "batch"], [["batch", 2, 16, 16], ["batch", 2]]),
-        (["--open", "pixels=-1"], [[1, 2, 16, "size0_3"], [1, 2]]),
-        (["--dynamic", "--mirror"], [["batch", 2, "size0_2", "size0_3"], ["batch", 2]]),
+        (["--open", "pixels=-1"], [[1, 2, 16, "width"], [1, 2]]),
+        (["--dynamic", "--mirror"], [["batch", 2, "height", "width"], ["batch", 2]]),
     ],
 )
 def test_names_dtypes_and_open_axes_reach_the_onnx_file(flags, expected, tmp_path, capsys):

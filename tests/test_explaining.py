@@ -43,16 +43,16 @@ def test_sites_that_pad_nothing_share_a_line():
 def test_the_advice_is_what_the_options_do():
     model = classifier()
     for row in fx_samepad.explain(model):
-        assert row.advice == "specialize_for removes it at n%2=1; mirror=True removes it"
+        assert row.advice.startswith("specialize_for removes it at n%2=1; mirror=True removes it")
     for options in ({"mirror": True}, {"specialize_for": (torch.randn(1, 2, 9, 9),)}):
         assert {row.becomes for row in fx_samepad.explain(model, **options)} == {"symmetric"}
 
 
 def test_a_site_that_is_not_mirrored_says_why():
     model = nn.Sequential(Same(2, 2, 3, 2), nn.Flatten(), nn.Identity())
-    assert "mirror" not in fx_samepad.explain(model).rows[0].advice
     assert "flips around it" in fx_samepad.explain(model, mirror=True).rows[0].advice
     causal = nn.Sequential(fx_samepad.nn.Conv1d(2, 2, 3, padding="causal"))
+    assert not fx_samepad.explain(causal).rows[0].advice
     assert "needs a pad too" in fx_samepad.explain(causal, mirror=True).rows[0].advice
 
 

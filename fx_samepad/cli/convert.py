@@ -67,7 +67,7 @@ class Job:
         if self.examples and path:
             return self._to_onnx(self.examples, path)
         converted, rows = self._transformed()
-        rows = with_advice(rows, self.model, self.options)
+        rows = with_advice(rows, self.options)
         if self.examples is None:
             return Result(None, Report.of(rows), [])
         report = measured(rows, self.model, converted, self.examples.split(self.examples.values))
