@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# The slow tests, which build public models.
-MODEL_TESTS := $(addprefix tests/test_,models.py codecs.py families.py mirror_models.py onnx.py quantization.py runtimes.py limits.py)
+# The slow tests, which build public models, as the manual's examples do too.
+MODEL_TESTS := $(addprefix tests/test_,models.py codecs.py families.py mirror_models.py onnx.py quantization.py runtimes.py limits.py docs.py)
 LITERT := .venv/litert
 
 .PHONY: demo test test-models test-litert lint bench runtimes notebooks

@@ -26,7 +26,7 @@ Model = nn.Module | ExportedProgram
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _BY_MIRRORING = "mirror=True removes it, unless the flips cost more"
-_ONLY_EAGERLY = "an eager call pads a tensor this small, and a graph does not"
+_ONLY_EAGERLY = "an eager call simply pads a tensor this small"
 
 
 class _Converted(NamedTuple):

@@ -15,6 +15,7 @@ from fuzz_graphs import UNEVEN, attributes, build
 from torch import nn
 
 import fx_samepad
+from fx_samepad.modules.generated import conversion_of
 
 PRELUDE = """
 import collections
@@ -240,7 +241,8 @@ def check(writer, seed):
     inplace = rng.random() < 0.2
     other.model = fx_samepad.transform(argument, uneven=rng.choice(UNEVEN), inplace=inplace)
     assert inplace or (attributes(argument), other.state()) == before, "the proof left a trace"
-    is_converted = type(other.model.block) is not other.scope["Block"]
+    # Not by its class, which a block that only defers its pads changes too.
+    is_converted = conversion_of(other.model.block) is not None
     if rng.random() < 0.2:
         other.model = stored_and_loaded(other)
 

@@ -23,8 +23,8 @@ def test_the_report_in_each_form():
     assert json.loads(json.dumps(report.to_dict()))["sites"][2] == {
         **{"name": "even", "op": "conv2d", "was": "'same'", "becomes": "constant pad"},
         **{"kernel": [4, 4], "stride": [1, 1], "dilation": [1, 1], "padding": [1, 1]},
-        **{"pads": "(0,1)", "holds_for": "every size", "reason": "uneven"},
-        **{"mirrored": [], "copied": None},
+        **{"pads": "(1,2)", "holds_for": "every size", "reason": "uneven"},
+        **{"mirrored": [], "copied": None, "advice": "", "copied_bytes": None},
     }
 
 

@@ -242,3 +242,52 @@ def test_a_cache_in_an_attribute_has_a_row_and_no_warning():
     (row,) = fx_samepad.explain(Streaming())
     assert (row.name, row.was) == ("conv", "cat")
     fx_samepad.transform(Streaming(), strict=True)
+
+
+@pytest.mark.parametrize(
+    "pad",
+    [
+        lambda x: torch.cat([torch.zeros_like(x[..., :2]), x], -1),
+        lambda x: torch.cat([x[..., 1:2], x, x[..., -2:-1]], -1),
+        lambda x: torch.cat([x[..., -2:], x], -1),
+    ],
+)
+def test_a_slice_of_two_cells_is_shorter_at_length_one(pad):
+    """torch records every open size as 2 or more, and does not check that."""
+    model, x = Padded(pad, padding=1), torch.randn(2, 2, 12)
+    program = torch.export.export(model, (x,), dynamic_shapes=({2: Dim.DYNAMIC},))
+    assert_same(model, fx_samepad.transform(program).module(), inputs(1, (1, 3, 9)))
+    longer = torch.export.export(model, (x,), dynamic_shapes=({2: Dim("n", min=3)},))
+    assert not has_cat(fx_samepad.transform(longer).graph)
+
+
+def test_an_edge_that_is_repeated_by_keyword():
+    model = Padded(lambda x: torch.cat([x[..., :1].repeat_interleave(repeats=2, dim=-1), x], -1))
+    traced = fx_samepad.symbolic_trace(model)
+    assert not has_cat(traced.graph)
+    assert_same(model, traced, inputs(1))
+
+
+def test_the_row_has_the_cats_of_both_axes():
+    def pad(x):
+        batch, channels, height, width = x.shape
+        x = torch.cat([x, x.new_zeros(batch, channels, 1, width)], 2)
+        return torch.cat([x, x.new_zeros(batch, channels, height + 1, 1)], 3)
+
+    assert [row.pads for row in fx_samepad.explain(Padded(pad, 2))] == ["(0,1)"]
+
+
+def test_a_cat_that_stays_has_a_row_beside_one_that_goes():
+    def pad(x):
+        x = torch.cat([x[..., -2:], x], -1)
+        return torch.cat([x[..., :1, :], x], -2)
+
+    pads = " ".join(row.pads for row in fx_samepad.explain(Padded(pad, 2)))
+    assert "circular" in pads and "replicate" in pads
+
+
+def test_a_cat_of_any_amount_gives_no_warning():
+    model = Padded(lambda x: torch.cat([x.new_zeros(x.shape), x], -1))
+    shapes = ({2: Dim.DYNAMIC},)
+    program = fx_samepad.export(model, (torch.randn(2, 2, 9),), dynamic_shapes=shapes, strict=True)
+    assert_same(model, program.module(), inputs(1))

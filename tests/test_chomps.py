@@ -89,3 +89,29 @@ def test_it_is_one_conv_in_onnx(name):
 )
 def test_another_crop_stays(trim):
     assert "Slice" in written(Trimmed(trim))
+
+
+class Capped(nn.Module):
+    def __init__(self, cap, *arguments):
+        super().__init__()
+        self.cap, self.conv = cap, nn.Conv1d(2, 2, *arguments)
+
+    def forward(self, x):
+        return self.cap(self.conv(x), x)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Capped(lambda y, x: y[..., :20], 3, 1, 1),
+        Capped(lambda y, x: y[..., :-2][..., -20:], 3, 1, 2),
+        Capped(lambda y, x: y[..., : x.size(-1)], 9, 2, 8),
+    ],
+)
+@torch.no_grad()
+def test_onnx_keeps_a_slice_that_cuts_nothing_from_the_example(model):
+    example, shapes = (torch.randn(2, 2, 12),), ({2: "length"},)
+    program = fx_samepad.export_onnx(model.eval(), example, dynamic_shapes=shapes)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for x in (torch.randn(2, 2, n) for n in (1, 4, 12, 21, 40)):
+        torch.testing.assert_close(torch.tensor(session.run(None, {"x": x.numpy()})[0]), model(x))

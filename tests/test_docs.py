@@ -1,6 +1,6 @@
 """Every example in the manual runs, and prints what the manual says.
 
-The blocks of one page share their variables. `.ci/run` itself runs the `make` and `pip` lines.
+The blocks of one page share their variables. CI runs `make`, `pip` and the benchmarks itself.
 """
 
 import re
@@ -15,6 +15,7 @@ from fx_samepad.cli import main
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LITERT_PAGE = ROOT / "docs" / "runtimes.md"
+RUN_BY_CI = ("make", "pip", "python")
 RELEASED = sorted((ROOT / "tests" / "data" / "format_1").glob("*.txt"))
 
 
@@ -45,7 +46,7 @@ def run_examples(page, capsys, with_litert=False):
             exec(compile(code, page.name, "exec"), scope)
             continue
         for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
-            assert program in ("make", "pip") or (program == "fx-samepad" and main(words) == 0)
+            assert program in RUN_BY_CI or (program == "fx-samepad" and main(words) == 0)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -313,6 +313,7 @@ def test_a_branch_on_a_size_of_one_is_guarded(batch):
 def test_a_branch_on_a_single_block_is_guarded():
     model = nn.Sequential(Subclass(2, 2, 3, 4), Apply(lambda _, x: x * 2 if x.size(3) > 1 else x))
     shapes = ({3: 4 * Dim("blocks", min=1, max=8)},)
-    run = fx_samepad.export(model, (torch.randn(1, 2, 8, 12),), dynamic_shapes=shapes).module()
+    with pytest.warns(fx_samepad.SamePadWarning, match=r"rules out input.size\(3\)=4"):
+        run = fx_samepad.export(model, (torch.randn(1, 2, 8, 12),), dynamic_shapes=shapes).module()
     with pytest.raises(AssertionError, match="Guard failed"):
         run(torch.randn(1, 2, 8, 4))

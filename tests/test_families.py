@@ -93,7 +93,7 @@ class Recurrent(nn.Module):
     ids=lambda layer: type(layer).__name__,
 )
 def test_a_recurrent_layer_keeps_its_length_open(layer):
-    model, shapes = Recurrent(layer).eval(), ({2: Dim.DYNAMIC},)
+    model, shapes = Recurrent(layer).eval(), ({2: Dim.DYNAMIC(min=3)},)
     program = fx_samepad.export(model, (torch.randn(2, 2, 12),), dynamic_shapes=shapes)
     for x in (torch.randn(2, 2, n) for n in (7, 12, 31)):
         torch.testing.assert_close(program.module()(x), model(x))
@@ -101,3 +101,13 @@ def test_a_recurrent_layer_keeps_its_length_open(layer):
     x = torch.randn(2, 2, 12)
     unrolled = fx_samepad.export(model, (x,)).run_decompositions()
     torch.testing.assert_close(unrolled.module()(x), model(x))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@torch.no_grad()
+def test_a_recurrent_layer_in_onnx_takes_any_batch(kind, batch):
+    model, shapes = Recurrent(kind(4, 3)).eval(), ({0: "batch", 2: "length"},)
+    program = fx_samepad.export_onnx(model, (torch.randn(batch, 2, 12),), dynamic_shapes=shapes)
+    for x in (torch.randn(1, 2, 7), torch.randn(2, 2, 31), torch.randn(5, 2, 1)):
+        torch.testing.assert_close(in_onnxruntime(program)(x), tensors(model(x)))

@@ -219,11 +219,9 @@ def test_a_graph_and_a_program_raise_below_the_bound():
     model = Apply(
         lambda m, x: m.conv(F.pad(x, (1, 9 if x.size(2) < 5 else 1))), conv=nn.Conv1d(2, 2, 3)
     )
-    program, file = (
-        fx_samepad.export(model, (WAVES[9],), dynamic_shapes=({2: Dim("n")},)),
-        io.BytesIO(),
-    )
-    torch.export.save(program, file)
+    with pytest.warns(fx_samepad.SamePadWarning, match="n >= 5"):
+        program = fx_samepad.export(model, (WAVES[9],), dynamic_shapes=({2: Dim("n")},))
+    torch.export.save(program, file := io.BytesIO())
     for graph in (fx_samepad.symbolic_trace(model), torch.export.load(file).module()):
         assert_same(model, graph, WAVES[4:])
         with pytest.raises((AssertionError, RuntimeError), match=">= 5"):

@@ -142,7 +142,8 @@ def test_a_least_size_is_named(route):
     if route == "graph":
         model = fx_samepad.symbolic_trace(model)
     elif route == "program":
-        model = fx_samepad.export(model, (x,), **options)
+        with pytest.warns(fx_samepad.SamePadWarning, match=">= 8"):
+            model = fx_samepad.export(model, (x,), **options)
     elif route == "TorchScript":
         options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {2: "n"}}}
     with pytest.warns(fx_samepad.SamePadWarning, match=">= 8|8 <= "):

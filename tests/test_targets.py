@@ -115,10 +115,11 @@ def test_litert_does_not_rest_on_multiples():
         )
 
 
-def test_a_target_that_drops_guards_names_the_narrowed_sizes():
+def test_each_target_names_the_narrowed_sizes():
     model = Apply(lambda _, x: x + 1 if x.size(2) % 2 else x * 2)
     args, shapes = tuple(images_of(EVEN)), ({2: Dim.AUTO},)
-    fx_samepad.export(model, args, dynamic_shapes=shapes)  # which keeps its guard
+    with pytest.warns(SamePadWarning, match="In torch the result fails"):
+        fx_samepad.export(model, args, dynamic_shapes=shapes)
     with pytest.warns(SamePadWarning, match=r"(?s)In OpenVINO the result fails.* % 2\)? == 0"):
         fx_samepad.export(model, args, dynamic_shapes=shapes, target="openvino")
 

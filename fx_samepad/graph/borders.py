@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, fx
+from torch import SymInt, Tensor, fx
 
 from ..core.expr import Size
 from .arithmetic import Sizes
 from .crops import Cut, cuts_of
-from .dialects import op_name, recorded
+from .dialects import bind, op_name, recorded
 from .effects import is_library_call
 from .recorded import RecordedSizes
 
@@ -72,10 +72,10 @@ class BorderReader:
         border = Border("constant", None, (node,), float(fill), is_contiguous=True)
         if name.endswith("_like"):
             border = self._shaped_like(node, border)
+        elif isinstance(known := self._sizes.of(node, self._dim), int):
+            border = replace(border, cells=known)
         else:
             border = replace(border, cells=self._entry(_numbers(operands)))
-        if isinstance(known := self._sizes.of(node, self._dim), int):
-            border = replace(border, cells=known)
         if border.cells is None:
             return None
         return border if self._has_own_dtype(node) else replace(border, obstacle=OTHER_DTYPE)
@@ -89,7 +89,7 @@ class BorderReader:
         cells = stop if start == 0 else -start if stop is None else None
         if cells is None or cells <= 0:
             return border
-        obstacle = self._unless_as_long(model, cells)
+        obstacle = self._unless_as_long(model, cells, needed=cells)
         return Border("constant", cells, (node, *nodes), border.fill, obstacle=obstacle)
 
     def _has_own_dtype(self, factory: fx.Node) -> bool:
@@ -126,8 +126,9 @@ class BorderReader:
             return None
         name = op_name(node)
         if name == "repeat_interleave":
-            cells, dim = [*node.args[1:], node.kwargs.get("dim")][:2]
-            cells = cells if type(cells) is int and self._is_axis(dim) else None
+            given = bind(node, {"input": None, "repeats": None, "dim": None})
+            is_plain = type(given["repeats"]) is int and self._is_axis(given["dim"])
+            cells = given["repeats"] if is_plain else None
         else:
             cells = self._entry(_numbers(node.args[1:]))
         if name == "expand" and cells == -1:
@@ -149,7 +150,8 @@ class BorderReader:
         cells = -start if in_front else stop
         if not from_the_far_end or cells <= 0:
             return None
-        return Border("circular", cells, nodes, obstacle=self._unless_as_long(node, cells))
+        obstacle = self._unless_as_long(node, cells, needed=cells)
+        return Border("circular", cells, nodes, obstacle=obstacle)
 
     def _reflection(self, node: fx.Node, in_front: bool) -> Border | None:
         """`node` is a flip of a slice, or a slice of one cell."""
@@ -166,13 +168,17 @@ class BorderReader:
         skips_the_edge = start == 1 if in_front else (stop == -1 and start < 0)
         if stop is None or not skips_the_edge or stop <= start:
             return None
-        is_known = self._sizes.of(part, self._dim) == stop - start
-        return Border(
-            "reflect", stop - start, (node, *nodes), obstacle="" if is_known else TOO_SHORT
-        )
+        cells = stop - start
+        obstacle = self._unless_as_long(part, cells, needed=cells + 1)
+        return Border("reflect", cells, (node, *nodes), obstacle=obstacle)
 
-    def _unless_as_long(self, part: fx.Node, cells: int) -> str:
-        return "" if cells == 1 or self._sizes.of(part, self._dim) == cells else TOO_SHORT
+    def _unless_as_long(self, part: fx.Node, cells: int, needed: int) -> str:
+        """`part` is a slice that has `cells` only if the source is at least `needed` long."""
+        if needed == 1:
+            return ""
+        at_one = _size_at_one(self._source, self._dim)
+        is_sure = self._sizes.of(part, self._dim) == cells and (at_one is None or at_one >= needed)
+        return "" if is_sure else TOO_SHORT
 
     def _cut(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...]] | None:
         """The one cut, with constant ends, that makes `node` of the source; and its nodes."""
@@ -208,8 +214,7 @@ def ranks_shown(part: fx.Node) -> Iterator[int]:
     node: Any = part
     while isinstance(node, fx.Node) and is_library_call(node) and node.args:
         name = op_name(node)
-        is_factory = _stem(name) in _FILLS and not name.endswith("_like")
-        if is_factory or name in ("repeat", "expand"):
+        if is_new_tensor(node) or name in ("repeat", "expand"):
             operands: Any = node.args if name in _FILLS else node.args[1:]
             if isinstance(operands[0] if operands else None, tuple | list):
                 yield len(operands[0])
@@ -218,9 +223,27 @@ def ranks_shown(part: fx.Node) -> Iterator[int]:
         node = node.args[0] if name in (*_COPIES, *_CASTS) else None
 
 
+def is_new_tensor(node: fx.Node) -> bool:
+    """Whether it fills a shape that is spelled out, as `zeros` does and `zeros_like` does not."""
+    return op_name(node).removeprefix("new_") in _FILLS and is_library_call(node)
+
+
 def is_contiguous(tensor: fx.Node) -> bool:
     value = recorded(tensor)
     return isinstance(value, Tensor) and bool(value.stride(-1) == 1)
+
+
+def _size_at_one(tensor: fx.Node, dim: int) -> int | None:
+    """Export records sizes as if each open one were 2 or more, yet runs the program at 1 too."""
+    value = recorded(tensor)
+    size = value.shape[dim] if isinstance(value, Tensor) else None
+    if not isinstance(size, SymInt):
+        return None
+    term, ranges = size.node.expr, size.node.shape_env.var_to_range
+    least = {symbol: ranges[symbol].lower for symbol in term.free_symbols}
+    if all(bound > 2 for bound in least.values()):
+        return None
+    return int(term.subs({symbol: bound if bound > 2 else 1 for symbol, bound in least.items()}))
 
 
 def _stem(name: str) -> str:

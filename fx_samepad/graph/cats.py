@@ -18,7 +18,7 @@ from ..core.expr import Size
 from ..core.geometry import PadTable
 from ..report import COMPUTED, CONSTANT, Row, describe_pads
 from .arithmetic import Sizes, is_size_arithmetic
-from .borders import Border, BorderReader, from_the_end, is_contiguous, ranks_shown
+from .borders import Border, BorderReader, from_the_end, is_contiguous, is_new_tensor, ranks_shown
 from .dialects import (
     FIXED,
     FIXED_RANK_PADS,
@@ -209,7 +209,10 @@ def _needs_contiguous_input(cat: Cat, is_whole_model: bool) -> bool:
     assert cat.source is not None
     if cat.reader.rank == 1 or not any(border.is_contiguous for border in cat.borders):
         return False
-    if recorded(cat.source) is not None:
-        return not is_contiguous(cat.source)
+    parts, _ = cat_operands(cat.source) or ((), 0)
+    if any(map(is_new_tensor, parts)):  # that `cat` is contiguous, and its pad will be too
+        return False
     later = (node for node in cat.node.graph.nodes if node > cat.node)
-    return not is_whole_model or any(op_name(node) in _NEED_THEIR_STRIDES for node in later)
+    if any(op_name(node) in _NEED_THEIR_STRIDES for node in later):
+        return True
+    return not (is_whole_model if recorded(cat.source) is None else is_contiguous(cat.source))

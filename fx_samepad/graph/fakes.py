@@ -21,7 +21,7 @@ def has_guarded_sizes(gm: fx.GraphModule) -> bool:
 
 
 def sizes_may_be_one(may: bool) -> contextlib.AbstractContextManager[object]:
-    """Otherwise an op may take an open size that is 1 in the example to be 1 always."""
+    """Otherwise an op goes by the example, and takes a size that is 1 there to be 1 always."""
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=may)  # type: ignore[attr-defined]
@@ -39,15 +39,14 @@ def refresh(gm: fx.GraphModule) -> None:
     key = "val" if any("val" in node.meta for node in gm.graph.nodes) else "example_value"
     # The caller's program shares this shape environment; a new guard would specialize it too.
     quiet = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
-    sizes = [size for value in values for size in getattr(value, "shape", ())]
-    has_one = any(isinstance(size, torch.SymInt) and size.node.hint == 1 for size in sizes)
-    # The Python dispatcher has the meta kernels that keep sizes symbolic.
+    # The Python dispatcher has the meta kernels that keep sizes symbolic. With no guard to record
+    # it, an op must not go by the example either: `x[:20]` would be noted as long as a short `x`.
     with (
         mode,
         quiet,
         enable_python_dispatcher(),
         torch.no_grad(),
-        sizes_may_be_one(has_one),
+        sizes_may_be_one(True),
         open_sequence_lengths(),
     ):
         _propagate(gm, key)

@@ -108,7 +108,9 @@ class _Finder:
                     rows[node] = row
             reader = reader_of(self._root, node) if cat_operands(node) else None
             if reader and (cat := read_cat(node, reader, self._sizes, self._effects)):
-                rows[reader.node] = cat.row()
+                # A site's row covers the frames of a cache, but not a second pad.
+                is_second = cat.source is not None and reader.node in self._sites
+                rows[node if is_second else reader.node] = cat.row()
         return {node: row for node, row in rows.items() if node not in self._sites}
 
     def _vanishing(self) -> set[fx.Node]:

@@ -12,8 +12,8 @@ from ..core.plan import Plan, task_for
 from ..core.sizes import Unprovable, explore
 from ..report import CONSTANT, COPIES_IN_MODE, Row, site_row
 from .arithmetic import Sizes
-from .cats import cat_operands
-from .dialects import HOLDS_OP, PadCall, fetch, module_arguments, op_name, read_call, read_pad
+from .cats import CAT, cat_operands
+from .dialects import HOLDS_OP, WAS, PadCall, fetch, module_arguments, op_name, read_call, read_pad
 from .leaves import is_layer, layer_base, stored_pads
 from .shapes import ELEMENTWISE, Shapes
 from .site import Untabled
@@ -87,7 +87,8 @@ def padding_mode_row(name: str, conv: nn.Module) -> Row | None:
 def untabled(pad: PadCall, shapes: Shapes, why: Unprovable) -> Untabled:
     if _tops_up_a_cache(pad, Sizes(shapes)):
         return Untabled("it makes up for the length of a cache", is_expected=True)
-    return Untabled(str(why), is_expected=False)
+    # A `cat` traces and exports with any amount, and so does the pad that stands for it.
+    return Untabled(str(why), is_expected=pad.node.meta.get(WAS) == CAT)
 
 
 def _tops_up_a_cache(pad: PadCall, sizes: Sizes) -> bool:

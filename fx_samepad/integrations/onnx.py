@@ -130,7 +130,7 @@ def _write_module(
         # torch has the last word: its own error, with the report that `report=True` asks for.
         _stock(module, args, None, settings)
         raise
-    onnx_capture.warn_if_training(model, stacklevel=4)
+    onnx_capture.warn_if_training(model, stacklevel=5)
     if settings.get("dynamic_shapes") is not None:
         written.notes.extend(_unheeded_axes(written, settings, "dynamic_shapes is given too"))
     return written._replace(rows=across_export(rows, written.rows))

@@ -25,6 +25,7 @@ Kwargs = dict[str, object]
 Axes = Mapping[int, str] | Sequence[int] | None
 
 _DEFERS_GUARDS = "PREFER_DEFERRED_RUNTIME_ASSERTS_OVER_GUARDS"
+_LOOPS_RNNS = "_patch_dynamic_shape_rnn_decompositions"
 
 
 class Request(NamedTuple):
@@ -145,7 +146,7 @@ def capture_as_exporter(module: nn.Module, request: Request) -> ExportedProgram:
     for strategy in CAPTURE_STRATEGIES:
         # A model may ask `torch.onnx.is_in_onnx_export()`.
         run: Callable[..., Any] = set_onnx_exporting_flag(strategy())
-        with _keeping_guards(shapes):
+        with _keeping_guards(shapes), _keeping_recurrent_rules():
             result = run(module, request.args, request.kwargs, shapes)
         if result.exported_program is not None:
             return result.exported_program
@@ -165,6 +166,15 @@ def _keeping_guards(shapes: Any) -> contextlib.AbstractContextManager[object]:
     if any(isinstance(axis, Dim) for axis in leaves_of(shapes)):
         return contextlib.nullcontext()
     return mock.patch.object(_flags, _DEFERS_GUARDS, False, create=True)
+
+
+def _keeping_recurrent_rules() -> contextlib.AbstractContextManager[object]:
+    """The exporter would replace `graph/recurrent`'s rule by one that rejects a batch of 1."""
+    from unittest import mock
+
+    from torch.onnx._internal.exporter import _capture_strategies
+
+    return mock.patch.object(_capture_strategies, _LOOPS_RNNS, contextlib.nullcontext, create=True)
 
 
 def capture(
