@@ -30,8 +30,8 @@ def open_sequence_lengths() -> Iterator[None]:
         for op in _OPS:
             kernel = functools.partial(_shapes_only, decomposition_table[op])
             stack.callback(op._dispatch_cache.clear)
-            stack.callback(op.py_kernels.update, {_COMPOSITE: op.py_kernels[_COMPOSITE]})
-            stack.callback(decomposition_table.update, {op: decomposition_table[op]})
+            stack.callback(op.py_kernels.__setitem__, _COMPOSITE, op.py_kernels[_COMPOSITE])
+            stack.callback(decomposition_table.__setitem__, op, decomposition_table[op])
             op.py_kernels[_COMPOSITE] = decomposition_table[op] = kernel
             op._dispatch_cache.clear()
         yield
