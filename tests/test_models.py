@@ -51,7 +51,7 @@ def test_b0_is_uneven_at_224_and_symmetric_at_225():
     assert fx_samepad.explain(model).summary() == "5 sites: 5 size-dependent pad."
     for size, outcome in ((224, "constant pad"), (225, "symmetric")):
         report = fx_samepad.explain(model, specialize_for=(torch.zeros(1, 3, size, size),))
-        assert report.summary() == f"5 sites: 5 {outcome}."
+        assert report.summary().startswith(f"5 sites: 5 {outcome}. Copied bytes")
         assert all(f"%2={size % 2}" in row.holds_for for row in report)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from checks import largest_pad, saved_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from wrappers import KINDS
 
 import fx_samepad
 from fx_samepad import nn as layers
@@ -205,3 +206,14 @@ def test_no_slab_falls_to_the_slow_3d_kernel(shape):
     for budget in range(2**19, 2**23, 2**18):
         rows = (height - 2) // cut_for((1, *shape), output, 0, budget).parts[1] + 2
         assert channels * depth * rows > SLOW_3D_CELLS
+
+
+@pytest.mark.parametrize("uneven", [None, "crop"])
+@pytest.mark.parametrize("size", [(8, 2), (2, 12)])
+def test_an_input_with_no_window_is_still_rejected(size, uneven):
+    model = nn.Sequential(KINDS["dilation ignored"]())
+    converted = fx_samepad.transform(model, uneven=uneven)
+    assert type(converted[0]) is not type(model[0])
+    for each in (model, converted):
+        with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+            each(torch.randn(2, 2, *size))

@@ -78,6 +78,8 @@ class Layout:
             workload = Workload(x.size(-rank - 1), weight.shape[0], weight.shape[1], sizes)
         table = task.table.at({var: size(var) for var, _ in task.table.cycles})
         task, known = replace(task, table=table), sizes_by_axis(sizes)
+        if _has_no_window(task, sizes):
+            return self.portable  # the op then raises, where a crop would leave an empty result
         if self.uneven != "auto":
             return encode(task.windows, choose(task, self.uneven, workload, known))
         is_batch = x.dim() == rank + 2
@@ -100,6 +102,12 @@ class Layout:
             complaint = guard.complaint
         op = task.kind, windows, task.fold, task.clips
         return revive, (*op, axes, table.mode, table.fill, self.uneven, residues, complaint)
+
+
+def _has_no_window(task: Task, sizes: tuple[int, ...]) -> bool:
+    """`task` has the pads for these sizes."""
+    axes = zip(sizes, task.table.axes, task.windows, strict=True)
+    return any(size + sum(pads.values[0]) < window.extent for size, pads, window in axes)
 
 
 def revive(
