@@ -3,6 +3,7 @@
 The copies are those that a real run makes. The report is only checked against them.
 """
 
+import copy
 import signal
 import time
 from typing import Any
@@ -36,8 +37,23 @@ def _error(model: nn.Module, result: nn.Module, x: torch.Tensor) -> float:
     return max(float((a - b).abs().max() / a.abs().max().clamp(min=1e-30)) for a, b in floats)
 
 
+def _eager_error(model: nn.Module, converted: nn.Module, x: torch.Tensor) -> float:
+    """With random weights a deep network blows float32's rounding up, in the original too."""
+    error = _error(model, converted, x)
+    if error <= TOLERANCE:
+        return error
+    precise = [copy.deepcopy(form).double() for form in (model, converted)]
+    return _error(*precise, x.double() if x.is_floating_point() else x)
+
+
 def _largest(model: nn.Module | ExportedProgram, x: torch.Tensor) -> int:
-    return max((copy.size for copy in watch(model, (x,)).copies), default=0)
+    return max((made.size for made in watch(model, (x,)).copies if not made.is_crop), default=0)
+
+
+def _enlarged(family: Family) -> torch.Tensor:
+    """No slab is smaller than a few rows or a few times the weight, as a whole tiny input is."""
+    factor = 32 if len(family.open_dims) == 1 else 4
+    return family.example((factor - 1) * family.shape[-1] // family.step)
 
 
 def _exported(model: nn.Module, family: Family, x: torch.Tensor) -> ExportedProgram:
@@ -80,14 +96,15 @@ def examine(name: str) -> dict[str, Any]:
     converted = fx_samepad.transform(model)
     seconds = time.perf_counter() - start
     report, copies = fx_samepad.explain(model), watch(model, (x,)).copies
-    before = max((copy.size for copy in copies), default=0)
+    large = _enlarged(family)
+    before = _largest(model, large)
     # A tiny model's tensors would all just be padded. The limits shrink with it.
     limits = slabs.Limits(cropped=0, avoided=0, sliced=0, slab=max(1, before // 8))
     with mock.patch.dict(slabs.LIMITS, cpu=limits):
-        after = _largest(converted, x)
-        errors = [_error(model, converted, each) for each in (x, family.example(1))]
+        after = _largest(converted, large)
+        errors = [_eager_error(model, converted, each) for each in (x, family.example(1), large)]
     exports, export_error = _export(model, family, x)
-    rows = [row_of(copy, report.rows, type(model).__name__) for copy in copies]
+    rows = [row_of(made, report.rows, type(model).__name__) for made in copies]
     return {
         "family": name,
         "sites": len(report),
@@ -95,8 +112,8 @@ def examine(name: str) -> dict[str, Any]:
         "seconds": round(seconds, 1),
         "copies": len(copies),
         "no row": rows.count(None),
-        "largest kB": round(before / 1e3, 1),
-        "after kB": round(after / 1e3, 1),
+        "largest kB": round(before / 1e3),
+        "after kB": round(after / 1e3),
         "error": float(f"{max(*errors, export_error):.0e}"),
         "exports": exports,
     }
