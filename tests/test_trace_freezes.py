@@ -338,6 +338,41 @@ def test_an_optional_argument_that_the_code_tests_has_to_be_given(duplicate):
     assert_same(model, traced(model, concrete_args={"flag": None}), [X])
 
 
+class Masked(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.conv, self.finish = Subclass(2, 2, 3, 2), finish
+
+    def forward(self, x, mask=None, is_causal=False, bias=None):
+        return self.finish(F.linear(self.conv(x), torch.ones(4, 4), bias), mask, is_causal, bias)
+
+
+def attend(y, mask=None, is_causal=False):
+    return F.scaled_dot_product_attention(y, y, y, attn_mask=mask, is_causal=is_causal)
+
+
+def test_an_optional_argument_can_be_left_out_if_both_branches_agree():
+    def finish(y, mask, is_causal, _):
+        return attend(y, mask, is_causal) if mask is not None or is_causal else attend(y)
+
+    model = Masked(finish)
+    gm = traced(model)
+    for options in ({}, {"is_causal": True}, {"mask": torch.randn(1, 1)}):
+        torch.testing.assert_close(gm(X, **options), model(X, **options))
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y, mask, flag, _: attend(y, mask) if mask is not None or not flag else -y,
+        lambda y, mask, _, bias: -y if mask is None and bias is None else attend(y, mask),
+    ],
+)
+def test_optional_arguments_that_matter_only_together_have_to_be_given(finish):
+    with pytest.raises(AssertionError, match=r"traced with (mask|bias) given"):
+        traced(Masked(finish))(X)
+
+
 class Shifted(nn.Module):
     def __init__(self, left):
         super().__init__()

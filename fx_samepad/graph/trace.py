@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..nn.hooks import carry_observers, refresh_weights
 from ..trees import leaves_of
-from .dialects import NAME, op_name
+from .dialects import NAME
 from .leaves import is_layer
 from .no_grad import detach_region, undetachable
 from .writes import BufferProxy, LostWrite, Proxy, copy_written_constants, keep_writes
@@ -23,13 +23,14 @@ from .writes import BufferProxy, LostWrite, Proxy, copy_written_constants, keep_
 IsLeaf = Callable[[nn.Module], bool]
 # A context around the code of each module that is traced through.
 Watch = Callable[[nn.Module], contextlib.AbstractContextManager[object]]
+# Arguments by name, with the values that a trace for comparison gives the code in their place.
+Fixed = Mapping[str, bool | None]
 
 # On a class with a generated `forward`: the parameters that were proved only as None.
 ONLY_NONE = "_samepad_only_none"
 
 _ANNOTATIONS: dict[str, object] = {kind.__name__: kind for kind in (Tensor, int, float, bool)}
 _ANNOTATIONS |= dict.fromkeys(("Tensor|None", "Optional[Tensor]"), Tensor | None)
-_CONCRETE_CHECK = "_assert_is_none"  # what torch.fx adds for an argument that it traces as None
 _READ_NO_VALUES = frozenset(
     "size sym_size dim numel stride is_floating_point is_contiguous __len__ __hash__".split()
 )
@@ -51,8 +52,11 @@ class Frozen(Exception):
 
 
 class _Tracer(fx.Tracer):
-    def __init__(self, is_leaf: IsLeaf, watch: Watch, expected: list[str] | None) -> None:
+    def __init__(
+        self, is_leaf: IsLeaf, watch: Watch, expected: list[str] | None, fixed: Fixed
+    ) -> None:
         super().__init__()
+        self._fixed = fixed
         self._is_leaf, self._watch, self._expected = is_leaf, watch, expected
         self.calls: list[str] = []
         self._running: list[nn.Module] = []
@@ -127,9 +131,14 @@ class _Tracer(fx.Tracer):
         def with_fresh_weights(*values: object) -> object:
             refresh_weights(self.root)  # fx calls the root's `forward` without its hooks
             with self._inside(self.root):
-                return forward(*values)
+                return forward(*map(self._argument, values))
 
         return with_fresh_weights, args
+
+    def _argument(self, value: object) -> object:
+        if isinstance(value, fx.Proxy):
+            return self._fixed.get(str(value.node.target), value)
+        return value
 
 
 def _nothing(_node: fx.Node) -> None:
@@ -173,25 +182,23 @@ class Recording:
     read_tensors: dict[int, Tensor]  # by their ids
     calls: list[str]  # as the code made them, with their constant arguments
 
-    def equals(self, other: Recording, without: Collection[str] = ()) -> bool:
-        """`other` may have been traced with None for the arguments in `without`."""
-        steps = self._steps(without), other._steps(without)
+    def equals(self, other: Recording, fixed: Fixed) -> bool:
+        """`other` was traced with the arguments in `fixed`."""
+        steps = self._steps(fixed), other._steps(fixed)
         flat, other_flat = map(leaves_of, steps)
         return len(flat) == len(other_flat) and all(map(_is_same, flat, other_flat))
 
-    def _steps(self, without: Collection[str]) -> list[object]:
+    def _steps(self, fixed: Fixed) -> list[object]:
         """The calls that the code made, with numbers and values in place of nodes."""
         names: dict[fx.Node, Any] = {}
         steps: list[object] = []
         for node in self.graph.nodes:
             operands = fx.map_arg((node.args, node.kwargs), lambda operand: names.get(operand, ...))
             if node.op == "placeholder":
-                # torch.fx renames a concrete argument, and asserts that it has its value.
-                is_left_out = node.target in without or str(node.target)[:-2] in without
-                names[node] = None if is_left_out else node.target
+                names[node] = fixed.get(str(node.target), node.target)
             elif node.op == "get_attr":
                 names[node] = self.attributes[str(node.target)]
-            elif op_name(node) != _CONCRETE_CHECK:
+            else:
                 names[node] = f"step {len(steps)}"
                 steps.append((node.op, node.target, operands))
         return steps
@@ -227,13 +234,14 @@ def record(
     buffers: bool = False,
     watch: Watch = contextlib.nullcontext,
     expected: list[str] | None = None,
+    fixed: Fixed | None = None,
 ) -> Recording:
     """With `buffers`, ops on buffers alone are recorded too. torch.fx would run them.
 
     A trace that is only for comparison ends at the first call that is not `expected`.
     """
     known = set(vars(model))
-    tracer = _Tracer(is_leaf, watch, expected)
+    tracer = _Tracer(is_leaf, watch, expected, fixed or {})
     tracer.proxy_buffer_attributes = buffers
     try:
         # The graph serves every grad mode, so only the code's own switches may show.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -20,7 +21,7 @@ from ..capture.library import is_library, tracing_question
 from ..capture.references import own_attributes
 from ..graph import checks
 from ..graph.dialects import module_calls
-from ..graph.trace import Frozen, IsLeaf, Recording, Untraceable, record, to_module
+from ..graph.trace import Fixed, Frozen, IsLeaf, Recording, Untraceable, record, to_module
 from ..graph.writes import may_be_tensor
 from .backwards import functions_in, has_plain_gradient
 from .reach import Reach
@@ -33,6 +34,7 @@ _GRAD_QUESTIONS = (
     torch.is_autocast_enabled,
 )
 _MOST_VALUES_CHECKED = 16
+_MOST_FLAGS_TRIED = 3
 
 
 class Tracing:
@@ -51,7 +53,7 @@ class Tracing:
         self._check_questions(reaches)
         self._check_type_tests(reaches)
         modes = self._modes_that_matter(reaches)
-        needed = [name for name in self._optional_arguments() if self._needs(name)]
+        needed = self._needed_arguments()
 
         gm = to_module(self._model, self._recording)
         self._check_stored_values(gm)
@@ -62,10 +64,10 @@ class Tracing:
         gm.recompile()
         return gm
 
-    def _record(self, nones: Collection[str] = (), **options: Any) -> Recording:
-        arguments = self._concrete_args | dict.fromkeys(nones)
-        is_leaf = self._is_leaf_as_before if nones else self._is_leaf
-        return record(self._model, is_leaf, arguments, self._records_buffers, **options)
+    def _record(self, fixed: Fixed | None = None, **options: Any) -> Recording:
+        is_leaf = self._is_leaf_as_before if fixed else self._is_leaf
+        arguments, buffers = self._concrete_args, self._records_buffers
+        return record(self._model, is_leaf, arguments, buffers, fixed=fixed, **options)
 
     def _is_leaf_as_before(self, module: nn.Module) -> bool:
         """A module may be a leaf only because it is given an optional argument."""
@@ -102,7 +104,7 @@ class Tracing:
                 self._find_draws()
             if writers := self._state.changed_modules():
                 numbers = self._state.numbers()
-                if self._differs(recording) or self._state.numbers() != numbers:
+                if self._differs(recording, {}) or self._state.numbers() != numbers:
                     raise Frozen(writers[-1], "it keeps state from one call to the next")
         return recording
 
@@ -117,26 +119,47 @@ class Tracing:
         with self._state.put_back():
             self._record(watch=watch)
 
-    def _differs(self, recording: Recording, nones: Collection[str] = ()) -> bool:
+    def _differs(self, recording: Recording, fixed: Fixed) -> bool:
+        # The text of a call has None for each node, so it would differ by a flag's value.
+        expected = recording.calls if set(fixed.values()) <= {None} else None
         try:
             with buffers_put_back(self._model) as changed:
-                other = self._record(nones, expected=recording.calls)
+                other = self._record(fixed, expected=expected)
         except (Untraceable, Frozen):
             return True
-        return bool(changed) or not recording.equals(other, without=nones)
+        return bool(changed) or not recording.equals(other, fixed)
 
     def _matters(self, change: contextlib.AbstractContextManager[object]) -> bool:
         with self._state.put_back(), change:
-            return self._differs(self._recording)
+            return self._differs(self._recording, {})
 
-    def _optional_arguments(self) -> list[str]:
+    def _needed_arguments(self) -> list[str]:
+        """The optional ones without which the code does something else than the graph."""
+        optional = self._arguments_with_default(type(None))
+        spare = [name for name in optional if self._can_do_without([name])]
+        if len(spare) > 1 and not self._can_do_without(spare):
+            spare = spare[:1]
+        return [name for name in optional if name not in spare]
+
+    def _arguments_with_default(self, kind: type) -> list[str]:
         placeholders = self._recording.graph.find_nodes(op="placeholder")
-        optional = [str(node.target) for node in placeholders if node.args == (None,)]
-        return [name for name in optional if name not in self._concrete_args]
+        names = [str(node.target) for node in placeholders if [*map(type, node.args)] == [kind]]
+        return [name for name in names if name not in self._concrete_args]
 
-    def _needs(self, argument: str) -> bool:
+    def _can_do_without(self, arguments: list[str]) -> bool:
+        """With no mask, `if mask is not None or is_causal` traces only for a given flag."""
+        nones: dict[str, bool | None] = dict.fromkeys(arguments)
+        if self._is_alike_with(nones):
+            return True
+        flags = self._arguments_with_default(bool)
+        if not 0 < len(flags) <= _MOST_FLAGS_TRIED:
+            return False
+        choices = itertools.product((False, True), repeat=len(flags))
+        return all(self._is_alike_with(nones | dict(zip(flags, c, strict=True))) for c in choices)
+
+    def _is_alike_with(self, fixed: Fixed) -> bool:
         with self._state.put_back():
-            return self._differs(self._recording, [argument])
+            return not self._differs(self._recording, fixed)
 
     def _modes_that_matter(self, reaches: list[Reach]) -> dict[str, bool]:
         readers = [self._model]

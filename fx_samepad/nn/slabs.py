@@ -154,6 +154,8 @@ class _InSlabs(torch.autograd.Function):
     ) -> Tensor:
         ctx.job, ctx.has_bias = job, bias is not None
         ctx.save_for_backward(weight, *sources)
+        # Autocast would keep a parameter's cast, which has no history here, for its next use.
+        weight, bias = (x if x is None else x.detach() for x in (weight, bias))
         return _forward(job, weight, bias, sources)
 
     @staticmethod
