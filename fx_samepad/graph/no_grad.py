@@ -91,5 +91,6 @@ def _may_give_several(node: fx.Node) -> bool:
     if op is None or is_size_arithmetic(node):
         return False
     signatures = get_signature_for_torch_op(op) or []
-    results = [typing.get_origin(signature.return_annotation) for signature in signatures]
-    return any(kind in (tuple, list) for kind in results)
+    # torch 2.9 writes several results as a tuple of types, and not as `tuple[...]`.
+    results = [signature.return_annotation for signature in signatures]
+    return any((typing.get_origin(result) or type(result)) in (tuple, list) for result in results)
