@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# The slow tests, which build public models, as the manual's examples do too.
-MODEL_TESTS := $(addprefix tests/test_,models.py codecs.py families.py mirror_models.py onnx.py quantization.py runtimes.py limits.py docs.py)
+# These folders build public models or call other projects' converters, as the manual does too.
+MODEL_TESTS := tests/models tests/manual
 LITERT := .venv/litert
 
 .PHONY: demo test test-models test-litert lint bench runtimes notebooks
@@ -11,13 +11,13 @@ demo: .venv/.runtime
 	$(BIN)/fx-samepad
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 $(addprefix --ignore=,$(MODEL_TESTS) tests/test_litert.py)
+	$(BIN)/python -m pytest -q -n 2 -m "not slow" $(addprefix --ignore=,$(MODEL_TESTS) tests/litert)
 
 test-models: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 $(MODEL_TESTS)
+	$(BIN)/python -m pytest -q -n 2 -m slow --ignore=tests/litert
 
 test-litert: $(LITERT)/.installed
-	$(LITERT)/bin/python -m pytest -q tests/test_litert.py
+	$(LITERT)/bin/python -m pytest -q tests/litert
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,11 +3,12 @@
 from . import nn
 from .api import SamePadPass, explain, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
-from .graph.mirror.copy_back import copy_back
 from .integrations.compile import backend
 from .integrations.export import export
 from .integrations.onnx import export_onnx
 from .integrations.opacus import register_opacus
+from .migration import alias_former_paths
+from .mirror.copy_back import copy_back
 from .verify import verify
 
 __all__ = [
@@ -25,3 +26,5 @@ __all__ = [
     "transform",
     "verify",
 ]
+
+alias_former_paths()

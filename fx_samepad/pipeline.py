@@ -11,10 +11,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from .graph.dialects import fetch, module_calls
+from .graph.dialects import fetch, graphs_in, module_calls
 from .graph.fakes import has_guarded_sizes, refresh
 from .graph.lower import lower_layers
-from .graph.rewrite import graphs_in, prepare, rewrite
 from .graph.steps import Context
 from .graph.trace import resolve_annotations
 from .modules.convert import Converter
@@ -22,6 +21,7 @@ from .modules.specialize import measure_graph, specialize_modules
 from .modules.tracing import inline_converted, mark_converted, trace_model
 from .options import Options, in_graphs
 from .report import REFUSED, Row, merged, with_origins
+from .rewrite import prepare, rewrite
 
 
 def convert(module: nn.Module, options: Options) -> list[Row]:

@@ -64,8 +64,8 @@ def test_public_names_and_signatures():
 
 def test_imports_go_one_way():
     order = (
-        "core errors trees outputs report options nn graph capture modules pipeline integrations "
-        "variations verify watch explaining api cli targets migration wrappers __init__ __main__"
+        "core errors trees outputs report options nn graph mirror rewrite capture modules pipeline "
+        "integrations variations verify watch explaining api cli migration __init__ __main__"
     ).split()
     package = Path(fx_samepad.__file__).parent
     for path in package.rglob("*.py"):
@@ -83,9 +83,3 @@ def test_one_file_reads_opcodes_and_frames():
     marks = re.compile(r"import dis\b|_getframe|currentframe|\.f_(code|locals|back)|settrace")
     readers = [path.name for path in package.rglob("*.py") if marks.search(path.read_text())]
     assert readers == ["bytecode.py"]
-
-
-def test_the_entry_point_of_the_first_release_still_loads():
-    from fx_samepad.targets.compile import samepad
-
-    assert samepad == fx_samepad.backend()

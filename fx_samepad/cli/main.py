@@ -81,7 +81,6 @@ def _parser() -> argparse.ArgumentParser:
         help="once for each input, as in 1,3,224,224 or mask=1,64:bool",
     )
     add("--output", type=Path, metavar="FILE", help="write a .pt2 or .onnx file")
-    add("--o", dest="output", type=Path, help=argparse.SUPPRESS)  # a released abbreviation
     add("--dynamic", action="store_true", help="leave the batch and spatial sizes of FILE open")
     add(
         "--open",

@@ -298,3 +298,14 @@ def bind(node: fx.Node, parameters: Settings) -> Settings:
     """A node's arguments by name. `parameters` has the names in order, with their defaults."""
     keywords = {"input" if key == "self" else key: value for key, value in node.kwargs.items()}
     return parameters | dict(zip(parameters, node.args, strict=False)) | keywords
+
+
+def graphs_in(gm: fx.GraphModule) -> list[fx.GraphModule]:
+    """A graph and those that it hands to `cond`, `no_grad`, autocast and the like."""
+    graphs = [gm]
+    modules = dict(gm.named_modules(remove_duplicate=False))
+    for node in gm.graph.find_nodes(op="get_attr"):
+        value = modules.get(node.target)  # to fetch a tensor might run its parametrization
+        if isinstance(value, fx.GraphModule):
+            graphs += graphs_in(value)
+    return list(dict.fromkeys(graphs))

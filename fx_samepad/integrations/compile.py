@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..graph.dialects import graphs_in
 from ..graph.fakes import refresh
-from ..graph.rewrite import graphs_in, prepare, rewrite
 from ..graph.steps import Context
 from ..nn.dynamo import turn_shortcut_off
 from ..options import Options, in_eager_calls
+from ..rewrite import prepare, rewrite
 
 
 @dataclass(unsafe_hash=True)  # not frozen: registering a backend sets an attribute on it

@@ -11,8 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from ..errors import SamePadError
-from ..graph.dialects import Call, op_name, read_call, read_pad, recorded, site_name
-from ..graph.rewrite import graphs_in
+from ..graph.dialects import Call, graphs_in, op_name, read_call, read_pad, recorded, site_name
 
 # Besides the pointwise ops, convolutions, pools and pads, these take nothing from a size.
 _FOLLOW_THE_SIZE = frozenset(

@@ -8,9 +8,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from ..errors import SamePadError
-from ..graph.dialects import PAD_OPS, aten, op_name, recorded
+from ..graph.dialects import PAD_OPS, aten, graphs_in, op_name, recorded
 from ..graph.fakes import refresh
-from ..graph.rewrite import graphs_in
 from ..trees import map_leaves
 from .open_sizes import Inputs
 from .programs import with_graph

@@ -14,16 +14,17 @@ from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import ArgumentSpec, InputKind
 
 from ..errors import SamePadError
-from ..graph.dialects import FIXED, recorded
+from ..graph.apply import Claim
+from ..graph.dialects import FIXED, graphs_in, recorded
 from ..graph.emit import STANDS_FOR
 from ..graph.fakes import refresh
-from ..graph.rewrite import Claim, graphs_in, prepare, rewrite
 from ..graph.steps import Context, Example
 from ..modules.casts import with_own_parameters
 from ..modules.copies import sandbox, twin
 from ..modules.rehearsal import run_example
 from ..options import Options, in_graphs
 from ..report import Row
+from ..rewrite import prepare, rewrite
 from ..trees import leaves_of
 from .adapt import adapt
 from .divisors import spell_out_divisors

@@ -25,8 +25,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ..errors import SamePadError, describe
-from ..graph.dialects import aten, recorded
-from ..graph.rewrite import graphs_in
+from ..graph.dialects import aten, graphs_in, recorded
 from ..trees import leaves_of
 from .open_sizes import Declared, Inputs, Place
 

@@ -9,6 +9,7 @@ That source never runs. It only shows what the first release did to the module, 
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import fx, nn
@@ -21,6 +22,14 @@ from ..modules.generated import Recipe, new_module
 from ..modules.reach import Reach
 from .children import restore_children
 from .outline import is_helper, outline_of
+
+# The modules that files of format 1 name, and that are gone. This one stands in for them.
+_FORMER_PATHS = ("fx_samepad.wrappers", "fx_samepad.wrappers.rebuild")
+
+
+def alias_former_paths() -> None:
+    """Pickle imports the package first, and then finds the rest of a path in `sys.modules`."""
+    sys.modules.update(dict.fromkeys(_FORMER_PATHS, sys.modules[__name__]))
 
 
 def revive(base: type[nn.Module], source: str) -> nn.Module:

@@ -17,10 +17,10 @@ from torch import fx, nn
 
 from ..core.plan import plan
 from ..core.sizes import Unprovable
+from ..graph.apply import apply
 from ..graph.dialects import UNTABLED, set_input
 from ..graph.emit import emitter_at, redirect
 from ..graph.find import find
-from ..graph.rewrite import apply
 from ..graph.steps import Context, Step, plan_step
 from ..nn.fold import Fold
 from ..nn.layout import Layout

@@ -1,0 +1,53 @@
+"""The crops with which a transposed convolution meets an `output_size`. They vary with that size.
+
+Any other slice is a border. These are mirrored, so that a decoder can stay with its encoder:
+
+    y = z.narrow(-1, start, length)   ->   y = z.narrow(-1, z.size(-1) - start - length, length)
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from ..core.expr import Expr
+from ..core.sizes import Unprovable, explore
+from ..graph.arithmetic import Sizes
+from ..graph.dialects import aten, is_aten, op_name, read_call
+from ..graph.emit import Emitter, Value
+
+
+def is_fitting_crop(node: fx.Node, sizes: Sizes) -> bool:
+    if op_name(node) not in ("narrow", "slice") or len(node.args) != 4 or node.kwargs:
+        return False
+    tensor, dim, start, last = node.args
+    if not isinstance(tensor, fx.Node) or type(dim) is not int:
+        return False
+    call = read_call(sizes.shapes.root, tensor)
+    if not (call.kind == "conv_transpose" if call else is_fitting_crop(tensor, sizes)):
+        return False
+    # A negative start counts from the end, and a slice may stop short of where it is told to.
+    claims = [Expr("ge", (sizes.value(start), 0))]
+    if op_name(node) == "slice":
+        if not (is_aten(node.target) and isinstance(start, fx.Node | int) and last):
+            return False
+        asked = Expr("sub", (sizes.value(last), sizes.value(start)))
+        claims.append(Expr("eq", (sizes.of(node, dim), asked)))
+    try:
+        return all(case.truth(claim) for claim in claims for case in explore())
+    except Unprovable:
+        return False
+
+
+def mirror_crop(node: fx.Node) -> None:
+    emitter = Emitter(node, node)
+    tensor, dim, start, last = (_value(emitter, argument) for argument in node.args)
+    with emitter.before(node):
+        is_atens = is_aten(node.target)
+        size = emitter.call(aten.sym_size.int, tensor, dim) if is_atens else tensor.size(dim)
+        is_slice = op_name(node) == "slice"
+        ends = [size - last, size - start] if is_slice else [size - start - last, last]
+    node.args = (*node.args[:2], *(end.node if isinstance(end, fx.Proxy) else end for end in ends))
+
+
+def _value(emitter: Emitter, argument: fx.node.Argument) -> Value:
+    return emitter.proxy(argument) if isinstance(argument, fx.Node) else argument

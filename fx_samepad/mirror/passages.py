@@ -1,0 +1,92 @@
+"""What the table says of each node, for all the ranks that its operand may have."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import fx, nn
+
+from ..graph.dialects import read_call
+from .rules import DIMS, Border, Op, Passage, Shape, WrongRank, pointwise
+from .table import look_up
+
+# At higher ranks, a dim that counts from the front is further from the end than any spatial one.
+RANKS_TRIED = len(DIMS)
+
+
+class Passages:
+    """`shape_of` gives a tensor's whole shape, where that is known."""
+
+    def __init__(self, root: nn.Module, shape_of: Callable[[fx.Node], Shape | None]) -> None:
+        self._root, self._shape_of = root, shape_of
+        self._look_up = functools.cache(functools.partial(look_up, root))
+        self.by_rank = functools.cache(self._by_rank)
+
+    def first_operand(self, node: fx.Node) -> fx.Node | None:
+        """The operand whose rank the rules go by; None for an op that is not in the table."""
+        found = self._look_up(node)
+        if found is None or not node.all_input_nodes:
+            return None
+        return (
+            node.all_input_nodes[0] if found.rule is pointwise else _first(found.arguments["input"])
+        )
+
+    def is_pointwise(self, node: fx.Node) -> bool:
+        found = self._look_up(node)
+        return found is not None and found.rule is pointwise
+
+    def _by_rank(self, node: fx.Node, ranks: range) -> dict[int, Passage]:
+        """The passage at each rank that torch accepts. It is empty for a border."""
+        found, passages = self._look_up(node), {}
+        assert found is not None
+        if node.target is operator.getitem and not self._indexes_a_tensor(node, ranks):
+            return {}
+        for rank in ranks[:RANKS_TRIED]:
+            try:
+                op = Op(node, found.name, found.arguments, rank, self._shape_of)
+                passages[rank] = found.rule(op)
+            except WrongRank:
+                continue
+            except Border:
+                if rank:  # a scalar has no dims to ask about
+                    return {}
+        if found.rule is not pointwise and any(map(_has_two_roles(node), passages.values())):
+            return {}
+        return passages
+
+    def _indexes_a_tensor(self, node: fx.Node, ranks: range) -> bool:
+        """What has no known dim may be a list. A pool with indices has a rank, but is a pair."""
+        call = read_call(self._root, node.all_input_nodes[0])
+        return ranks.start > 0 and not (call and call.arguments.get("return_indices"))
+
+    def of(self, node: fx.Node, ranks_of: Callable[[fx.Node], range]) -> Passage | None:
+        """What holds at every rank."""
+        operand = self.first_operand(node)
+        passages = self.by_rank(node, ranks_of(operand)) if operand else {}
+        return functools.reduce(_common, passages.values()) if passages else None
+
+
+def _first(value: object) -> fx.Node | None:
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return first if isinstance(first, fx.Node) else None
+
+
+def _has_two_roles(node: fx.Node) -> Callable[[Passage], bool]:
+    """In `linear(x, x)`, the weight must not be flipped along with the input."""
+    mentioned: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), mentioned.append)
+    return lambda passage: sum(n in passage.operands for n in mentioned) > len(passage.operands)
+
+
+def _common(first: Passage, second: Passage) -> Passage:
+    """`first` is that of the lower rank."""
+    differing = {dim for dim in DIMS if first.after(dim) != second.after(dim)}
+    sizes = {
+        dim: first.sizes.get(dim) if first.sizes.get(dim) == second.sizes.get(dim) else None
+        for dim in first.sizes.keys() | second.sizes.keys()
+    }
+    blocked = first.blocked | second.blocked | differing
+    return replace(second, blocked=blocked, sizes=sizes)

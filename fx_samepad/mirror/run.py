@@ -1,0 +1,167 @@
+"""Mirroring one graph. A stride-2 SAME conv is an ordinary one in a mirror, and the flips cancel:
+
+    p = pad(x, [w % 2, 2 - w % 2, ...])         m = flip(x)
+    y = relu(conv(p, a, stride=2))              y = relu(conv(m, a_mirrored, stride=2, padding=1))
+    q = pad(y, [w % 2, 2 - w % 2, ...])   ->
+    z = conv(q, b, stride=2)                    z = conv(y, b_mirrored, stride=2, padding=1)
+    return z.mean((2, 3))                       return z.mean((2, 3))
+
+`facts` says what is known of each tensor. `table` and `windows` say how each op takes a flip,
+`problem` puts that as a minimum cut, and `flips` and `kernels` write the answer into the graph.
+`returned`, `strides` and `ownership` keep the original's gradients, memory format and tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+
+from torch import fx
+
+from ..core.orient import UPRIGHT, Label, orient
+from ..graph.arithmetic import Sizes
+from ..graph.crops import find_all_crops
+from ..graph.dialects import fetch, op_name, read_call, site_name
+from ..graph.effects import Effects
+from ..graph.find import find
+from ..graph.recorded import RecordedSizes
+from ..graph.shared import modules_in_conflict
+from ..graph.site import Site
+from ..graph.steps import Context, Step, plan_step
+from ..report import FLIP, Row
+from .facts import Facts, RecordedFacts
+from .flips import Flip, Flips
+from .inferred import InferredFacts
+from .kernels import Store
+from .problem import Problem
+from .returned import is_for_inference
+from .windows import WindowOp
+
+
+class Mirror:
+    """Decides when it is made. `steps` are those that the graph would get with no mirror."""
+
+    def __init__(self, gm: fx.GraphModule, steps: Sequence[Step], context: Context) -> None:
+        self._gm, self._context = gm, context
+        self._upright = {step.site.node: step for step in steps}
+        found = find(
+            gm,
+            gm.graph,
+            recorded=context.recorded,
+            multiples=context.multiples,
+            every_op=True,
+            shared=context.shared,
+        )
+        self._shapes, effects = found.shapes, Effects(gm, gm.graph)
+        sites = {site.node: site for site in found.sites if site.call}
+        self._facts: Facts = RecordedFacts(gm)
+        if not context.recorded:
+            example = context.examples[0] if context.examples else None
+            self._facts = InferredFacts(gm.graph, self._shapes, sites, example)
+
+        sizes = RecordedSizes(self._shapes) if context.recorded else Sizes(self._shapes)
+        self._store = Store(gm, gm.graph, context.lifted)
+        self._decide(sites, sizes, effects, keep_padding=context.shared)
+        self._flips = Flips(gm.graph, self._problem, self._labels, is_for_inference(context))
+
+    def _decide(
+        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
+    ) -> None:
+        """If the calls of a module would then need different paddings, it keeps the one it has."""
+        gm = self._gm
+        self._windows = dict(self._window_ops(sites, sizes, effects, keep_padding))
+        self._problem = Problem(
+            gm.graph, self._windows, self._facts, effects, self._store, sizes, self._context
+        )
+        self._labels = orient(self._problem.all_choices(), self._problem.links, self._offers())
+        steps = [op.step(self._label(node)) for node, op in self._windows.items()]
+        if conflicts := modules_in_conflict(gm, gm.graph, filter(None, steps)):
+            self._decide(sites, sizes, effects, keep_padding | conflicts)
+
+    def _window_ops(
+        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
+    ) -> Iterator[tuple[fx.Node, WindowOp]]:
+        pads = {pad.node for step in self._upright.values() for pad in step.site.pads}
+        for node in self._gm.graph.nodes:
+            call = read_call(self._gm, node)
+            if call is None:
+                continue
+            site, upright = sites.get(node), self._upright.get(node)
+            if call.kind == "conv_transpose":
+                site = find_all_crops(call, sizes, effects, pads)
+            keeps = node.target in keep_padding
+            op = WindowOp(call, site, upright, self._shapes, self._facts, self._context, keeps)
+            yield node, op
+
+    def _offers(self) -> set[Label]:
+        if self._shapes.resized_in_place:  # then no rank or size can be trusted
+            return set()
+        wanted = {op.best_label() for op in self._windows.values()}
+        return (wanted | {UPRIGHT.union(*wanted)}) - {UPRIGHT}
+
+    def _label(self, node: fx.Node) -> Label:
+        choice = self._problem.choices.get(node)
+        return self._labels[choice] if choice else UPRIGHT
+
+    def insert_flips(self) -> list[Step]:
+        """Returns the steps that the graph needs now."""
+        planned = [self._step_of(op) for op in self._windows.values()]
+        for step in self._upright.values():
+            if step.site.call is None:  # a pad that stands alone copies in any orientation
+                cells = self._facts.cells(step.site.source)
+                planned.append(replace(step, row=replace(step.row, copied=(cells, cells))))
+        taken = self._flips.insert()
+
+        steps = []
+        for step in filter(None, planned):
+            site = step.site
+            source = taken.get((site.source, site.node), site.source)
+            # A pad that stays for another user may be mirrored along with that one.
+            is_moved = source is not site.source or any(
+                (pad.input, pad.node) in taken or self._label(pad.node) for pad in site.pads
+            )
+            settled = step.settled and not (site.call and site.pads and is_moved)
+            steps.append(replace(step, site=replace(site, source=source), settled=settled))
+        return steps
+
+    def _step_of(self, op: WindowOp) -> Step | None:
+        label = self._label(op.call.node)
+        step = op.step(label)
+        if step is None and op.site and op.crops and op.copied_cells(UPRIGHT):
+            # The crop stays as it is written, and this step only reports it.
+            step = replace(plan_step(op.site, self._shapes, self._context), settled=True)
+        if step is None:
+            return None
+        dims = tuple(sorted(-1 - axis for axis in label))
+        copied = op.copied_cells(UPRIGHT), op.copied_cells(label)
+        row = replace(step.row, mirrored=dims, copied=copied)
+        if row.has_pad and not label:
+            row = row.advised(f"not mirrored: {op.why_upright()}")
+        return replace(step, row=row)
+
+    def flip_rows(self) -> list[Row]:
+        return [self._flip_row(flip) for flip in self._flips.made]
+
+    def _flip_row(self, flip: Flip) -> Row:
+        name, reason = site_name(flip.tensor), "the kernel cannot be stored mirrored"
+        if flip.tensor not in self._problem.kernels:
+            reason = self._describe(flip.border)
+        cells = self._facts.cells(flip.tensor)
+        dims = tuple(sorted(flip.dims))
+        return Row(name, FLIP, "", FLIP, reason=reason, mirrored=dims, copied=(0, cells))
+
+    def _describe(self, border: fx.Node) -> str:
+        if border.op == "output":
+            return "the output"
+        if border.op == "placeholder":
+            return "the input"
+        if border.op == "get_attr":
+            return f"the attribute {border.target}"
+        if border.op == "call_module":
+            return f"{type(fetch(self._gm, border.target)).__name__} at {border.target}"
+        return f"{op_name(border)} at {site_name(border)}"
+
+    def mirror_kernels(self) -> None:
+        """Call this once the steps are applied."""
+        stored = {t: end.orientation(self._labels) for t, end in self._problem.stored.items()}
+        self._store.mirror({tensor: dims for tensor, dims in stored.items() if dims})

@@ -1,0 +1,106 @@
+"""Keeping the memory format of an input that is expanded along the batch.
+
+A conv or pool takes such an input for contiguous, even if its one item is channels-last. A plain
+flip of it is channels-last, and all that follows would be too. `flip` keeps a dim with stride 0
+where it stands, so with the batch moved behind the channels it is not:
+
+    m = flip(x)      ->      m = flip(x.transpose(0, -3)).transpose(0, -3)
+
+For any dense input, the two are the same tensor with the same strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import fx
+
+from ..graph.dialects import aten, op_name, recorded
+from ..graph.effects import Effects
+from ..graph.emit import Emitter, Value
+from ..graph.steps import Context
+from .facts import Facts
+from .uses import data_users
+from .windows import WindowOp
+
+_EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "as_strided")
+_JOINING = ("cat", "concat", "concatenate")
+_NEEDING_STRIDES = ("view", "view_as", "as_strided")
+_LEAST_RANK = 4  # that has a channels-last format
+
+
+class Expanded:
+    """How each user of such a tensor can be given a flip of it."""
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        windows: Collection[WindowOp],
+        facts: Facts,
+        effects: Effects,
+        context: Context,
+    ) -> None:
+        self._passages = facts.passages
+        self._tensors = set()
+        if context.in_torch:
+            self._tensors = _may_be_expanded(graph, facts, effects, context.lifted)
+        self._channel_dims = {op.source: -1 - op.call.rank for op in windows if op.call.rank > 1}
+        self._window_inputs = {(op.source, op.call.node) for op in windows}
+
+    def channel_dim(self, tensor: fx.Node, user: fx.Node) -> int | None:
+        """The dim to swap with the batch for a flip, if `user` picks its format as convs do."""
+        picks_format = (tensor, user) in self._window_inputs or op_name(user) in _JOINING
+        return self._channel_dims.get(tensor) if picks_format and tensor in self._tensors else None
+
+    def forbids_flip(self, tensor: fx.Node, user: fx.Node) -> bool:
+        """A pointwise op orders its result as `flip` does. Any other must come before it."""
+        if tensor not in self._tensors or (tensor, user) in self._window_inputs:
+            return False
+        return self.channel_dim(tensor, user) is None and not self._passages.is_pointwise(user)
+
+
+def swap_with_batch(emitter: Emitter, x: Value, channel_dim: int | None, aten_rank: int) -> Value:
+    """In a single image the two dims are one. `aten_rank` is 0 in a graph that is not ATen's."""
+    if channel_dim is None:
+        return x
+    if not aten_rank:
+        return x.transpose(0, channel_dim)
+    order = list(range(aten_rank))
+    order[0], order[channel_dim] = order[channel_dim], 0
+    return emitter.call(aten.permute.default, x, order)  # a decomposed program has no `transpose`
+
+
+def _may_be_expanded(
+    graph: fx.Graph, facts: Facts, effects: Effects, lifted: Mapping[fx.Node, torch.Tensor] | None
+) -> set[fx.Node]:
+    """The tensors that may have a batch stride of 0, where their format could show later."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            is_expanded = node not in (lifted or {}) and _is_open_input(node, lifted is not None)
+        else:
+            is_expanded = op_name(node) in _EXPANDING or not found.isdisjoint(effects.bases(node))
+        if is_expanded:
+            found.add(node)
+    return found & _with_visible_format(graph, facts)
+
+
+def _is_open_input(node: fx.Node, is_outermost: bool) -> bool:
+    """Dynamo's guards fix the strides. A graph inside a program has only its example to go by."""
+    value = recorded(node)
+    if is_outermost or not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return True
+    return any(isinstance(stride, int) and stride == 0 for stride in value.stride())
+
+
+def _with_visible_format(graph: fx.Graph, facts: Facts) -> set[fx.Node]:
+    """The tensors whose format may be handed on to an output, or to a `view`."""
+    visible: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        is_one_position = facts.size(node, -1) == facts.size(node, -2) == 1
+        if facts.ranks(node)[-1] >= _LEAST_RANK and not is_one_position:
+            for user in data_users(node):
+                if user in visible or user.op == "output" or op_name(user) in _NEEDING_STRIDES:
+                    visible.add(node)
+    return visible

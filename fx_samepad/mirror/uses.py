@@ -1,0 +1,56 @@
+"""Who reads the cells of a tensor, and who reads the items of a tuple."""
+
+from __future__ import annotations
+
+import operator
+
+from torch import fx
+
+from ..graph.dialects import GUARD_MODULE, op_name
+from ..graph.effects import is_library_call
+
+# These read no more than the sizes and the type of any operand.
+_MEASURING = frozenset(
+    "size sym_size dim ndimension numel sym_numel len is_floating_point _assert_tensor_metadata "
+    "new_empty new_zeros new_ones new_full".split()
+)
+# These read no more than that of all operands but the first.
+_MATCHING = frozenset("to type_as view_as reshape_as expand_as".split())
+_PROPERTIES = ("shape", "ndim", "dtype", "device")
+
+
+def reads_cells(user: fx.Node, tensor: fx.Node) -> bool:
+    """Whether `user` could tell `tensor` from its mirror image."""
+    if user.op == "call_module":
+        return user.target != GUARD_MODULE
+    if user.op == "output" or not is_library_call(user):
+        return True
+    if user.target is getattr:
+        return user.args[1] not in _PROPERTIES
+    if op_name(user) in _MATCHING and user.args:
+        return user.args[0] is tensor
+    return op_name(user) not in _MEASURING
+
+
+def data_users(tensor: fx.Node) -> list[fx.Node]:
+    return [user for user in tensor.users if reads_cells(user, tensor)]
+
+
+def parts_of(node: fx.Node) -> list[tuple[int, fx.Node]] | None:
+    """The nodes that take items out of a tuple, by index. None if it has any other use."""
+    parts = []
+    for user in node.users:
+        key = user.args[1] if user.target in (operator.getitem, getattr) else None
+        position = {"values": 0, "indices": 1}.get(key) if isinstance(key, str) else key
+        if type(position) is not int or position < 0:
+            return None
+        parts.append((position, user))
+    return parts
+
+
+def first_part(node: fx.Node) -> tuple[fx.Node, ...] | None:
+    """The nodes that take a tuple's first item. None if any other item is used."""
+    parts = parts_of(node)
+    if parts is None or any(position and part.users for position, part in parts):
+        return None
+    return tuple(part for position, part in parts if position == 0)

@@ -1,0 +1,198 @@
+"""What a convolution or a pool costs in each mirror. The planner decides, so no op needs a rule."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..core.expr import size_of
+from ..core.geometry import Window
+from ..core.guard import Residue
+from ..core.mirror import mirrored
+from ..core.orient import UPRIGHT, Frame, Label
+from ..core.plan import plan
+from ..graph.dialects import FIXED, Call
+from ..graph.recorded import RecordedSizes
+from ..graph.shapes import Shapes
+from ..graph.site import Site
+from ..graph.steps import Context, Step, plan_step
+from ..report import UNDER_GUARDS, describe_residues, guard_for
+from .facts import Facts
+from .uses import first_part
+
+# A mirror may not leave a site with a pad that is harder to export than the one it has.
+_DIFFICULTY = {
+    "symmetric": 0,
+    "ceil_mode": 0,
+    "crop": 1,
+    "constant pad": 1,
+    "size-dependent pad": 2,
+}
+
+
+class WindowOp:
+    """One call. `upright` is the step that it gets with no mirror, if it needs one.
+
+    `site` is None where its padding is not known. For a transposed convolution it has all the
+    crops behind the op, and not only those that the op could take in as it stands. With
+    `keeps_padding`, it is mirrored only where that needs no other padding than it has upright.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        site: Site | None,
+        upright: Step | None,
+        shapes: Shapes,
+        facts: Facts,
+        context: Context,
+        keeps_padding: bool,
+    ) -> None:
+        self.call, self.site, self.upright = call, site, upright
+        self._shapes, self._facts, self._context = shapes, facts, context
+        self._keeps_padding = keeps_padding
+        self.frame: Frame = tuple(range(-1, -1 - call.rank, -1))
+        self.source = site.source if site else call.input
+        self.crops = site.crops if site else ()
+        results = self.crops[-1:] or (call.node,)
+        has_indices = call.arguments.get("return_indices")
+        self.results = first_part(call.node) if has_indices else results
+        self._planned = functools.cache(self._plan)
+
+    @functools.cached_property
+    def axes(self) -> Label:
+        """Those on which it may be mirrored at all."""
+        is_fixed = any(
+            FIXED in n.meta for n in (self.call.node, *self.crops, *(self.results or ()))
+        )
+        is_resized = self.call.arguments.get("output_size") is not None
+        if self.call.is_observed or self.results is None or is_fixed or is_resized:
+            return UPRIGHT
+        if self.site is None or not self.site.kernel_known or self._keeps_padding:
+            return self._even_axes
+        return frozenset(range(self.call.rank))
+
+    @functools.cached_property
+    def _even_axes(self) -> Label:
+        """Those on which a plain op is its own mirror image, given the mirrored kernel."""
+        call = self.call
+        if self.upright or self.crops or isinstance(call.arguments["padding"], str):
+            return UPRIGHT
+        if call.kind == "conv_transpose":
+            extras = reversed(call.per_axis("output_padding") or ())
+            return frozenset(axis for axis, extra in enumerate(extras) if extra == 0)
+        return frozenset(axis for axis in range(call.rank) if self._ends_evenly(-1 - axis))
+
+    def _ends_evenly(self, dim: int) -> bool:
+        """Whether the last window ends just where the padding does."""
+        strides, paddings = self.call.per_axis("stride"), self.call.per_axis("padding")
+        if strides and strides[dim] == 1:
+            return True
+        if dim not in self._remainders or not (paddings and self._windows):
+            return False
+        window, padding = self._windows[dim], paddings[dim]
+        if type(padding) is not int:
+            return False
+        return (self._remainders[dim] + 2 * padding - window.extent) % window.stride == 0
+
+    def step(self, label: Label) -> Step | None:
+        """None if the op stays as it is written."""
+        return self.upright if label <= self._even_axes else self._planned(label)
+
+    def price(self, label: Label) -> int | None:
+        """None if it cannot run under the label."""
+        if not label <= self._even_axes:
+            step = self._planned(label)
+            if step is None or (self.crops and step.plan.crops):
+                return None
+            before = self.upright.plan.outcome if self.upright else "symmetric"
+            if _DIFFICULTY[step.plan.outcome] > _DIFFICULTY[before]:
+                return None
+        return self._price_of(self.step(label), self.copied_cells(label))
+
+    def _price_of(self, step: Step | None, cells: int) -> int:
+        prices = self._context.prices
+        copy = cells and cells + 1  # a pad also adds cells, so it loses a tie with a flip
+        if step and (step.guard or not step.plan.outer.is_constant):
+            return prices.varying_pad + copy
+        return prices.constant_pad + copy if copy and prices.constant_pad is not None else 0
+
+    def copied_cells(self, label: Label) -> int:
+        if self.site and self.crops and not label:
+            return self._facts.cells(self.crops[-1]) if plan(self.site.task).crops else 0
+        step = self.step(label)
+        if step and step.plan.crops:
+            return self._facts.cells(self.call.node)
+        return self._facts.cells(self.source) if step and not step.plan.outer.is_empty else 0
+
+    def best_label(self) -> Label:
+        """The fewest axes that bring its price lowest."""
+        best, lowest = UPRIGHT, self.price(UPRIGHT) or 0
+        for label in _subsets(self.axes):
+            if lowest == 0:
+                break
+            price = self.price(label)
+            if price is not None and price < lowest:
+                best, lowest = label, price
+        return best
+
+    def why_upright(self) -> str:
+        if not self.axes:
+            return "the op has to run as it is"
+        if not self.best_label():
+            return "its mirror image needs a pad too"
+        return "the flips around it would cost more than its pad"
+
+    def _plan(self, label: Label) -> Step | None:
+        if self.site is None:
+            return None
+        dims = [-1 - axis for axis in label]
+        known = {size_of(None, dim): value for dim, value in self._remainders.items()}
+        declared: tuple[Residue, ...] = ()
+        task = mirrored(self.site.task, dims, known)
+        if task is None:  # it may have a mirror image at the remainders of `specialize_for`
+            declared = self._declared(self.site, dims)
+            known |= {residue.size: residue.remainder for residue in declared}
+            task = mirrored(self.site.task, dims, known)
+        if task is None:
+            return None
+        site = replace(self.site, task=task, was=self.site.was or "padding")
+        step = replace(plan_step(site, self._shapes, self._context), settled=False)
+        residues = tuple(dict.fromkeys((*declared, *(step.guard.residues if step.guard else ()))))
+        if residues:
+            row = replace(step.row, holds_for=describe_residues(residues))
+            return replace(step, row=row, guard=guard_for(row.name, residues))
+        return replace(step, row=replace(step.row, holds_for=UNDER_GUARDS)) if known else step
+
+    def _declared(self, site: Site, dims: list[int]) -> tuple[Residue, ...]:
+        residues = []
+        for dim in sorted(dims) if self.call.kind != "conv_transpose" else ():
+            stride = site.task.windows[dim].stride
+            met = {example(self.source)[dim] % stride for example in self._context.examples}
+            if stride > 1 and len(met) == 1:
+                residues.append(Residue(size_of(None, dim), stride, met.pop()))
+        return tuple(residues)
+
+    @functools.cached_property
+    def _windows(self) -> tuple[Window, ...] | None:
+        """Its geometry, in a graph whose recorded sizes hold for every input."""
+        return RecordedSizes(self._shapes).windows(self.call) if self._context.recorded else None
+
+    @functools.cached_property
+    def _remainders(self) -> dict[int, int]:
+        """Its input's sizes modulo the strides, where the program's guards fix those."""
+        if self._windows is None or self.call.kind == "conv_transpose":
+            return {}
+        sizes, known = RecordedSizes(self._shapes, self._context.multiples), {}
+        for dim, window in enumerate(self._windows, -self.call.rank):
+            if window.stride > 1:
+                known[dim] = sizes.remainder(self.source, dim, window.stride)
+        return {dim: remainder for dim, remainder in known.items() if remainder is not None}
+
+
+def _subsets(axes: Label) -> Iterator[Label]:
+    """The smallest first."""
+    for count in range(1, len(axes) + 1):
+        yield from map(frozenset, itertools.combinations(sorted(axes), count))

@@ -1,1 +1,0 @@
-"""Kept for installations whose entry point names `targets.compile`."""
