@@ -1,7 +1,7 @@
 """Which ops to run in a mirror, so that the fewest cells are copied.
 
-Each op has a label: the axes on which it is mirrored. It pays for the pad that it needs under that
-label. Each tensor pays for one flip for every further orientation in which an op wants it.
+Each op is mirrored on some set of axes, and pays for the pad that it needs under that mirroring.
+Each tensor pays for one flip for every further orientation in which an op wants it.
 
 With one set of axes on offer, each op either takes it or not, and a minimum cut finds the best
 answer exactly. Where sites want different sets, those are offered in turn, and a change is kept if
@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# Axis 0 is the last spatial axis of a convolution, axis 1 the one before it, and so on.
-Label = frozenset[int]
+# The axes on which an op is mirrored. Axis 0 is its last spatial one, axis 1 the one before, etc.
+Mirroring = frozenset[int]
 # The dims of one tensor that are flipped. They are negative, as broadcasting counts them.
 Orientation = frozenset[int]
 # The dim of one tensor on which each axis lies. It is None where a flip would change nothing.
@@ -30,10 +30,10 @@ _KEEP, _SWITCH = "keep", "switch"  # the two terminals of the cut
 
 @dataclass(eq=False)
 class Choice:
-    """One op, or one stored tensor. `price` is None for a label that it cannot run under."""
+    """One op, or one stored tensor. `price` is None for a mirroring that it cannot run under."""
 
-    axes: Label
-    price: Callable[[Label], int | None] = lambda label: 0
+    axes: Mirroring
+    price: Callable[[Mirroring], int | None] = lambda mirroring: 0
 
 
 class End(NamedTuple):
@@ -42,12 +42,12 @@ class End(NamedTuple):
     choice: Choice | None = None
     frame: Frame = ()
 
-    def label(self, labels: Mapping[Choice, Label]) -> Label:
-        return labels[self.choice] if self.choice else UPRIGHT
+    def mirroring(self, mirrorings: Mapping[Choice, Mirroring]) -> Mirroring:
+        return mirrorings[self.choice] if self.choice else UPRIGHT
 
-    def orientation(self, labels: Mapping[Choice, Label]) -> Orientation:
-        label = self.label(labels)
-        return frozenset(dim for axis, dim in enumerate(self.frame) if axis in label and dim)
+    def orientation(self, mirrorings: Mapping[Choice, Mirroring]) -> Orientation:
+        mirroring = self.mirroring(mirrorings)
+        return frozenset(dim for axis, dim in enumerate(self.frame) if axis in mirroring and dim)
 
 
 class Link(NamedTuple):
@@ -58,40 +58,40 @@ class Link(NamedTuple):
 
 
 def orient(
-    choices: Collection[Choice], links: Collection[Link], offers: Collection[Label]
-) -> dict[Choice, Label]:
-    """The label of each choice. Nothing is mirrored unless that copies fewer cells."""
-    labels = dict.fromkeys(choices, UPRIGHT)
-    total = _total(labels, links)
+    choices: Collection[Choice], links: Collection[Link], offers: Collection[Mirroring]
+) -> dict[Choice, Mirroring]:
+    """The mirroring of each choice. Nothing is mirrored unless that copies fewer cells."""
+    mirrorings = dict.fromkeys(choices, UPRIGHT)
+    total = _total(mirrorings, links)
     # Most axes first: a site that needs two gains nothing from one of them.
-    for offer in sorted(offers, key=lambda label: (-len(label), sorted(label))):
-        proposed = labels | _best_switches(labels, links, offer)
+    for offer in sorted(offers, key=lambda mirroring: (-len(mirroring), sorted(mirroring))):
+        proposed = mirrorings | _best_switches(mirrorings, links, offer)
         if (lower := _total(proposed, links)) < total:
-            labels, total = proposed, lower
-    return labels
+            mirrorings, total = proposed, lower
+    return mirrorings
 
 
-def _total(labels: Mapping[Choice, Label], links: Collection[Link]) -> int:
-    total = sum(choice.price(label) or 0 for choice, label in labels.items())
+def _total(mirrorings: Mapping[Choice, Mirroring], links: Collection[Link]) -> int:
+    total = sum(choice.price(mirroring) or 0 for choice, mirroring in mirrorings.items())
     for link in links:
-        orientations = {end.orientation(labels) for end in link.ends}
+        orientations = {end.orientation(mirrorings) for end in link.ends}
         total += link.price * (len(orientations) - 1)
     return total
 
 
 def _best_switches(
-    labels: Mapping[Choice, Label], links: Collection[Link], offer: Label
-) -> dict[Choice, Label]:
+    mirrorings: Mapping[Choice, Mirroring], links: Collection[Link], offer: Mirroring
+) -> dict[Choice, Mirroring]:
     network, switches = _Network(), {}
-    for choice, label in labels.items():
+    for choice, mirroring in mirrorings.items():
         taken = offer & choice.axes
         price = choice.price(taken)
-        if taken != label and price is not None:
+        if taken != mirroring and price is not None:
             switches[choice] = taken
-            network.charge_switch(choice, price - (choice.price(label) or 0))
-    switched = {**labels, **switches}
+            network.charge_switch(choice, price - (choice.price(mirroring) or 0))
+    switched = {**mirrorings, **switches}
     for link in links:
-        network.charge_flips(link, labels, switched)
+        network.charge_flips(link, mirrorings, switched)
     return {choice: switches[choice] for choice in network.switching_side() if choice in switches}
 
 
@@ -106,7 +106,7 @@ class _Network:
             self._capacities[(_KEEP, choice) if extra > 0 else (choice, _SWITCH)] += abs(extra)
 
     def charge_flips(
-        self, link: Link, kept: Mapping[Choice, Label], switched: Mapping[Choice, Label]
+        self, link: Link, kept: Mapping[Choice, Mirroring], switched: Mapping[Choice, Mirroring]
     ) -> None:
         """Each orientation is paid for if any end has it."""
         certain = set()

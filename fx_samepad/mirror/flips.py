@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ..core.orient import UPRIGHT, Choice, Label, Orientation
+from ..core.orient import UPRIGHT, Choice, Mirroring, Orientation
 from ..graph.dialects import aten, is_aten, recorded, site_name
 from ..graph.emit import Emitter
 from .narrows import mirror_crop
@@ -21,27 +21,31 @@ from .uses import data_users
 class Flip(NamedTuple):
     tensor: fx.Node
     dims: Orientation
-    border: fx.Node
+    blocker: fx.Node
 
 
 class Flips:
     def __init__(
-        self, graph: fx.Graph, problem: Problem, labels: Mapping[Choice, Label], for_inference: bool
+        self,
+        graph: fx.Graph,
+        problem: Problem,
+        mirrorings: Mapping[Choice, Mirroring],
+        for_inference: bool,
     ) -> None:
-        self._graph, self._problem, self._labels = graph, problem, labels
+        self._graph, self._problem, self._mirrorings = graph, problem, mirrorings
         self._for_inference = for_inference
         self._shared: dict[Hashable, fx.Node] = {}
         self._is_aten = any(is_aten(node.target) for node in graph.nodes)
         self.made: list[Flip] = []
         self._needed: dict[Read, Orientation] = {}
         for read in problem.reads:
-            given = problem.makers[read.tensor].orientation(labels)
-            if dims := given ^ read.end.orientation(labels):
+            given = problem.makers[read.tensor].orientation(mirrorings)
+            if dims := given ^ read.end.orientation(mirrorings):
                 self._needed[read] = dims
 
     def insert(self) -> dict[tuple[fx.Node, fx.Node], fx.Node]:
         """Returns the flip that each user is to take in place of each tensor."""
-        borders = {read: self._border(read) for read in self._needed}
+        blockers = {read: self._blocker(read) for read in self._needed}
         returned = {
             read.tensor: read
             for read in self._needed
@@ -52,11 +56,11 @@ class Flips:
             tensor, dims = read.tensor, self._needed.get(read, UPRIGHT)
             # Every user of a returned tensor starts from the flip that is returned.
             if (output := returned.get(tensor)) and not self._for_inference:
-                tensor = self._flip_once(tensor, self._needed[output], read, borders[output])
+                tensor = self._flip_once(tensor, self._needed[output], read, blockers[output])
                 dims ^= self._needed[output]
             if dims:
-                border = borders.get(read) or self._graph.output_node()
-                tensor = self._flip_once(tensor, dims, read, border)
+                blocker = blockers.get(read) or self._graph.output_node()
+                tensor = self._flip_once(tensor, dims, read, blocker)
             if tensor is not read.tensor:
                 taken[read.tensor, read.user] = tensor
         for read in returned.values() if self._for_inference else ():
@@ -65,12 +69,12 @@ class Flips:
             if tensor in user.all_input_nodes:  # else the user reads it through a pad
                 user.replace_input_with(tensor, flip)
         for crop, dim in self._problem.crops.items():
-            if self._problem.is_mirrored(crop, dim, self._labels):
+            if self._problem.is_mirrored(crop, dim, self._mirrorings):
                 mirror_crop(crop)
         return taken
 
     def _flip_once(
-        self, tensor: fx.Node, dims: Orientation, read: Read, border: fx.Node
+        self, tensor: fx.Node, dims: Orientation, read: Read, blocker: fx.Node
     ) -> fx.Node:
         """A flip of `tensor`, which is the one that is read, or its returned flip."""
         channel_dim = self._problem.expanded.channel_dim(tensor, read.user)
@@ -79,7 +83,7 @@ class Flips:
         key = tensor, read.epoch, dims, channel_dim
         if key not in self._shared:
             self._shared[key] = self._flip(tensor, dims, read, channel_dim)
-            self.made.append(Flip(read.tensor, dims, border))
+            self.made.append(Flip(read.tensor, dims, blocker))
         return self._shared[key]
 
     def _flip(
@@ -95,16 +99,16 @@ class Flips:
             x = emitter.call(target, x, [rank + dim for dim in sorted(dims)])
             return swap_with_batch(emitter, x, channel_dim, rank).node
 
-    def _border(self, read: Read) -> fx.Node:
+    def _blocker(self, read: Read) -> fx.Node:
         """The nearest op, on the less mirrored side of the flip, that cannot follow the other."""
-        given = self._problem.makers[read.tensor].label(self._labels)
-        wanted = read.end.label(self._labels)
+        given = self._problem.makers[read.tensor].mirroring(self._mirrorings)
+        wanted = read.end.mirroring(self._mirrorings)
         is_behind = len(given) > len(wanted)
-        label = given if is_behind else wanted
+        mirroring = given if is_behind else wanted
         reached = [read.user if is_behind else read.tensor]
         seen = set(reached)
         for node in reached:
-            if not self._can_follow(node, label):
+            if not self._can_follow(node, mirroring):
                 return node
             for neighbour in self._neighbours(node, is_behind):
                 if neighbour not in seen:
@@ -112,10 +116,12 @@ class Flips:
                     reached.append(neighbour)
         return reached[0]
 
-    def _can_follow(self, node: fx.Node, label: Label) -> bool:
+    def _can_follow(self, node: fx.Node, mirroring: Mirroring) -> bool:
         maker = self._problem.makers.get(node)
         choice = self._problem.choices.get(node) or (maker.choice if maker else None)
-        return choice is not None and label <= choice.axes and choice.price(label) is not None
+        return (
+            choice is not None and mirroring <= choice.axes and choice.price(mirroring) is not None
+        )
 
     def _neighbours(self, node: fx.Node, is_behind: bool) -> Iterator[fx.Node]:
         for neighbour in data_users(node) if is_behind else node.all_input_nodes[:1]:

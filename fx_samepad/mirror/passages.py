@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import fx, nn
 
 from ..graph.dialects import read_call
-from .rules import DIMS, Border, Op, Passage, Shape, WrongRank, pointwise
+from .rules import DIMS, BlocksFlip, Op, Passage, Shape, WrongRank, pointwise
 from .table import look_up
 
 # At higher ranks, a dim that counts from the front is further from the end than any spatial one.
@@ -39,7 +39,7 @@ class Passages:
         return found is not None and found.rule is pointwise
 
     def _by_rank(self, node: fx.Node, ranks: range) -> dict[int, Passage]:
-        """The passage at each rank that torch accepts. It is empty for a border."""
+        """The passage at each rank that torch accepts. It is empty if the op blocks a flip."""
         found, passages = self._look_up(node), {}
         assert found is not None
         if node.target is operator.getitem and not self._indexes_a_tensor(node, ranks):
@@ -50,7 +50,7 @@ class Passages:
                 passages[rank] = found.rule(op)
             except WrongRank:
                 continue
-            except Border:
+            except BlocksFlip:
                 if rank:  # a scalar has no dims to ask about
                     return {}
         if found.rule is not pointwise and any(map(_has_two_roles(node), passages.values())):

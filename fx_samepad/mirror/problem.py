@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from ..core.orient import NEVER, Choice, End, Frame, Label, Link
+from ..core.orient import NEVER, Choice, End, Frame, Link, Mirroring
 from ..graph.arithmetic import Sizes
 from ..graph.dialects import FIXED
 from ..graph.effects import Effects
@@ -90,9 +90,9 @@ class Problem:
         stored = [end.choice for end in self.stored.values() if end.choice]
         return [*self.choices.values(), *stored]
 
-    def is_mirrored(self, op: fx.Node, dim: int, labels: Mapping[Choice, Label]) -> bool:
+    def is_mirrored(self, op: fx.Node, dim: int, mirrorings: Mapping[Choice, Mirroring]) -> bool:
         """Whether an op runs with `dim` flipped, even if its result is 1 long there."""
-        return dim in End(self.choices[op], self._frames[op]).orientation(labels)
+        return dim in End(self.choices[op], self._frames[op]).orientation(mirrorings)
 
     def _end(self, choice: Choice, tensor: fx.Node, frame: Frame) -> End:
         """To flip a dim that is 1 long, or that broadcasting adds, changes nothing."""
@@ -104,7 +104,7 @@ class Problem:
         return End(choice, tuple(dim if matters(dim) else None for dim in frame))
 
     def _read(self, tensor: fx.Node, user: fx.Node, end: End) -> None:
-        # No flip may be shared across the border of a module whose call is preserved.
+        # No flip may be shared across the boundary of a module whose call is preserved.
         epoch = user if FIXED in tensor.meta else self._effects.epoch(tensor, user)
         self.reads.append(Read(tensor, user, end, epoch))
 

@@ -26,7 +26,7 @@ DIMS = range(-7, 0)  # all that a flip can come to lie on
 _ENDLESS = 2**62  # ATen writes an open end as a huge number
 
 
-class Border(Exception):
+class BlocksFlip(Exception):
     """No flip passes through this call."""
 
 
@@ -67,7 +67,7 @@ class Op:
         given = self.arguments["input"]
         tensors = tuple(given) if isinstance(given, tuple | list) else (given,)
         if not tensors or not all(isinstance(tensor, fx.Node) for tensor in tensors):
-            raise Border
+            raise BlocksFlip
         return tensors
 
     @property
@@ -78,7 +78,7 @@ class Op:
         """`added` is the number of dims that the op adds before it counts."""
         rank = self.rank + added
         if type(value) is not int or rank == 0:
-            raise Border
+            raise BlocksFlip
         if not -rank <= value < rank:
             raise WrongRank
         return value % rank - rank
@@ -110,7 +110,7 @@ Rule = Callable[[Op], Passage]
 def pointwise(op: Op) -> Passage:
     """All operands are broadcast against each other."""
     if op.name == "where" and len(op.node.args) + len(op.node.kwargs) < 3:  # it gives indices
-        raise Border
+        raise BlocksFlip
     return Passage(tuple(op.node.all_input_nodes), (op.node,), op.rank)
 
 
@@ -123,7 +123,7 @@ def dropout(op: Op) -> Passage:
     """A random mask would fall on other cells. A module may be put into training at any time."""
     is_off = op.node.op != "call_module" and op.arguments["training"] is False
     if not (is_off or op.arguments["p"] == 0):
-        raise Border
+        raise BlocksFlip
     return op.passage()
 
 
@@ -150,7 +150,7 @@ def linear(op: Op) -> Passage:
         for name, rank in (("weight", 2), ("bias", 1)):
             tensor = op.arguments[name]
             if tensor is not None and len(op.shape_of(tensor) or ()) != rank:
-                raise Border
+                raise BlocksFlip
     return op.passage(blocked=frozenset({-1}))
 
 
@@ -158,7 +158,7 @@ def on_last_dims(op: Op) -> Passage:
     """A norm with parameters for its last dims."""
     shape = op.arguments["normalized_shape"]
     if not isinstance(shape, tuple | list):
-        raise Border
+        raise BlocksFlip
     blocked = frozenset(range(-len(shape), 0))
     if op.name == "native_layer_norm":
         return op.passage(blocked=blocked, results=_first_part(op))
@@ -190,10 +190,10 @@ def index(op: Op) -> Passage:
     given = op.arguments["index"]
     parts = list(given) if isinstance(given, tuple) else [given]
     if not all(type(part) in (slice, int, type(None), type(...)) for part in parts):
-        raise Border
+        raise BlocksFlip
     skipped = op.rank - sum(type(part) in (slice, int) for part in parts)
     if skipped < 0 or parts.count(...) > 1:
-        raise Border
+        raise BlocksFlip
     gap = parts.index(...) if ... in parts else len(parts)
     parts[gap : gap + 1] = [slice(None)] * skipped
 
@@ -240,7 +240,7 @@ def reshape(op: Op) -> Passage:
     """A flip passes through the last dims, if the op is known to keep their sizes."""
     before, after = op.shape_of(op.inputs[0]), op.shape_of(op.node)
     if before is None or after is None:
-        raise Border
+        raise BlocksFlip
     if round_trip := _standardised(op, before, after):
         return round_trip
     kept = 0
@@ -282,20 +282,20 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 def reduce(op: Op) -> Passage:
     """A sum, a mean or the like over whole dims."""
     if isinstance(op.arguments["dim"], bool):  # `x.std(False)` says whether it is unbiased
-        raise Border
+        raise BlocksFlip
     given = [dim for dim in op.listed("dim") if dim is not None]
     dims = {op.dim(dim) for dim in given} or set(op.dims)
     if op.arguments["keepdim"] is True:
         return op.passage(sizes=dict.fromkeys(dims, 1))
     if op.arguments["keepdim"] is not False:
-        raise Border
+        raise BlocksFlip
     return op.reordered([dim for dim in op.dims if dim not in dims])
 
 
 def extreme(op: Op) -> Passage:
     """`max` and `min` over a dim also give indices, which must go unused."""
     if type(op.arguments["dim"]) is not int:
-        raise Border
+        raise BlocksFlip
     return replace(reduce(op), results=_first_part(op))
 
 
@@ -304,7 +304,7 @@ def adaptive_pool(op: Op) -> Passage:
     count, size = _spatial_rank(op), op.arguments["output_size"]
     sizes = _by_dim(size if isinstance(size, tuple | list) else [size] * count)
     if op.arguments.get("return_indices"):
-        raise Border
+        raise BlocksFlip
     is_pythons = op.node.op == "call_module" or op.node.target is getattr(F, op.name, None)
     if "max" in op.name.lower() and not is_pythons:
         return op.passage(sizes=sizes, results=_first_part(op))
@@ -321,7 +321,7 @@ def resize(op: Op) -> Passage:
         raise WrongRank
     aligns = op.arguments.get("align_corners")
     if op.arguments.get("antialias") or not isinstance(mode, str) or isinstance(aligns, fx.Node):
-        raise Border
+        raise BlocksFlip
 
     before, after = op.shape_of(op.inputs[0]), op.shape_of(op.node)
     blocked = set()
@@ -355,7 +355,7 @@ def pad(op: Op) -> Passage:
     """A pad that no op takes in. A flip passes through the dims that it pads evenly."""
     amounts = op.arguments.get("pad", op.arguments.get("padding"))
     if not isinstance(amounts, tuple | list) or len(amounts) % 2:
-        raise Border
+        raise BlocksFlip
     pairs = {-1 - number: amounts[2 * number :][:2] for number in range(len(amounts) // 2)}
     blocked = frozenset(dim for dim, (left, right) in pairs.items() if left != right)
     return op.passage(blocked=blocked, sizes=dict.fromkeys(pairs))
@@ -382,12 +382,12 @@ def _spatial_rank(op: Op) -> int:
 def _parts(op: Op) -> list[tuple[int, fx.Node]]:
     parts = parts_of(op.node)
     if parts is None or any(part.target is not operator.getitem for _, part in parts):
-        raise Border
+        raise BlocksFlip
     return parts
 
 
 def _first_part(op: Op) -> tuple[fx.Node, ...]:
     results = first_part(op.node)
     if results is None:
-        raise Border
+        raise BlocksFlip
     return results

@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from ..core.orient import UPRIGHT, Label, orient
+from ..core.orient import UPRIGHT, Mirroring, orient
 from ..graph.arithmetic import Sizes
 from ..graph.crops import find_all_crops
 from ..graph.dialects import fetch, op_name, read_call, site_name
@@ -62,7 +62,7 @@ class Mirror:
         sizes = RecordedSizes(self._shapes) if context.recorded else Sizes(self._shapes)
         self._store = Store(gm, gm.graph, context.lifted)
         self._decide(sites, sizes, effects, keep_padding=context.shared)
-        self._flips = Flips(gm.graph, self._problem, self._labels, is_for_inference(context))
+        self._flips = Flips(gm.graph, self._problem, self._mirrorings, is_for_inference(context))
 
     def _decide(
         self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
@@ -73,8 +73,8 @@ class Mirror:
         self._problem = Problem(
             gm.graph, self._windows, self._facts, effects, self._store, sizes, self._context
         )
-        self._labels = orient(self._problem.all_choices(), self._problem.links, self._offers())
-        steps = [op.step(self._label(node)) for node, op in self._windows.items()]
+        self._mirrorings = orient(self._problem.all_choices(), self._problem.links, self._offers())
+        steps = [op.step(self._mirroring(node)) for node, op in self._windows.items()]
         if conflicts := modules_in_conflict(gm, gm.graph, filter(None, steps)):
             self._decide(sites, sizes, effects, keep_padding | conflicts)
 
@@ -93,15 +93,15 @@ class Mirror:
             op = WindowOp(call, site, upright, self._shapes, self._facts, self._context, keeps)
             yield node, op
 
-    def _offers(self) -> set[Label]:
+    def _offers(self) -> set[Mirroring]:
         if self._shapes.resized_in_place:  # then no rank or size can be trusted
             return set()
-        wanted = {op.best_label() for op in self._windows.values()}
+        wanted = {op.best_mirroring() for op in self._windows.values()}
         return (wanted | {UPRIGHT.union(*wanted)}) - {UPRIGHT}
 
-    def _label(self, node: fx.Node) -> Label:
+    def _mirroring(self, node: fx.Node) -> Mirroring:
         choice = self._problem.choices.get(node)
-        return self._labels[choice] if choice else UPRIGHT
+        return self._mirrorings[choice] if choice else UPRIGHT
 
     def insert_flips(self) -> list[Step]:
         """Returns the steps that the graph needs now."""
@@ -118,24 +118,24 @@ class Mirror:
             source = taken.get((site.source, site.node), site.source)
             # A pad that stays for another user may be mirrored along with that one.
             is_moved = source is not site.source or any(
-                (pad.input, pad.node) in taken or self._label(pad.node) for pad in site.pads
+                (pad.input, pad.node) in taken or self._mirroring(pad.node) for pad in site.pads
             )
             settled = step.settled and not (site.call and site.pads and is_moved)
             steps.append(replace(step, site=replace(site, source=source), settled=settled))
         return steps
 
     def _step_of(self, op: WindowOp) -> Step | None:
-        label = self._label(op.call.node)
-        step = op.step(label)
+        mirroring = self._mirroring(op.call.node)
+        step = op.step(mirroring)
         if step is None and op.site and op.crops and op.copied_cells(UPRIGHT):
             # The crop stays as it is written, and this step only reports it.
             step = replace(plan_step(op.site, self._shapes, self._context), settled=True)
         if step is None:
             return None
-        dims = tuple(sorted(-1 - axis for axis in label))
-        copied = op.copied_cells(UPRIGHT), op.copied_cells(label)
+        dims = tuple(sorted(-1 - axis for axis in mirroring))
+        copied = op.copied_cells(UPRIGHT), op.copied_cells(mirroring)
         row = replace(step.row, mirrored=dims, copied=copied)
-        if row.has_pad and not label:
+        if row.has_pad and not mirroring:
             row = row.advised(f"not mirrored: {op.why_upright()}")
         return replace(step, row=row)
 
@@ -145,23 +145,23 @@ class Mirror:
     def _flip_row(self, flip: Flip) -> Row:
         name, reason = site_name(flip.tensor), "the kernel cannot be stored mirrored"
         if flip.tensor not in self._problem.kernels:
-            reason = self._describe(flip.border)
+            reason = self._describe(flip.blocker)
         cells = self._facts.cells(flip.tensor)
         dims = tuple(sorted(flip.dims))
         return Row(name, FLIP, "", FLIP, reason=reason, mirrored=dims, copied=(0, cells))
 
-    def _describe(self, border: fx.Node) -> str:
-        if border.op == "output":
+    def _describe(self, blocker: fx.Node) -> str:
+        if blocker.op == "output":
             return "the output"
-        if border.op == "placeholder":
+        if blocker.op == "placeholder":
             return "the input"
-        if border.op == "get_attr":
-            return f"the attribute {border.target}"
-        if border.op == "call_module":
-            return f"{type(fetch(self._gm, border.target)).__name__} at {border.target}"
-        return f"{op_name(border)} at {site_name(border)}"
+        if blocker.op == "get_attr":
+            return f"the attribute {blocker.target}"
+        if blocker.op == "call_module":
+            return f"{type(fetch(self._gm, blocker.target)).__name__} at {blocker.target}"
+        return f"{op_name(blocker)} at {site_name(blocker)}"
 
     def mirror_kernels(self) -> None:
         """Call this once the steps are applied."""
-        stored = {t: end.orientation(self._labels) for t, end in self._problem.stored.items()}
+        stored = {t: end.orientation(self._mirrorings) for t, end in self._problem.stored.items()}
         self._store.mirror({tensor: dims for tensor, dims in stored.items() if dims})

@@ -1,4 +1,4 @@
-"""The ops that commute with a flip. Any other op is a border, at which tensors are upright.
+"""The ops that commute with a flip. Any other op blocks it, and so gets upright tensors.
 
 Convolutions and pools are not here, since the planner decides for each of those. A name stands for
 the function, the method, the ATen op and the in-place form. A test checks each.

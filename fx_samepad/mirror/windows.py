@@ -11,7 +11,7 @@ from ..core.expr import size_of
 from ..core.geometry import Window
 from ..core.guard import Residue
 from ..core.mirror import mirrored
-from ..core.orient import UPRIGHT, Frame, Label
+from ..core.orient import UPRIGHT, Frame, Mirroring
 from ..core.plan import plan
 from ..graph.dialects import FIXED, Call
 from ..graph.recorded import RecordedSizes
@@ -62,7 +62,7 @@ class WindowOp:
         self._planned = functools.cache(self._plan)
 
     @functools.cached_property
-    def axes(self) -> Label:
+    def axes(self) -> Mirroring:
         """Those on which it may be mirrored at all."""
         is_fixed = any(
             FIXED in n.meta for n in (self.call.node, *self.crops, *(self.results or ()))
@@ -75,7 +75,7 @@ class WindowOp:
         return frozenset(range(self.call.rank))
 
     @functools.cached_property
-    def _even_axes(self) -> Label:
+    def _even_axes(self) -> Mirroring:
         """Those on which a plain op is its own mirror image, given the mirrored kernel."""
         call = self.call
         if self.upright or self.crops or isinstance(call.arguments["padding"], str):
@@ -97,20 +97,20 @@ class WindowOp:
             return False
         return (self._remainders[dim] + 2 * padding - window.extent) % window.stride == 0
 
-    def step(self, label: Label) -> Step | None:
+    def step(self, mirroring: Mirroring) -> Step | None:
         """None if the op stays as it is written."""
-        return self.upright if label <= self._even_axes else self._planned(label)
+        return self.upright if mirroring <= self._even_axes else self._planned(mirroring)
 
-    def price(self, label: Label) -> int | None:
-        """None if it cannot run under the label."""
-        if not label <= self._even_axes:
-            step = self._planned(label)
+    def price(self, mirroring: Mirroring) -> int | None:
+        """None if it cannot run under the mirroring."""
+        if not mirroring <= self._even_axes:
+            step = self._planned(mirroring)
             if step is None or (self.crops and step.plan.crops):
                 return None
             before = self.upright.plan.outcome if self.upright else "symmetric"
             if _DIFFICULTY[step.plan.outcome] > _DIFFICULTY[before]:
                 return None
-        return self._price_of(self.step(label), self.copied_cells(label))
+        return self._price_of(self.step(mirroring), self.copied_cells(mirroring))
 
     def _price_of(self, step: Step | None, cells: int) -> int:
         prices = self._context.prices
@@ -119,36 +119,36 @@ class WindowOp:
             return prices.varying_pad + copy
         return prices.constant_pad + copy if copy and prices.constant_pad is not None else 0
 
-    def copied_cells(self, label: Label) -> int:
-        if self.site and self.crops and not label:
+    def copied_cells(self, mirroring: Mirroring) -> int:
+        if self.site and self.crops and not mirroring:
             return self._facts.cells(self.crops[-1]) if plan(self.site.task).crops else 0
-        step = self.step(label)
+        step = self.step(mirroring)
         if step and step.plan.crops:
             return self._facts.cells(self.call.node)
         return self._facts.cells(self.source) if step and not step.plan.outer.is_empty else 0
 
-    def best_label(self) -> Label:
+    def best_mirroring(self) -> Mirroring:
         """The fewest axes that bring its price lowest."""
         best, lowest = UPRIGHT, self.price(UPRIGHT) or 0
-        for label in _subsets(self.axes):
+        for mirroring in _subsets(self.axes):
             if lowest == 0:
                 break
-            price = self.price(label)
+            price = self.price(mirroring)
             if price is not None and price < lowest:
-                best, lowest = label, price
+                best, lowest = mirroring, price
         return best
 
     def why_upright(self) -> str:
         if not self.axes:
             return "the op has to run as it is"
-        if not self.best_label():
+        if not self.best_mirroring():
             return "its mirror image needs a pad too"
         return "the flips around it would cost more than its pad"
 
-    def _plan(self, label: Label) -> Step | None:
+    def _plan(self, mirroring: Mirroring) -> Step | None:
         if self.site is None:
             return None
-        dims = [-1 - axis for axis in label]
+        dims = [-1 - axis for axis in mirroring]
         known = {size_of(None, dim): value for dim, value in self._remainders.items()}
         declared: tuple[Residue, ...] = ()
         task = mirrored(self.site.task, dims, known)
@@ -192,7 +192,7 @@ class WindowOp:
         return {dim: remainder for dim, remainder in known.items() if remainder is not None}
 
 
-def _subsets(axes: Label) -> Iterator[Label]:
+def _subsets(axes: Mirroring) -> Iterator[Mirroring]:
     """The smallest first."""
     for count in range(1, len(axes) + 1):
         yield from map(frozenset, itertools.combinations(sorted(axes), count))

@@ -501,7 +501,7 @@ OPS = st.integers(-1, 5)  # -1 stands for a border
     st.lists(st.tuples(st.integers(0, 9), st.none() | st.integers(0, 9)), min_size=6, max_size=6),
     st.lists(st.tuples(st.integers(1, 6), st.lists(OPS, min_size=2, max_size=4)), max_size=8),
 )
-def test_the_cut_is_as_cheap_as_the_best_of_all_labellings(prices, tensors):
+def test_the_cut_is_as_cheap_as_the_best_of_all_mirrorings(prices, tensors):
     axis = frozenset({0})
     choices = [Choice(axis, {UPRIGHT: upright, axis: flipped}.get) for upright, flipped in prices]
     ends = [End(choice, (-1,)) for choice in choices] + [End()]
@@ -512,6 +512,6 @@ def test_the_cut_is_as_cheap_as_the_best_of_all_labellings(prices, tensors):
         flips = [cells for cells, ops in tensors if len({(*flags, 0)[op] for op in ops}) > 1]
         return (float("inf") if None in sites else sum(sites + flips)), sum(flags)
 
-    labels = orient(choices, links, [axis])
+    mirrorings = orient(choices, links, [axis])
     best = min(map(cost, itertools.product((0, 1), repeat=6)))
-    assert cost([len(labels[choice]) for choice in choices]) == best
+    assert cost([len(mirrorings[choice]) for choice in choices]) == best
