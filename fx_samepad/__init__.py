@@ -4,8 +4,8 @@ from . import nn
 from .api import SamePadPass, explain, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
 from .integrations.compile import backend
-from .integrations.export import export
-from .integrations.onnx import export_onnx
+from .integrations.export.driver import export
+from .integrations.onnx.export import export_onnx
 from .integrations.opacus import register_opacus
 from .migration import alias_former_paths
 from .mirror.copy_back import copy_back

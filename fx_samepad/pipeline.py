@@ -87,7 +87,7 @@ def _rewrite(gm: fx.GraphModule, options: Options) -> list[Row]:
     for part in graphs_in(gm):
         # The example and the stored tensors belong to the outermost graph.
         own = replace(context, examples=examples, lifted={}) if part is gm else context
-        rows += rewrite(part, own)
+        rows += rewrite(part, own).values()
         part.recompile()
     if rows:
         refresh(gm)

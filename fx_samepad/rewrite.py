@@ -9,7 +9,7 @@ from dataclasses import replace
 from torch import fx
 
 from .graph import fakes
-from .graph.apply import Claim, apply
+from .graph.apply import apply
 from .graph.dialects import fetch, graphs_in, is_pinned, module_calls
 from .graph.find import find
 from .graph.shared import modules_in_conflict
@@ -35,18 +35,14 @@ def prepare(gm: fx.GraphModule, recorded: bool, only_constant_pads: bool = False
 
 
 def rewrite(
-    gm: fx.GraphModule,
-    context: Context,
-    *,
-    claim: Claim | None = None,
-    refresh: Callable[[], None] | None = None,
-) -> list[Row]:
+    gm: fx.GraphModule, context: Context, refresh: Callable[[], None] | None = None
+) -> dict[fx.Node, Row]:
     """Find, plan and apply, in place. `refresh` records the sizes of new nodes."""
     # An edit may free a pad of the user that held it back. Another round needs the sizes of the
     # new nodes, which an example does not have.
-    repeatable = not (context.examples or claim or (context.recorded and not refresh))
+    repeatable = not (context.examples or (context.recorded and not refresh))
     stateless = {path for path in module_calls(gm.graph) if not fetch(gm, path).state_dict()}
-    rows: list[Row] = []
+    rows: dict[fx.Node, Row] = {}
     for round_number in range(_MOST_ROUNDS if repeatable else 1):
         if round_number and refresh:
             refresh()
@@ -56,9 +52,9 @@ def rewrite(
         if mirror:
             steps = mirror.insert_flips()
         if round_number == 0:
-            rows = _rows(gm.graph, found, steps) + (mirror.flip_rows() if mirror else [])
-        needed = [step for step in steps if not step.settled or (claim and step.site.call)]
-        apply(gm, gm.graph, needed, claim)
+            rows = _rows(gm.graph, found, steps) | (mirror.flip_rows() if mirror else {})
+        needed = [step for step in steps if not step.settled]
+        apply(gm, gm.graph, needed)
         if mirror:
             mirror.mirror_kernels()
         if not (needed and may_free_more):
@@ -70,7 +66,12 @@ def rewrite(
 def _plan(gm: fx.GraphModule, context: Context) -> tuple[Findings, list[Step], Context]:
     """Where the calls of one module do not agree, plan again with that module as `shared`."""
     found = find(
-        gm, gm.graph, recorded=context.recorded, multiples=context.multiples, shared=context.shared
+        gm,
+        gm.graph,
+        recorded=context.recorded,
+        forms=context.forms,
+        converted=context.converted,
+        shared=context.shared,
     )
     steps = [plan_step(site, found.shapes, context) for site in found.sites]
     if conflicts := modules_in_conflict(gm, gm.graph, steps):
@@ -79,13 +80,13 @@ def _plan(gm: fx.GraphModule, context: Context) -> tuple[Findings, list[Step], C
     return found, steps, context
 
 
-def _rows(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> list[Row]:
+def _rows(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> dict[fx.Node, Row]:
     rows = found.as_written | found.refusals
     for step in steps:
         # A pad that is well spelled and feeds no op is none of this pass's business.
         if step.site.call or step.site.reason or not step.settled:
             rows[step.site.node] = step.row
-    return [rows[node] for node in graph.nodes if node in rows]
+    return {node: rows[node] for node in graph.nodes if node in rows}
 
 
 def _may_free_more(found: Findings) -> bool:

@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
 from .. import pipeline
 from ..errors import SamePadError, require
 from ..explaining import measured, with_advice
-from ..integrations.export import export_for
-from ..integrations.onnx import write_onnx
-from ..integrations.onnx_capture import capture
-from ..integrations.programs import transform_program
-from ..integrations.targets import Target
+from ..graph.fakes import sizes_may_be_one
+from ..integrations.export.driver import export_for, transform_program
+from ..integrations.export.target import Target
+from ..integrations.onnx.export import write_onnx
+from ..integrations.sizes.declared import Inputs
 from ..modules.copies import check_convertible, sandbox, twin
 from ..modules.rehearsal import run_example
 from ..options import Options
 from ..report import Report, Row
+from ..trees import map_leaves
 from ..variations import Axis, open_axes_of
 from ..verify import Coverage, Terms, compare
 from .inputs import Examples
@@ -75,7 +76,8 @@ class Job:
 
     def _transformed(self) -> tuple[Model, list[Row]]:
         if isinstance(self.model, ExportedProgram):
-            return transform_program(self.model, self.options)
+            exported = transform_program(self.model, self.options)
+            return exported.program, exported.decisions
         check_convertible(self.model)
         module = twin(self.model)
         if self.options.mirror and not isinstance(module, fx.GraphModule):
@@ -83,16 +85,21 @@ class Job:
         return module, pipeline.convert(module, self.options)
 
     def _to_program(self, examples: Examples, target: Target, path: Path | None) -> Result:
-        values, larger, export = examples.values, _with_larger_batch(examples), capture
+        values, larger, export = examples.values, _with_larger_batch(examples), _capture
         # A runtime's converter traces the program again, and would fix a batch of one.
-        if larger and not target.keeps_guards and _takes(examples.caller(self.model), larger):
-            values, export = larger.values, functools.partial(capture, may_be_one=False)
+        if (
+            larger
+            and not target.checks.keeps_guards
+            and _takes(examples.caller(self.model), larger)
+        ):
+            values, export = larger.values, functools.partial(_capture, may_be_one=False)
         request = examples.split(values), examples.dynamic_shapes()
-        program, rows, notes = export_for(target, self.model, *request, self.options, export)
+        exported = export_for(target, self.model, *request, self.options, export)
+        program = exported.program
         if path:
             torch.export.save(program, path)
             program = torch.export.load(path)
-        return Result(examples.caller(program), Report.of(rows), notes)
+        return Result(examples.caller(program), Report.of(exported.decisions), exported.notes)
 
     def _to_onnx(self, examples: Examples, path: Path) -> Result:
         require("onnx", "onnxruntime")
@@ -120,7 +127,7 @@ class Job:
             feed = {entry.name: x.numpy() for entry, x in entries}
             return [torch.as_tensor(y) for y in session.run(None, feed)]
 
-        return Result(run, Report.of(written.rows), written.notes)
+        return Result(run, Report.of(written.decisions), written.notes)
 
     def _checked(
         self, result: Result, on_result: Callable[[Result], None], is_exported: bool
@@ -142,6 +149,15 @@ class Job:
             return Terms(open_axes_of(self.model), limits)
         asked = {Axis(index, dim) for index, dims in enumerate(examples.open_axes) for dim in dims}
         return Terms(asked if is_exported else None, limits, rejects_alike=True)
+
+
+def _capture(
+    module: nn.Module, inputs: Inputs, shapes: Any, may_be_one: bool = True
+) -> ExportedProgram:
+    """An open axis has a name here, as ONNX wants it, and may be 1 long in the example."""
+    shapes = map_leaves(lambda axis: Dim.DYNAMIC if isinstance(axis, str) else axis, shapes)
+    with sizes_may_be_one(may_be_one):
+        return torch.export.export(module, *inputs, dynamic_shapes=shapes)
 
 
 def _with_larger_batch(examples: Examples) -> Examples | None:

@@ -17,7 +17,8 @@ from torch.export import ExportedProgram
 
 from ..api import explain
 from ..errors import SamePadError, describe
-from ..integrations.targets import TARGETS, Target
+from ..integrations.export.target import Target
+from ..integrations.export.targets import TARGETS
 from ..modules.copies import sandbox
 from ..modules.rehearsal import run_example
 from ..options import UNEVEN, Options

@@ -125,6 +125,7 @@ def _plan_transposed(task: Task) -> Plan:
         ((left, right),) = axis.values
         # torch would give back up to the dilation too, but onnxruntime stays below the stride.
         padding = min(left, max(right + window.stride - 1, 0))
+        padding = 0 if task.fold == "none" else padding
         paddings.append(padding)
         given_back.append(max(padding - right, 0))
         crops.append(Crop(left - padding, max(right - padding, 0)))

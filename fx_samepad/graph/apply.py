@@ -31,7 +31,9 @@ from .steps import Step
 Claim = Callable[[Step], bool]
 
 
-def apply(root: nn.Module, graph: fx.Graph, steps: Sequence[Step], claim: Claim | None) -> None:
+def apply(
+    root: nn.Module, graph: fx.Graph, steps: Sequence[Step], claim: Claim | None = None
+) -> None:
     """Carry the steps out. A step that is claimed changes no module of `root`."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     settings: dict[fx.Node, Settings] = {}
@@ -53,10 +55,13 @@ def apply(root: nn.Module, graph: fx.Graph, steps: Sequence[Step], claim: Claim 
 
 def _emit(step: Step) -> None:
     site = step.site
-    if site.crops:
-        redirect(site.crops[-1], site.node)
-        return
     emitter = emitter_at(site)
+    if site.task.kind == "conv_transpose":
+        if site.crops:
+            redirect(site.crops[-1], site.node)
+        if step.plan.crops:
+            emitter.crop_output(step.plan.crops, site.task.windows)
+        return
     padded = emitter.padded(step.plan.outer, step.guard)
     if site.call is None:
         redirect(site.node, padded)

@@ -51,20 +51,30 @@ def find_all_crops(
     return _if_movable(site, effects)
 
 
-def _runs(call: Call, sizes: Sizes) -> Iterator[Site]:
+def uncropped_site(call: Call, sizes: Sizes) -> Site | None:
+    """A transposed convolution with what its own arguments cut, if those are numbers."""
     windows = sizes.windows(call)
     padding, extra = call.per_axis("padding"), call.per_axis("output_padding")
     if not (windows and padding and extra) or call.arguments.get("output_size") is not None:
-        return
+        return None
     if not all(isinstance(number, int) for number in (*padding, *extra)):
+        return None
+    pairs = [(own, own - given_back) for own, given_back in zip(padding, extra, strict=True)]
+    task = Task("conv_transpose", windows, PadTable.of_pairs(pairs))
+    return Site(call, call.input, task, "output crop")
+
+
+def _runs(call: Call, sizes: Sizes) -> Iterator[Site]:
+    site = uncropped_site(call, sizes)
+    if site is None:
         return
     for crops, dropped in runs_of_crops(call, sizes):
+        own = [axis.values[0] for axis in site.task.table.axes]
         pairs = [
-            (own + front, own - given_back + back)
-            for own, given_back, (front, back) in zip(padding, extra, dropped, strict=True)
+            (left + front, right + back)
+            for (left, right), (front, back) in zip(own, dropped, strict=True)
         ]
-        task = Task("conv_transpose", windows, PadTable.of_pairs(pairs))
-        yield Site(call, call.input, task, "output crop", crops=crops)
+        yield replace(site, task=replace(site.task, table=PadTable.of_pairs(pairs)), crops=crops)
 
 
 def runs_of_crops(call: Call, sizes: Sizes) -> Iterator[tuple[tuple[fx.Node, ...], list[Pair]]]:

@@ -5,12 +5,14 @@ All that makes a rewrite legal is checked here, and each check that fails gives 
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from torch import fx, nn
 
+from ..core.forms import Forms
 from ..core.geometry import PadTable, Window
 from ..core.plan import Task, bare_pad, plan, task_for, without_ceil_mode
 from ..core.sizes import Unprovable
@@ -18,7 +20,7 @@ from ..report import REFUSED, Row
 from .arithmetic import Sizes, is_size_arithmetic
 from .cats import cat_operands, read_cat, reader_of
 from .chomps import chomp_row, find_chomp
-from .crops import find_cropped
+from .crops import find_cropped, uncropped_site
 from .dialects import (
     FIXED,
     WAS,
@@ -44,19 +46,21 @@ def find(
     graph: fx.Graph,
     *,
     recorded: bool = False,
-    multiples: bool = True,
+    forms: Forms | None = None,
+    converted: Container[fx.Node] = (),
     every_op: bool = False,
     shared: Container[object] = (),
 ) -> Findings:
     """The sites of a graph, in its order.
 
-    `recorded` says that the sizes recorded on the nodes hold for every input, and `multiples` is
-    as in `RecordedSizes`. With `every_op`, an op with plain padding is a site too. The modules at
-    the paths in `shared` take in no pad or crop, since their calls would not agree on one.
+    `recorded` says that the sizes recorded on the nodes hold for every input. An op with plain
+    padding is a site too with `every_op`, or if it is among `converted` and `forms` objects to that
+    padding. The modules at the paths in `shared` take in no pad or crop, since their calls would
+    not agree on one.
     """
-    shapes = Shapes(root, graph)
-    sizes = RecordedSizes(shapes, multiples) if recorded else None
-    return _Finder(shapes, graph, sizes, every_op, shared).run()
+    shapes, forms = Shapes(root, graph), forms or Forms()
+    sizes = RecordedSizes(shapes, forms.multiples) if recorded else None
+    return _Finder(shapes, graph, sizes, every_op, shared, forms, converted).run()
 
 
 class _Finder:
@@ -67,7 +71,10 @@ class _Finder:
         recorded: RecordedSizes | None,
         every_op: bool,
         shared: Container[object],
+        forms: Forms,
+        converted: Container[fx.Node],
     ) -> None:
+        self._forms, self._converted = forms, converted
         self._root, self._graph, self._every_op = shapes.root, graph, every_op
         self._shapes, self._effects = shapes, Effects(shapes.root, graph)
         self._recorded, self._shared = recorded, shared
@@ -86,6 +93,8 @@ class _Finder:
                 self._find_cropped(call)
             elif call:
                 self._find_padded(call)
+            if call and node in self._converted and node not in self._sites:
+                self._find_objected(call)
         vanishing = self._vanishing()
         for node in self._graph.nodes:
             pad = read_pad(self._root, node)
@@ -157,6 +166,17 @@ class _Finder:
             if unresolved:
                 self._refuse(call.node, call.op, _describe(call, (), computed), why)
 
+    def _find_objected(self, call: Call) -> None:
+        """An op that has to give its padding up again, for the sake of a runtime."""
+        site = None
+        if call.kind == "conv_transpose":
+            site = uncropped_site(call, self._sizes)
+        else:
+            with contextlib.suppress(Stays, Unprovable):
+                site = self._site(call, self._sizes.windows(call), ())
+        if site and FIXED not in call.node.meta and self._forms.objection_to(site.task):
+            self._sites[call.node] = site
+
     def _site(self, call: Call, known: tuple[Window, ...] | None, pads: Sequence[PadCall]) -> Site:
         source = pads[-1].input if pads else call.input
         tables = Tables(self._shapes, self._recorded, source)
@@ -205,7 +225,7 @@ class _Finder:
             raise Stays("the pool's indices count its cells")
         for pad in pads:
             if FIXED in pad.node.meta:
-                raise Stays("it crosses the border of a module whose call is preserved")
+                raise Stays("it crosses the boundary of a module whose call is preserved")
             if any(user.op == "output" for user in pad.node.users):
                 raise Stays("it is returned, so the op's gradient has to pass through it")
             if self._effects.changes_mode(pad.node, call.node):

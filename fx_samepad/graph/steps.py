@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from ..core.cost import Workload, choose
 from ..core.expr import Var
+from ..core.forms import Forms
 from ..core.geometry import own_sizes
 from ..core.guard import Guard, Residue, specialize
 from ..core.plan import Plan, Task, plan
@@ -25,29 +26,18 @@ from .site import Site
 Example = Callable[[fx.Node], tuple[int, ...]]
 
 
-class Prices(NamedTuple):
-    """What the mirror weighs, beside the cells that each pad and each flip copies."""
-
-    flip: int = 0
-    outer_flip: int = 0  # of an input or an output
-    constant_pad: int | None = 0  # None if it is free, cells and all
-    varying_pad: int = 0  # or a guard
-
-
 @dataclass(frozen=True)
 class Context:
     """What the planner is told about a graph."""
 
     uneven: str = "pad"
     recorded: bool = False  # the sizes recorded on its nodes hold for every input
-    multiples: bool = True  # and so do the remainders that their declared multiples imply
     examples: Sequence[Example] = ()  # one for each time that `specialize_for` ran it
     name: Callable[[fx.Node], str] = site_name
     mirror: bool = False
-    prices: Prices = field(default_factory=Prices)
-    whole_pads: bool = False  # an op takes in all of its pad or none of it
+    forms: Forms = field(default_factory=Forms)
+    converted: Container[fx.Node] = ()  # ops that took in their padding before they were captured
     shared: frozenset[str] = frozenset()  # the modules whose calls would not agree on a padding
-    in_torch: bool = True  # torch runs the result, so autograd and strides matter
     # The tensors behind a program's placeholders. None if stored tensors must stay the user's own.
     lifted: Mapping[fx.Node, Tensor] | None = None
 
@@ -67,17 +57,25 @@ class Step:
 def plan_step(site: Site, shapes: Shapes, context: Context) -> Step:
     if site.call is None:
         return _plan_pad(site, context)
-    if site.crops:
-        chosen = plan(site.task)
-        holds_for = UNDER_GUARDS if context.recorded else EVERY_SIZE
-        row = site_row(context.name(site.node), site.was, site.task, chosen, holds_for)
-        return Step(site, site.task, chosen, None, row)
+    if site.task.kind == "conv_transpose":
+        return _plan_cropped(site, site.call, context)
     return _plan_op(site, site.call, shapes, context)
+
+
+def _plan_cropped(site: Site, call: Call, context: Context) -> Step:
+    task = context.forms.fitted(site.task)
+    chosen = plan(task)
+    holds_for = UNDER_GUARDS if context.recorded else EVERY_SIZE
+    row = site_row(context.name(site.node), site.was, task, chosen, holds_for)
+    row = replace(row, reason=context.forms.objection_to(task) or row.reason)
+    settings = call.per_axis("padding"), call.per_axis("output_padding")
+    settled = bool(chosen.crops) and settings == (chosen.inner, chosen.output_padding)
+    return Step(site, task, chosen, None, row, settled)
 
 
 def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
     name = context.name(site.node)
-    sizes = RecordedSizes(shapes, context.multiples) if context.recorded else Sizes(shapes)
+    sizes = RecordedSizes(shapes, context.forms.multiples) if context.recorded else Sizes(shapes)
     known = _fixed_sizes(site, sizes) if context.recorded else {}
     lengths = tuple(known.values()) if len(known) == call.rank else None
     if isinstance(sizes, RecordedSizes):
@@ -92,14 +90,14 @@ def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
         holds_for = describe_residues(residues)
         known |= _window_counts_pinned_by(residues, task)
 
-    if context.whole_pads and task.fold == "part":
-        task = replace(task, fold="whole")
+    task = context.forms.fitted(task)
     croppable = site.kernel_known and not (site.needs_copy or call.arguments.get("return_indices"))
     # A crop is chosen by the size, which may differ between the calls of a module.
     uneven = context.uneven if croppable and site.node.target not in context.shared else "pad"
     ceil_mode = bool(call.arguments.get("ceil_mode"))
     chosen = choose(task, uneven, _workload(call, sizes, lengths), known, ceil_mode=ceil_mode)
     row = site_row(name, site.was, task, chosen, holds_for)
+    row = replace(row, reason=context.forms.objection_to(task) or row.reason)
     if not site.kernel_known:
         row = replace(row, kernel=None, stride=None, dilation=None)
     if site.untabled:

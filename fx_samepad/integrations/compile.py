@@ -36,7 +36,7 @@ class Backend:
         context = Context(
             in_eager_calls(self.settings.uneven), recorded=True, mirror=self.settings.mirror
         )
-        rows = [row for part in parts for row in rewrite(part, context)]
+        rows = [row for part in parts for row in rewrite(part, context).values()]
         self.settings.announce(rows)
         if rows:
             refresh(gm)

@@ -19,6 +19,7 @@ from .uses import data_users
 
 
 class Flip(NamedTuple):
+    node: fx.Node
     tensor: fx.Node
     dims: Orientation
     blocker: fx.Node
@@ -83,7 +84,7 @@ class Flips:
         key = tensor, read.epoch, dims, channel_dim
         if key not in self._shared:
             self._shared[key] = self._flip(tensor, dims, read, channel_dim)
-            self.made.append(Flip(read.tensor, dims, blocker))
+            self.made.append(Flip(self._shared[key], read.tensor, dims, blocker))
         return self._shared[key]
 
     def _flip(

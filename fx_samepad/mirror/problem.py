@@ -62,7 +62,7 @@ class Problem:
         self.crops: dict[fx.Node, int] = {}  # those that are rewritten in a mirror, with their dims
         self.kernels: set[fx.Node] = set()
         self._facts, self._effects, self._store, self._sizes = facts, effects, store, sizes
-        self._prices = context.prices
+        self._prices = context.forms.prices
         self._frames: dict[fx.Node, Frame] = {}
 
         self.expanded = Expanded(graph, windows.values(), facts, effects, context)

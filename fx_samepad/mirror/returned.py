@@ -28,7 +28,7 @@ _HANDING_ON = frozenset(
 
 def needs_gradients(graph: fx.Graph, context: Context) -> bool:
     """Whether autograd may record a run of the graph."""
-    if not context.in_torch:
+    if not context.forms.in_torch:
         return False
     if any("grapharg" in node.meta for node in graph.nodes):  # Dynamo's guards keep this as it is
         values = [recorded(node) for node in graph.nodes if node.op.startswith("call")]
@@ -38,7 +38,7 @@ def needs_gradients(graph: fx.Graph, context: Context) -> bool:
 
 def is_for_inference(context: Context) -> bool:
     """A program that is mirrored under `no_grad` saves those flips, and calls `forbid_autograd`."""
-    return context.in_torch and bool(context.lifted) and not torch.is_grad_enabled()
+    return context.forms.in_torch and bool(context.lifted) and not torch.is_grad_enabled()
 
 
 def forbid_autograd(returned: fx.Node, name: str) -> None:

@@ -48,7 +48,7 @@ class Mirror:
             gm,
             gm.graph,
             recorded=context.recorded,
-            multiples=context.multiples,
+            forms=context.forms,
             every_op=True,
             shared=context.shared,
         )
@@ -139,8 +139,8 @@ class Mirror:
             row = row.advised(f"not mirrored: {op.why_upright()}")
         return replace(step, row=row)
 
-    def flip_rows(self) -> list[Row]:
-        return [self._flip_row(flip) for flip in self._flips.made]
+    def flip_rows(self) -> dict[fx.Node, Row]:
+        return {flip.node: self._flip_row(flip) for flip in self._flips.made}
 
     def _flip_row(self, flip: Flip) -> Row:
         name, reason = site_name(flip.tensor), "the kernel cannot be stored mirrored"

@@ -43,7 +43,7 @@ class Expanded:
     ) -> None:
         self._passages = facts.passages
         self._tensors = set()
-        if context.in_torch:
+        if context.forms.in_torch:
             self._tensors = _may_be_expanded(graph, facts, effects, context.lifted)
         self._channel_dims = {op.source: -1 - op.call.rank for op in windows if op.call.rank > 1}
         self._window_inputs = {(op.source, op.call.node) for op in windows}

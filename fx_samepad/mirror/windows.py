@@ -113,7 +113,7 @@ class WindowOp:
         return self._price_of(self.step(mirroring), self.copied_cells(mirroring))
 
     def _price_of(self, step: Step | None, cells: int) -> int:
-        prices = self._context.prices
+        prices = self._context.forms.prices
         copy = cells and cells + 1  # a pad also adds cells, so it loses a tie with a flip
         if step and (step.guard or not step.plan.outer.is_constant):
             return prices.varying_pad + copy
@@ -185,7 +185,7 @@ class WindowOp:
         """Its input's sizes modulo the strides, where the program's guards fix those."""
         if self._windows is None or self.call.kind == "conv_transpose":
             return {}
-        sizes, known = RecordedSizes(self._shapes, self._context.multiples), {}
+        sizes, known = RecordedSizes(self._shapes, self._context.forms.multiples), {}
         for dim, window in enumerate(self._windows, -self.call.rank):
             if window.stride > 1:
                 known[dim] = sizes.remainder(self.source, dim, window.stride)

@@ -15,10 +15,10 @@ from torch.utils._sympy.functions import CeilToInt, FloorDiv, IntTrueDiv, Max, M
 import fx_samepad
 from benchmarks import zoo
 from fx_samepad import nn as layers
-from fx_samepad.integrations.limits import Origin, find_limits
-from fx_samepad.integrations.mismatch import mismatch
-from fx_samepad.integrations.onnx_capture import Request, capture_as_exporter
-from fx_samepad.integrations.open_sizes import OpenSizes
+from fx_samepad.integrations.onnx.capture import Request, capture_as_exporter
+from fx_samepad.integrations.sizes.declared import OpenSizes, Origin
+from fx_samepad.integrations.sizes.limits import find_limits
+from fx_samepad.integrations.sizes.mismatch import mismatch
 
 
 class Call(nn.Module):

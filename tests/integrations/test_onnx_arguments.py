@@ -13,7 +13,7 @@ from wrappers import Subclass
 
 import fx_samepad
 from fx_samepad import nn as layers
-from fx_samepad.integrations.onnx import write_onnx
+from fx_samepad.integrations.onnx.export import write_onnx
 from fx_samepad.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:# 'dynamic_axes")
@@ -187,14 +187,14 @@ def test_a_custom_translation_of_a_padded_op_is_used():
 def test_write_onnx_returns_rows_and_does_not_announce_them():
     model = nn.Sequential(Subclass(2, 2, 3, 2)).eval()
     written = write_onnx(model, (X,), None, Options(), {})
-    assert [(row.name, row.was) for row in written.rows] == [
+    assert [(row.name, row.was) for row in written.decisions] == [
         (row.name, row.was) for row in fx_samepad.explain(model)
     ]
     with warnings.catch_warnings():
         warnings.simplefilter("error", fx_samepad.SamePadWarning)
         scripted = torch.jit.script(nn.ReLU())
         written = write_onnx(scripted, X, io.BytesIO(), Options(strict=True), {"dynamo": False})
-    assert [row.becomes for row in written.rows] == ["unchanged"]
+    assert [row.becomes for row in written.decisions] == ["unchanged"]
 
 
 def run_file(program, x):

@@ -13,7 +13,7 @@ from wrappers import Masked, Subclass
 
 import fx_samepad
 from fx_samepad import SamePadError, SamePadWarning
-from fx_samepad.integrations.targets import TARGETS
+from fx_samepad.integrations.export.targets import TARGETS
 
 GUARD_OPS = ("unflatten", "unsqueeze", "view", "select", "narrow", "slice", "assert")
 

@@ -16,7 +16,7 @@ from wrappers import Subclass
 import fx_samepad
 from benchmarks.converters import CONVERTERS, coreml_program, in_openvino
 from fx_samepad import SamePadError
-from fx_samepad.integrations.limits import find_limits
+from fx_samepad.integrations.sizes.limits import find_limits
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::fx_samepad.SamePadWarning", "ignore::torch.jit.TracerWarning"

@@ -15,7 +15,7 @@ from wrappers import KINDS, Subclass, inputs_for
 import fx_samepad
 from benchmarks import zoo
 from fx_samepad import nn as layers
-from fx_samepad.integrations.onnx import write_onnx
+from fx_samepad.integrations.onnx.export import write_onnx
 from fx_samepad.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

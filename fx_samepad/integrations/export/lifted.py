@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ExportGraphSignature
 
-from ..mirror.kernels import MIRRORED, mirrored_name
-from ..mirror.ownership import copies_of, flipped
+from ...mirror.kernels import MIRRORED, mirrored_name
+from ...mirror.ownership import copies_of, flipped
 
 State = dict[str, Any]
 

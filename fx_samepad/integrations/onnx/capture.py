@@ -17,8 +17,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from ..graph.fakes import sizes_may_be_one
-from ..trees import leaves_of, map_leaves
+from ...trees import leaves_of
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -175,19 +174,6 @@ def _keeping_recurrent_rules() -> contextlib.AbstractContextManager[object]:
     from torch.onnx._internal.exporter import _capture_strategies
 
     return mock.patch.object(_capture_strategies, _LOOPS_RNNS, contextlib.nullcontext, create=True)
-
-
-def capture(
-    module: nn.Module, args: Args, kwargs: Kwargs | None, shapes: Any, may_be_one: bool = True
-) -> ExportedProgram:
-    """`torch.export` with the exporter's axes, which may be names and may be 1 long.
-
-    This is for a program that is kept as one: it needs no ONNX package, and the model does not
-    take its ONNX branches.
-    """
-    shapes = map_leaves(lambda axis: Dim.DYNAMIC if isinstance(axis, str) else axis, shapes)
-    with sizes_may_be_one(may_be_one):
-        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
 
 
 def warn_if_training(model: nn.Module, stacklevel: int) -> None:

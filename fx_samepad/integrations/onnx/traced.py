@@ -19,18 +19,19 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
-from ..errors import SamePadError, describe
-from ..modules.copies import sandbox
-from ..report import Row, is_bounded
-from ..trees import leaves_of, map_leaves
-from .divisors import SpellingOutDivisors
+from ...errors import SamePadError, describe
+from ...graph.recurrent import open_sequence_lengths
+from ...modules.copies import sandbox
+from ...report import Row, is_bounded
+from ...trees import leaves_of, map_leaves
+from ..export.divisors import SpellingOutDivisors
+from ..sizes.declared import OpenSizes, Origin
+from ..sizes.guards import axes_of
+from ..sizes.limits import Limits, limits_of_a_trace
+from .capture import Args, capture_as_exporter, read_request
+from .check import add_check, check_by_last_output
 from .frozen_sizes import FrozenSizes, refuse_if_they_vary
-from .limits import Limits, Origin, limits_of_a_trace
-from .onnx_capture import Args, capture_as_exporter, read_request
-from .onnx_check import add_check, check_by_last_output
-from .open_sizes import OpenSizes
-from .size_guards import axes_of
-from .targets import ONNX
+from .target import onnx_target
 
 
 def write_traced(
@@ -40,7 +41,8 @@ def write_traced(
     if not settings.get("dynamic_axes"):
         _trace(module, args, f, settings)
         return []
-    limits, origin = _limits(module, args, settings, rows)
+    with open_sequence_lengths():
+        limits, origin = _limits(module, args, settings, rows)
     if origin is not None:
         refuse_if_they_vary(origin.module, origin.sizes, limits)
     # A model that is too large for one file has its weights beside it, so it is drafted in place.
@@ -57,7 +59,7 @@ def write_traced(
     if origin is not None:
         add_check(model, limits, _inputs(model, origin, settings))
     onnx.save(ir.to_proto(model), f)
-    return ONNX.will_reject(limits.narrowed(origin))
+    return onnx_target(settings).will_reject(limits.narrowed(origin))
 
 
 class _RoundingDown(TorchFunctionMode):

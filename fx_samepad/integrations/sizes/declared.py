@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from ..trees import leaves_of, map_leaves
+from ...trees import leaves_of, map_leaves
 
 Inputs = tuple[tuple[object, ...], dict[str, object]]
 Place = tuple[int, int]  # the index of an input among the flattened ones, and a dim
@@ -62,6 +62,14 @@ class OpenSizes:
             return capture(map_leaves(_without_limits, self.shapes))
         except Exception:
             return None
+
+
+class Origin(NamedTuple):
+    """What a program was captured from."""
+
+    module: nn.Module
+    sizes: OpenSizes
+    is_as_declared: bool  # and not without the limits of its Dims
 
 
 def _is_open(request: object) -> bool:

@@ -3,7 +3,6 @@
 Importing this file needs onnxscript, and registers the op.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +10,19 @@ import onnxscript
 import torch
 from torch import Tensor, fx
 
-from ..core.cost import sizes_by_axis
-from ..core.geometry import table_for
-from ..core.plan import Plan, Task, plan, same_windows
-from ..graph.chomps import chomp_row, find_chomp
-from ..graph.dialects import FIXED, aten, read_call, recorded
-from ..graph.emit import erase_orphans, redirect
-from ..graph.recorded import RecordedSizes
-from ..graph.shapes import Shapes
-from ..graph.site import Site
-from ..graph.steps import Step
-from ..nn import functional
-from ..report import Row, describe_pads
+from ...core.cost import sizes_by_axis
+from ...core.geometry import table_for
+from ...core.plan import Plan, Task, plan, same_windows
+from ...graph.chomps import find_chomp
+from ...graph.dialects import FIXED, aten, graphs_in, read_call, recorded
+from ...graph.emit import erase_orphans, redirect
+from ...graph.fakes import refresh
+from ...graph.find import find
+from ...graph.recorded import RecordedSizes
+from ...graph.site import Site
+from ...nn import functional
+from ...report import describe_pads
+from ..export.target import Job
 
 _AUTO_PADS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
 _NODES = {"conv": "Conv", "max_pool": "MaxPool", "avg_pool": "AveragePool"}
@@ -82,60 +82,71 @@ def translate(
     return op.Squeeze(y, [0]) if unbatched else y
 
 
-class Writer:
-    """Writes sites as one op each, and keeps the rows that say so."""
+def fuse_sites(job: Job) -> None:
+    """Write as one op each site that still has a pad or a chomp, if onnxruntime gets it right.
 
-    def __init__(self) -> None:
-        self._rows: dict[Row, Row] = {}
-
-    def claim(self, step: Step) -> bool:
-        """Take a site that would keep a pad, if onnxruntime runs its op correctly."""
-        return not step.plan.outer.is_empty and self._write(step.site, step.plan, step.row)
-
-    def finish(self, gm: fx.GraphModule) -> None:
+    conv2d(pad(x, [0, 1, 0, 1]), w, padding=1)   ->   window(x, w, pads=[1, 1, 2, 2])
+    """
+    if job.decisions:
+        refresh(job.gm)  # the finder reads the sizes of the new nodes
+    for gm in graphs_in(job.gm) if job.decisions else ():
+        for site in reversed(_sites_to_fuse(gm, job)):
+            replaced = [site.node, *site.crops, *_results(site)]
+            outcome = _fuse(site)
+            if outcome is None:
+                continue
+            erase_orphans(gm, replaced, also=replaced)
+            if site.node in job.decisions and not site.untabled:
+                row = job.decisions[site.node]
+                pads = describe_pads((row.task or site.task).table)
+                job.decisions[site.node] = replace(
+                    row, becomes=outcome, padding=None, pads=pads, reason="", advice=""
+                )
         _fuse_shares(gm)
-        sizes = RecordedSizes(Shapes(gm, gm.graph))
-        calls = filter(None, (read_call(gm, node) for node in gm.graph.nodes))
-        for site in [site for call in calls if (site := find_chomp(call, sizes))][::-1]:
-            nodes = [site.node, *site.crops]
-            is_free = not any(FIXED in node.meta for node in nodes)
-            if is_free and self._write(site, plan(site.task), chomp_row(site)):
-                erase_orphans(gm, nodes, also=nodes)
 
-    def as_written(self, rows: Iterable[Row]) -> list[Row]:
-        return [self._rows.get(row, row) for row in rows]
 
-    def _write(self, site: Site, planned: Plan, row: Row) -> bool:
-        task, node = site.task, site.node
-        if site.call is None or task.fold != "part" or not site.kernel_known:
-            return False
-        arguments = site.call.arguments
-        groups = arguments.get("groups", 1)
-        if arguments.get("divisor_override") or not isinstance(groups, int):
-            return False
-        padding = _explicit(task, planned) or _automatic(task, recorded(site.source).shape)
-        if padding is None:
-            return False
-        geometry = [list(values) for values in zip(*task.windows, strict=True)]
-        operands = site.source, arguments.get("weight"), arguments.get("bias")
-        with node.graph.inserting_before(node):
-            new = node.graph.call_function(
-                WINDOW, (*operands, task.kind, *geometry, groups, *padding, True)
-            )
-        new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
-        results = list(node.users) if arguments.get("return_indices") else [node]
-        for result in site.crops[-1:] or results:
-            redirect(result, new)
-        if not site.crops:  # those go with the size arithmetic that only they need
-            for replaced in dict.fromkeys([*results, node]):
-                node.graph.erase_node(replaced)
-        if not site.untabled:
-            becomes = f"ONNX {'auto_pad' if padding[0] else 'pads'}"
-            pads = describe_pads(task.table)
-            self._rows[row] = replace(
-                row, becomes=becomes, padding=None, pads=pads, reason="", advice=""
-            )
-        return True
+def _sites_to_fuse(gm: fx.GraphModule, job: Job) -> list[Site]:
+    found = find(gm, gm.graph, recorded=True, forms=job.target.forms)
+    sites = {site.node: site for site in found.sites if site.call and site.pads}
+    sizes = RecordedSizes(found.shapes)
+    for node in gm.graph.nodes:
+        call = None if node in sites else read_call(gm, node)
+        chomp = find_chomp(call, sizes) if call else None
+        if chomp and not any(FIXED in each.meta for each in (node, *chomp.crops)):
+            sites[node] = chomp
+    return [sites[node] for node in gm.graph.nodes if node in sites]
+
+
+def _results(site: Site) -> list[fx.Node]:
+    """The nodes that give the site's output."""
+    assert site.call is not None
+    if site.crops:
+        return [site.crops[-1]]
+    return list(site.node.users) if site.call.arguments.get("return_indices") else [site.node]
+
+
+def _fuse(site: Site) -> str | None:
+    """Returns what the site has become, or None if it has to stay."""
+    task, node = site.task, site.node
+    if site.call is None or task.fold != "part" or not site.kernel_known:
+        return None
+    arguments = site.call.arguments
+    groups = arguments.get("groups", 1)
+    if arguments.get("divisor_override") or not isinstance(groups, int):
+        return None
+    padding = _explicit(task, plan(task)) or _automatic(task, recorded(site.source).shape)
+    if padding is None:
+        return None
+    geometry = [list(values) for values in zip(*task.windows, strict=True)]
+    operands = site.source, arguments.get("weight"), arguments.get("bias")
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(
+            WINDOW, (*operands, task.kind, *geometry, groups, *padding, True)
+        )
+    new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
+    for result in _results(site):
+        redirect(result, new)
+    return f"ONNX {'auto_pad' if padding[0] else 'pads'}"
 
 
 def _explicit(task: Task, planned: Plan) -> tuple[str, list[int]] | None:

@@ -18,17 +18,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..errors import SamePadError
-from ..modules.copies import sandbox
-from ..modules.rehearsal import run_example
-from ..trees import leaves_of
-from .limits import Limits
-from .narrowing import holds, with_sizes
-from .open_sizes import Inputs, OpenSizes
-from .size_guards import Sizes
+from ...errors import SamePadError
+from ...modules.copies import sandbox
+from ...modules.rehearsal import run_example
+from ...trees import leaves_of
+from ..sizes.declared import Inputs, OpenSizes
+from ..sizes.guards import Sizes
+from ..sizes.limits import Limits
+from ..sizes.trials import holds, with_sizes
 
 _READS_A_SIZE = (Tensor.size, Tensor.shape.__get__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
-_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent)
+_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
 def _count_of_chunks(input: Tensor, chunks: Any, dim: int = 0) -> Any:

@@ -16,9 +16,9 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 
-from .limits import Limits
-from .mismatch import Unchecked, mismatch
-from .size_guards import wording
+from ..sizes.guards import wording
+from ..sizes.limits import Limits
+from ..sizes.mismatch import Unchecked, mismatch
 
 
 def declare_fixed_sizes(limits: Limits, inputs: Mapping[int, ir.Value]) -> None:

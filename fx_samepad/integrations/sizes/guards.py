@@ -24,10 +24,10 @@ from torch.utils._sympy.functions import FloorDiv, Mod
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from ..errors import SamePadError, describe
-from ..graph.dialects import aten, graphs_in, recorded
-from ..trees import leaves_of
-from .open_sizes import Declared, Inputs, Place
+from ...errors import SamePadError, describe
+from ...graph.dialects import aten, graphs_in, recorded
+from ...trees import leaves_of
+from .declared import Declared, Inputs, Place
 
 Condition: TypeAlias = sympy.Basic
 Sizes = dict[sympy.Symbol, sympy.Integer]

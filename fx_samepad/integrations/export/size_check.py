@@ -15,27 +15,38 @@ import sympy
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from ..graph.dialects import aten, recorded
-from .limits import Limits, Origin
-from .mismatch import Unchecked, mismatch
-from .narrowing import Axes, harmful
+from ...graph.dialects import aten, recorded
+from ..sizes.declared import Origin
+from ..sizes.guards import Condition, user_inputs, wording
+from ..sizes.limits import Limits, find_limits, restore_ranges
+from ..sizes.mismatch import Unchecked, mismatch
+from ..sizes.trials import Axes, harmful
 from .programs import with_graph
-from .size_guards import Condition, user_inputs, wording
-from .targets import FixedSizes, Target
+from .target import FixedSizes, Job, Target
 
 
-def with_check(
+def add_size_check(job: Job) -> None:
+    origin = job.origin
+    limits = find_limits(job.program, origin)
+    job.program = _with_check(job.program, limits, job.target, origin)
+    if origin and not origin.is_as_declared:
+        restore_ranges(job.program, limits.axes, origin.sizes.declared)
+    if job.options.specialize_for is None:  # else it is the user who has narrowed the sizes
+        job.narrowed = limits.narrowed(origin)
+
+
+def _with_check(
     program: ExportedProgram, limits: Limits, target: Target, origin: Origin | None
 ) -> ExportedProgram:
     """The program, which is changed, with a check of what the target would not check itself."""
     limits = replace(limits, ranges=dict(limits.ranges))
-    if target.checks_ranges:
+    if target.checks.ranges:
         limits.hand_ranges_to(program)
     fixed = _unchecked_fixed_sizes(program, limits, target, origin)
     conditions = limits.conditions + fixed
     if not conditions:
         return program
-    if not target.takes_check:
+    if not target.checks.takes_view:
         raise Unchecked(
             f"{target.title} checks no sizes, and the program holds only where "
             f"{' and '.join(map(wording, conditions))}. Export at a fixed size, such as "
@@ -56,8 +67,8 @@ def _unchecked_fixed_sizes(
     axes = limits.axes
     fixed = {sympy.Eq(size, a.exported): a for size, a in axes.items() if a.exported.is_Integer}
     fixed = {condition: axis for condition, axis in fixed.items() if axis.example > 0}
-    if target.fixed_sizes is not FixedSizes.CHECKED_IF_ALL_ARE:
-        return list(fixed) if target.fixed_sizes is FixedSizes.UNCHECKED else []
+    if target.checks.fixed_sizes is not FixedSizes.CHECKED_IF_ALL_ARE:
+        return list(fixed) if target.checks.fixed_sizes is FixedSizes.UNCHECKED else []
     open_inputs = {axis.place[0] for axis in axes.values() if axis.exported.free_symbols}
     loose = [condition for condition, axis in fixed.items() if axis.place[0] in open_inputs]
     # Pads follow the spatial sizes. Few programs depend on the batch, and the weights fix channels.
@@ -76,7 +87,7 @@ def _add_views(
     carriers = [inputs[leaf] for leaf in sorted(named) if inputs[leaf] in users] or list(users)[:1]
     if not carriers:
         raise Unchecked("no input is read, so none can be checked. Export at a fixed size.")
-    if target.fixed_sizes is FixedSizes.CHECKED_IF_ALL_ARE:
+    if target.checks.fixed_sizes is FixedSizes.CHECKED_IF_ALL_ARE:
         # ExecuTorch puts a number for each fixed size, so the view's own sizes check those.
         is_open = {size for size, axis in axes.items() if axis.exported.free_symbols}
         conditions = [each for each in conditions if each.free_symbols & is_open]
@@ -113,9 +124,9 @@ def _dims_to_spoil(x: fx.Node, target: Target) -> list[int]:
     """Open ones first, and the channels last, so that a converter still knows those."""
     shape = recorded(x).shape
     dims = sorted(range(len(shape)), key=lambda dim: (isinstance(shape[dim], int), dim == 1, -dim))
-    if not target.infers_one_size:
+    if not target.checks.infers_one_size:
         return dims[:1]
-    if len(dims) < 2 and target.checks_ranges:
+    if len(dims) < 2 and target.checks.ranges:
         raise Unchecked(
             f"{target.title} keeps no check on {x.name}, which has one axis. Export at a fixed "
             "size, or give that input a batch axis."

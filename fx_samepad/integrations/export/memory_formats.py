@@ -7,11 +7,11 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from ..errors import SamePadError
-from ..graph.dialects import PAD_OPS, aten, graphs_in, op_name, recorded
-from ..graph.fakes import refresh
-from ..trees import map_leaves
-from .open_sizes import Inputs
+from ...errors import SamePadError
+from ...graph.dialects import PAD_OPS, aten, graphs_in, op_name, recorded
+from ...graph.fakes import refresh
+from ...trees import map_leaves
+from ..sizes.declared import Inputs
 from .programs import with_graph
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

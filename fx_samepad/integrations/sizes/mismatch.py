@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from ..errors import SamePadError
-from .size_guards import Condition, wording
+from ...errors import SamePadError
+from .guards import Condition, wording
 
 Value = Any  # an int, or whatever stands for a size in the graph that is written
 

@@ -1,4 +1,4 @@
-"""What LiteRT gets wrong at open sizes, with no error.
+"""What LiteRT rejects, and what it gets wrong at open sizes with no error.
 
 Its converter works at the example's sizes, and only then marks the axes as open. Whatever it
 computed from those sizes stays fixed.
@@ -10,8 +10,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from ..errors import SamePadError
-from ..graph.dialects import Call, graphs_in, op_name, read_call, read_pad, recorded, site_name
+from ...core.plan import Task, plan
+from ...errors import SamePadError
+from ...graph.dialects import Call, graphs_in, op_name, read_call, read_pad, recorded, site_name
 
 # Besides the pointwise ops, convolutions, pools and pads, these take nothing from a size.
 _FOLLOW_THE_SIZE = frozenset(
@@ -22,6 +23,15 @@ _FOLLOW_THE_SIZE = frozenset(
 )
 # A fixed size makes these fail, unless two open sizes make up for each other.
 _RESHAPES = frozenset("flatten reshape view _unsafe_view unflatten".split())
+
+
+def rejects(task: Task) -> bool:
+    """It takes a transposed convolution whole, or with TensorFlow's SAME."""
+    pairs = [axis.values[0] for axis in task.table.axes]
+    totals = [window.extent - window.stride for window in task.windows]
+    is_same = pairs == [(total // 2, total - total // 2) for total in totals]
+    appends_cells = any(right < 0 for _, right in pairs)  # which no crop can stand for
+    return any(plan(task).inner) and not is_same and not appends_cells
 
 
 def refuse_what_it_fixes(program: ExportedProgram) -> None:

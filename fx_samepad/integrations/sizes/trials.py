@@ -19,14 +19,14 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ..errors import SamePadError
-from ..graph.dialects import op_name
-from ..modules.copies import sandbox
-from ..modules.rehearsal import run_example
-from ..outputs import difference, leaves_in
-from ..trees import leaves_of, map_leaves
-from .open_sizes import Inputs
-from .size_guards import Axis, Condition, Sizes
+from ...errors import SamePadError
+from ...graph.dialects import op_name
+from ...modules.copies import sandbox
+from ...modules.rehearsal import run_example
+from ...outputs import difference, leaves_in
+from ...trees import leaves_of, map_leaves
+from .declared import Inputs
+from .guards import Axis, Condition, Sizes
 
 Axes = Mapping[sympy.Symbol, Axis]
 

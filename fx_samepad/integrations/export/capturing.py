@@ -9,15 +9,15 @@ import sympy
 from torch import nn
 from torch.export import ExportedProgram
 
-from ..errors import SamePadError
-from ..graph.fakes import sizes_may_be_one
-from ..report import REFUSED, Row
-from .limits import Origin, admits_example, narrowed_in_torch, restore_ranges
-from .mismatch import Unchecked
-from .narrowing import differs, holds, takes, with_sizes
-from .open_sizes import OpenSizes
-from .size_guards import SizeGuards, Sizes
-from .targets import Target
+from ...errors import SamePadError
+from ...graph.fakes import sizes_may_be_one
+from ...report import REFUSED, Row
+from ..sizes.declared import OpenSizes, Origin
+from ..sizes.guards import SizeGuards, Sizes
+from ..sizes.limits import admits_example, narrowed_in_torch, restore_ranges
+from ..sizes.mismatch import Unchecked
+from ..sizes.trials import differs, holds, takes, with_sizes
+from .target import Target
 
 Artefact = TypeVar("Artefact")
 
@@ -26,7 +26,7 @@ def with_fewest_limits(
     target: Target,
     module: nn.Module,
     sizes: OpenSizes,
-    rows: Iterable[Row],
+    decisions: Iterable[Row],
     capture: Callable[[Any], ExportedProgram],
     finish: Callable[[ExportedProgram, Origin], Artefact],
 ) -> Artefact:
@@ -34,7 +34,7 @@ def with_fewest_limits(
 
     The first is right at every size that its guards admit. The second needs a check of each limit.
     """
-    if _gains_without_limits(target, sizes, rows):
+    if _gains_without_limits(target, sizes, decisions):
         program = sizes.capture_without_limits(capture)
         if program is not None and admits_example(program):
             try:
@@ -45,21 +45,21 @@ def with_fewest_limits(
     return finish(capture(sizes.shapes), Origin(module, sizes, is_as_declared=True))
 
 
-def _gains_without_limits(target: Target, sizes: OpenSizes, rows: Iterable[Row]) -> bool:
-    if not sizes.declared or target.checks_ranges:
+def _gains_without_limits(target: Target, sizes: OpenSizes, decisions: Iterable[Row]) -> bool:
+    if not sizes.declared or target.checks.ranges:
         return False
-    return not (sizes.has_multiples and (target.uses_multiples or _needs_multiples(rows)))
+    return not (sizes.has_multiples and (target.forms.multiples or _needs_multiples(decisions)))
 
 
-def _needs_multiples(rows: Iterable[Row]) -> bool:
+def _needs_multiples(decisions: Iterable[Row]) -> bool:
     """Padding code that was refused can take minutes to export at sizes of any remainder."""
-    return any(row.becomes == REFUSED for row in rows)
+    return any(row.becomes == REFUSED for row in decisions)
 
 
 def capture_for_torch(
     module: nn.Module,
     sizes: OpenSizes,
-    rows: Iterable[Row],
+    decisions: Iterable[Row],
     capture: Callable[[Any], ExportedProgram],
 ) -> tuple[ExportedProgram, list[str]]:
     """A program, with the limits by which it rejects sizes that were left open.
@@ -80,7 +80,7 @@ def capture_for_torch(
         return made[repr(shapes)]
 
     origin = Origin(module, sizes, is_as_declared=True)
-    program = _right_at_one(program, module, sizes, rows, capture_warily)
+    program = _right_at_one(program, module, sizes, decisions, capture_warily)
     limits = narrowed_in_torch(program, origin)
     if not limits:
         return program, []
@@ -91,14 +91,14 @@ def capture_for_torch(
     fewer = narrowed_in_torch(wary, origin)
     if fewer == limits or len(fewer) > len(limits):
         return program, limits
-    return _right_at_one(wary, module, sizes, rows, capture_warily), fewer
+    return _right_at_one(wary, module, sizes, decisions, capture_warily), fewer
 
 
 def _right_at_one(
     program: ExportedProgram,
     module: nn.Module,
     sizes: OpenSizes,
-    rows: Iterable[Row],
+    decisions: Iterable[Row],
     capture_warily: Callable[[Any], ExportedProgram],
 ) -> ExportedProgram:
     """The program, or one with a guard if the model takes another branch where a Dim is 1.
@@ -110,7 +110,7 @@ def _right_at_one(
     if not unchecked:
         return program
     wary = None
-    if not (sizes.has_multiples and _needs_multiples(rows)):
+    if not (sizes.has_multiples and _needs_multiples(decisions)):
         wary = sizes.capture_without_limits(capture_warily)
     if wary is None:
         _try_each(unchecked, program, module, sizes, guards)

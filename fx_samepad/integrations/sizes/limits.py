@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import sympy
-from torch import fx, nn
+from torch import fx
 from torch.export import ExportedProgram
 
-from ..errors import SamePadError
-from .narrowing import MOST_TRIES, Axes, harmful, holds, takes, trials
-from .open_sizes import Declared, OpenSizes, Place
-from .size_guards import Condition, SizeGuards, adopt_ranges, limit_range, truth_over, wording
+from ...errors import SamePadError
+from .declared import Declared, Origin, Place
+from .guards import Condition, SizeGuards, Sizes, adopt_ranges, limit_range, truth_over, wording
+from .trials import MOST_TRIES, Axes, harmful, holds, takes, trials
 
 _ENDLESS = 2**40  # stands for a size with no upper bound
-
-
-class Origin(NamedTuple):
-    """What a program was captured from."""
-
-    module: nn.Module
-    sizes: OpenSizes
-    is_as_declared: bool  # and not without the limits of its Dims
 
 
 @dataclass
@@ -65,19 +57,21 @@ class Limits:
                 least, most = self.ranges.pop(size)
                 limit_range(program, symbol, least, most if most < _ENDLESS else None)
 
-    def narrowed(self, origin: Origin | None, result: nn.Module | None = None) -> list[str]:
-        """The limits that exclude a size which was left open and which the model takes.
+    def narrowed(self, origin: Origin | None) -> list[str]:
+        """The limits that exclude a size which was left open and which the model takes."""
+        if origin is not None:
+            return self.ruled_out(origin.sizes.declared, _model_takes(origin, self.axes))
+        # Nearly every program takes each size on its way to be more than one.
+        others = [c for c in self.others if not (isinstance(c, sympy.Ne) and c.rhs == 1)]
+        return replace(self, others=others).ruled_out(self.exported_with, lambda sizes: True)
 
-        A `result` that can be run here has to reject that size too.
-        """
-        declared = origin.sizes.declared if origin else self.exported_with
+    def ruled_out(
+        self, declared: Mapping[Place, Declared], is_a_loss: Callable[[Sizes], bool]
+    ) -> list[str]:
+        """A line on each limit that excludes some declared sizes for which `is_a_loss` holds."""
         named: dict[Condition, str] = {}
         tries: Counter[Condition] = Counter()
         conditions = self.conditions + _fixed_against(declared, self.axes)
-        if origin is None:  # nearly every program takes each size on its way to be more than one
-            conditions = [
-                each for each in conditions if not (isinstance(each, sympy.Ne) and each.rhs == 1)
-            ]
         for sizes, broken in trials(conditions, self.axes):
             changed = {size: int(n) for size, n in sizes.items() if n != self.axes[size].example}
             asked = {size: declared.get(self.axes[size].place) for size in changed}
@@ -86,17 +80,7 @@ class Limits:
             if named.keys() & broken or min(tries[each] for each in broken) >= MOST_TRIES:
                 continue
             tries.update(broken)
-            if (
-                origin
-                and result is not None
-                and takes(result, origin.sizes.inputs, self.axes, sizes)
-            ):
-                continue
-            if (
-                origin is None
-                or isinstance(origin.module, fx.GraphModule)  # it rejects sizes that its model took
-                or takes(origin.module, origin.sizes.inputs, self.axes, sizes)
-            ):
+            if is_a_loss(sizes):
                 named |= {each: self._describe(each, changed, declared) for each in broken}
         return list(named.values())
 
@@ -116,6 +100,12 @@ class Limits:
         return f"{wording(condition.xreplace(renamed))}, which rules out {example}"
 
 
+def _model_takes(origin: Origin, axes: Axes) -> Callable[[Sizes], bool]:
+    if isinstance(origin.module, fx.GraphModule):  # it rejects sizes that its own model took
+        return lambda sizes: True
+    return functools.partial(takes, origin.module, origin.sizes.inputs, axes)
+
+
 def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:
     """With no module to try it against, a program is held to all that torch would check."""
     guards = read_guards(program, origin)
@@ -126,7 +116,11 @@ def narrowed_in_torch(program: ExportedProgram, origin: Origin) -> list[str]:
     """torch checks even the guards that only chose a memory layout."""
     guards = SizeGuards(program, is_as_declared=False)
     conditions = [each for each in guards.conditions if not _excludes_only_one(each)]
-    return _limits_of(conditions, guards).narrowed(origin, program.module())
+    model_takes = _model_takes(origin, guards.axes)
+    program_takes = functools.partial(takes, program.module(), origin.sizes.inputs, guards.axes)
+    return _limits_of(conditions, guards).ruled_out(
+        origin.sizes.declared, lambda sizes: not program_takes(sizes) and model_takes(sizes)
+    )
 
 
 def read_guards(program: ExportedProgram, origin: Origin | None) -> SizeGuards:

@@ -1,0 +1,1 @@
+"""From a model to the program that one runtime wants. Start at `driver`, then read `stages`."""

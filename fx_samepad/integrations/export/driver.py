@@ -1,0 +1,171 @@
+"""The one driver of export: convert the module, capture it, and take the program through `STAGES`.
+
+`export`, `export_onnx` and the command line differ only in the target and the capture that they
+give it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from ... import pipeline
+from ...errors import SamePadError
+from ...graph.recurrent import open_sequence_lengths
+from ...modules.copies import blaming_depth, check_convertible, is_compiled, twin
+from ...options import Options
+from ...report import REFUSED, Row, across_export
+from ..sizes.declared import Inputs, OpenSizes, Origin
+from .memory_formats import compact_examples
+from .stages import STAGES
+from .target import Job, Target
+from .targets import TORCH, target_named
+
+# Captures a module on example inputs, with `dynamic_shapes`.
+Capture = Callable[[nn.Module, Inputs, Any], ExportedProgram]
+
+# The keywords that go to `torch.export.export`, with its names for them.
+_FOR_TORCH = {
+    "strict_capture": "strict",
+    "preserve_module_call_signature": "preserve_module_call_signature",
+    "prefer_deferred_runtime_asserts_over_guards": "prefer_deferred_runtime_asserts_over_guards",
+}
+COMPILED = "it is scripted or compiled already; export the original"
+
+
+class Exported(NamedTuple):
+    program: ExportedProgram
+    decisions: list[Row]
+    notes: list[str]  # on what the runtime will reject
+    translated: object  # as in `Job`
+
+
+def export(
+    model: nn.Module | ExportedProgram,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    target: str = "torch",
+    **options: Any,
+) -> ExportedProgram:
+    """`torch.export.export`, with the padding in the form that `target` runs best."""
+    for_torch = {name: options.pop(ours) for ours, name in _FOR_TORCH.items() if ours in options}
+    settings, runtime = Options.of(options), target_named(target)
+    if settings.inplace:
+        raise ValueError("inplace does not apply: export returns a new program")
+    if "mirror" in options:
+        runtime = runtime.with_mirror(settings.mirror)
+    if isinstance(model, ExportedProgram) and (dynamic_shapes is not None or for_torch):
+        raise ValueError("an ExportedProgram is exported already, and its sizes cannot be changed")
+
+    def capture(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
+        return torch.export.export(module, *inputs, dynamic_shapes=shapes, **for_torch)
+
+    exported = export_for(runtime, model, (args, kwargs or {}), dynamic_shapes, settings, capture)
+    settings.announce(exported.decisions)
+    settings.caution(exported.notes)
+    return exported.program
+
+
+def export_for(
+    target: Target,
+    model: nn.Module | ExportedProgram,
+    inputs: Inputs,
+    shapes: Any,
+    options: Options,
+    capture: Capture,
+) -> Exported:
+    """A program is captured already, so it needs neither `inputs` nor `capture`."""
+    with open_sequence_lengths() if target.loops_over_sequences else contextlib.nullcontext():
+        if isinstance(model, ExportedProgram):
+            return _exported(_run_stages(Job(target, options, model, None, [])))
+        return _exported(_capture_and_run(target, model, inputs, shapes, options, capture))
+
+
+def transform_program(program: ExportedProgram, options: Options) -> Exported:
+    """`transform` of a program is its export for torch."""
+    target = TORCH.with_mirror(options.mirror)
+    return _exported(_run_stages(Job(target, options, program, None, [])))
+
+
+def _capture_and_run(
+    target: Target,
+    model: nn.Module,
+    inputs: Inputs,
+    shapes: Any,
+    options: Options,
+    capture: Capture,
+) -> Job:
+    from .capturing import capture_for_torch, with_fewest_limits  # it imports sympy, which is slow
+
+    module, decisions = converted_copy(model, pipeline.prepare_export)
+    if options.strict:  # before a capture that may take minutes
+        options.announce(decisions)
+    if not target.checks.keeps_guards:
+        inputs = compact_examples(inputs, keep_channels_last=target.has_dim_order)
+    sizes = OpenSizes(module, inputs, shapes)
+
+    def capture_with(shapes: Any) -> ExportedProgram:
+        with _blaming(decisions):
+            return capture(module, inputs, shapes)
+
+    def run(program: ExportedProgram, origin: Origin | None) -> Job:
+        return _run_stages(Job(target, options, program, origin, decisions))
+
+    if not target.checks.keeps_guards:
+        return with_fewest_limits(target, module, sizes, decisions, capture_with, run)
+    program, narrowed = capture_for_torch(module, sizes, decisions, capture_with)
+    job = run(program, None)
+    job.narrowed = narrowed
+    return job
+
+
+def _run_stages(job: Job) -> Job:
+    for stage in STAGES:
+        stage(job)
+    return job
+
+
+def _exported(job: Job) -> Exported:
+    decisions = across_export(job.of_module, list(job.decisions.values()))
+    notes = job.inexpressible + job.target.will_reject(job.narrowed)
+    return Exported(job.program, decisions, notes, job.translated)
+
+
+def converted_copy(
+    model: nn.Module, convert: Callable[[nn.Module], list[Row]]
+) -> tuple[nn.Module, list[Row]]:
+    """Where no copy can be made, the model itself and a refusal: torch can still export it."""
+    if isinstance(model, nn.Module) and is_compiled(model):
+        return model, [refusal(model, COMPILED)]
+    check_convertible(model)
+    with blaming_depth(model):
+        try:
+            module = twin(model)
+        except SamePadError as error:
+            cause = str(error).partition(". Pass inplace")[0]
+            advice = "Export transform(model, inplace=True) instead"
+            return model, [refusal(model, f"{cause}. {advice}")]
+        return module, convert(module)
+
+
+def refusal(model: object, reason: str) -> Row:
+    return Row(type(model).__name__, "model", "model", REFUSED, reason=reason)
+
+
+@contextlib.contextmanager
+def _blaming(decisions: Sequence[Row]) -> Iterator[None]:
+    """Padding code that was refused is the likeliest cause of a failed export."""
+    try:
+        yield
+    except Exception as error:
+        for row in decisions:
+            if row.becomes == REFUSED:
+                error.add_note(f"The padding code of {row.name} was not converted: {row.reason}.")
+        raise

@@ -1,0 +1,106 @@
+"""What an ExportedProgram has beside its graph: its signatures, and its symbolic sizes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ModuleCallEntry
+from torch.export.graph_signature import ArgumentSpec, InputKind
+
+from ...errors import SamePadError
+from ...graph.dialects import FIXED, recorded
+from ...graph.emit import STANDS_FOR
+from ...graph.steps import Example
+from ...modules.casts import with_own_parameters
+from ...modules.copies import sandbox
+from ...modules.rehearsal import run_example
+from ...trees import leaves_of
+from .lifted import mirrored_state
+
+
+def fix_preserved_calls(program: ExportedProgram, gm: fx.GraphModule) -> None:
+    """Preserved module calls name their inputs and outputs, so those have to stay."""
+    preserved = [entry for entry in program.module_call_graph if entry.fqn]
+    named = {argument.name for argument in _arguments_of(preserved)}
+    for node in gm.graph.nodes:
+        if node.name in named:
+            node.meta[FIXED] = True
+
+
+def _arguments_of(calls: list[ModuleCallEntry]) -> list[ArgumentSpec]:
+    arguments = []
+    for entry in calls:
+        if entry.signature:
+            arguments += [*entry.signature.inputs, *entry.signature.outputs]
+    return arguments
+
+
+def with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
+    """The program with a rewritten graph, whose nodes may have new names."""
+    signature = copy.deepcopy(program.graph_signature)
+    calls = copy.deepcopy(program.module_call_graph)
+    # Signatures refer to nodes by name, and a rewritten node has a new one.
+    renamed = {old: node.name for node in gm.graph.nodes for old in node.meta.pop(STANDS_FOR, ())}
+    for argument in _arguments_of(calls):
+        argument.name = renamed.get(argument.name, argument.name)
+    outputs = cast(Sequence[object], gm.graph.output_node().args[0])
+    for spec, value in zip(signature.output_specs, outputs, strict=True):
+        if isinstance(value, fx.Node):
+            spec.arg.name = value.name
+    state_dict, constants = mirrored_state(program, gm, signature)
+    result = ExportedProgram(
+        gm,
+        gm.graph,
+        signature,
+        with_own_parameters(state_dict),
+        dict(program.range_constraints),
+        calls,
+        program.example_inputs,
+        constants,
+        verifiers=program.verifiers,
+    )
+    # The constructor derives these from the shape environment, which a loaded program lacks.
+    result._guards_code = list(program._guards_code)
+    return result
+
+
+def example_for(program: ExportedProgram, args: tuple[object, ...]) -> Example:
+    """Solve for the program's symbols, so that nested graphs get their sizes too."""
+    import sympy
+
+    _, kwargs = program.example_inputs or ((), {})
+    run_example(functools.partial(sandbox(program.module()), **sandbox(kwargs)), args)
+    specs = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    inputs = [recorded(node) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+    equations = [
+        symbolic.node.expr - actual
+        for fake, real in zip(inputs, leaves_of((args, kwargs)), strict=False)
+        for symbolic, actual in zip(_sizes(fake), _sizes(real), strict=False)
+        if isinstance(symbolic, torch.SymInt) and symbolic.node.expr.free_symbols
+    ]
+    (values,) = sympy.solve(equations, dict=True) or [{}]
+
+    def shape(node: fx.Node) -> tuple[int, ...]:
+        sizes = [
+            n.node.expr.subs(values) if isinstance(n, torch.SymInt) else n
+            for n in recorded(node).shape
+        ]
+        try:
+            return tuple(int(size) for size in sizes)
+        except TypeError:
+            raise SamePadError(
+                f"the size of {node.name} depends on data, not on the example"
+            ) from None
+
+    return shape
+
+
+def _sizes(value: object) -> Sequence[object]:
+    return value.shape if isinstance(value, torch.Tensor) else [value]

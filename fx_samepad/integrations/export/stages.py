@@ -1,0 +1,118 @@
+"""The stages that take a captured program to its target. `STAGES`, at the end, has their order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import fx
+
+from ...graph.dialects import Call, graphs_in, read_call, site_name
+from ...graph.fakes import refresh
+from ...graph.steps import Context
+from ...modules.copies import twin
+from ...options import in_graphs
+from ...report import Row
+from ...rewrite import prepare, rewrite
+from ..pt2e import record_origins
+from .divisors import spell_out_divisors
+from .lifted import lifted_tensors
+from .normalize import drop_settled_guards, move_pads_to_their_ops
+from .programs import example_for, fix_preserved_calls, with_graph
+from .spelling import fold_fixed_sizes, spell_ceil_in_integers
+from .target import Job, Stage
+from .value_checks import settle_value_checks
+
+
+def copy_graph(job: Job) -> None:
+    if job.target.decomposed:
+        job.program = job.program.run_decompositions({})
+    job.gm = twin(job.program.graph_module)
+    fix_preserved_calls(job.program, job.gm)
+
+
+def replace_what_converters_ignore(job: Job) -> None:
+    if not job.target.checks.keeps_guards:
+        settle_value_checks(job.gm, lifted_tensors(job.program, job.gm))
+    if not job.target.has_divisor:
+        job.edit(spell_out_divisors)
+
+
+def normalize(job: Job) -> None:
+    """Bring each pad next to its op, so that the finder sees a site."""
+    for part in graphs_in(job.gm):
+        drop_settled_guards(part)
+    job.edit(move_pads_to_their_ops)
+    prepare(job.gm, recorded=True, only_constant_pads=job.target.forms.only_constant_pads)
+
+
+def rewrite_padding(job: Job) -> None:
+    """The pass itself: find, plan in the target's forms, mirror and emit."""
+    args, converted = job.options.specialize_for, _converted_ops(job)
+    context = Context(
+        in_graphs(job.options.uneven),
+        recorded=True,
+        examples=[] if args is None else [example_for(job.program, args)],
+        name=lambda node: converted.get(node) or site_name(node),
+        mirror=job.target.mirror,
+        forms=job.target.forms,
+        converted=converted.keys(),
+    )
+    for part in graphs_in(job.gm):
+        lifted = lifted_tensors(job.program, job.gm) if part is job.gm else None
+        job.decisions |= rewrite(part, replace(context, lifted=lifted), lambda: refresh(job.gm))
+    job.inexpressible = job.target.cannot_express(job.decisions.values())
+
+
+def _converted_ops(job: Job) -> dict[fx.Node, str]:
+    """The ops that took in their padding before the capture, with the names of their sites.
+
+    The target may object to that padding. An op that the user padded so stays as it is.
+    """
+    kinds = job.target.forms.objections.keys()
+    folded = [row for row in job.of_module if row.task and not row.has_pad] if kinds else []
+    converted = {}
+    for part in graphs_in(job.gm) if folded else ():
+        for call in filter(None, (read_call(part, node) for node in part.graph.nodes)):
+            matches = [row.name for row in folded if call.kind in kinds and _is_about(row, call)]
+            if matches:
+                converted[call.node] = matches[0]
+    return converted
+
+
+def _is_about(row: Row, call: Call) -> bool:
+    """An op that a parent's generated `forward` runs is named after that parent in the program."""
+    name = site_name(call.node)
+    is_in_root = name == call.node.name and "." not in row.name
+    is_there = is_in_root or name in (row.name, row.name.rpartition(".")[0])
+    return is_there and row.task is not None and row.task.kind == call.kind
+
+
+def spell_for_converter(job: Job) -> None:
+    for part in graphs_in(job.gm):
+        spell_ceil_in_integers(part)
+    job.target.spell(job)
+
+
+def rebuild_program(job: Job) -> None:
+    refresh(job.gm)
+    for part in graphs_in(job.gm):
+        record_origins(part)
+        if not job.target.checks.keeps_guards:
+            fold_fixed_sizes(part)
+        part.recompile()
+    job.program = with_graph(job.program, job.gm)
+
+
+def enforce_limits(job: Job) -> None:
+    job.target.enforce_limits(job)
+
+
+STAGES: tuple[Stage, ...] = (
+    copy_graph,
+    replace_what_converters_ignore,
+    normalize,
+    rewrite_padding,
+    spell_for_converter,
+    rebuild_program,
+    enforce_limits,
+)

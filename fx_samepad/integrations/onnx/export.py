@@ -1,0 +1,194 @@
+"""`export_onnx`: the arguments and the result of `torch.onnx.export`, around the driver."""
+
+from __future__ import annotations
+
+import os
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from ... import pipeline
+from ...errors import SamePadError, describe, require
+from ...modules.copies import check_convertible, is_compiled
+from ...options import Options
+from ...report import Row
+from ..export.driver import COMPILED, converted_copy, export_for, refusal
+from ..sizes.declared import Inputs
+from .capture import (
+    Args,
+    Request,
+    capture_as_exporter,
+    describes_itself,
+    read_request,
+    warn_if_training,
+    with_own_examples,
+)
+
+if TYPE_CHECKING:
+    from torch.onnx import ONNXProgram
+
+Model = nn.Module | ExportedProgram | torch.jit.ScriptFunction
+File = str | os.PathLike[str] | IO[bytes] | None
+
+
+class Written(NamedTuple):
+    program: ONNXProgram | None  # the TorchScript exporter returns none
+    decisions: list[Row]
+    notes: list[str]  # what the user has to be warned of, besides refusals
+
+
+class _NotCaptured(SamePadError):
+    """None of the exporter's strategies could capture the module."""
+
+    def __init__(self, module: nn.Module, error: Exception) -> None:
+        super().__init__(describe(error))
+        self.module = module
+
+
+def export_onnx(
+    model: Model,
+    args: Args | torch.Tensor = (),
+    f: File = None,
+    *,
+    mirror: bool = False,
+    **torch_onnx_export_kwargs: Any,
+) -> Any:
+    """`torch.onnx.export` after `transform`, with `auto_pad` or `pads` in place of Pad nodes.
+
+    It takes torch's arguments and returns what torch does: the `torch.onnx.ONNXProgram`, which is
+    also written to `f` if that is given. `mirror` is as in `transform`.
+
+    If the model can be exported for only some of the open sizes, the file fails at the others, and
+    a `SamePadWarning` names the constraint.
+    """
+    options = Options(mirror=mirror)
+    written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
+    options.announce(written.decisions)
+    options.caution(written.notes)
+    return written.program
+
+
+def write_onnx(
+    model: Model,
+    args: Args | torch.Tensor,
+    f: File,
+    options: Options,
+    exporter_options: dict[str, Any],
+) -> Written:
+    """Convert once and export."""
+    require("onnx", "onnx", "onnxscript")
+    settings = {"verbose": False, **exporter_options}
+    if isinstance(model, ExportedProgram):
+        written = _write(
+            model, Request((), {}, settings.get("dynamic_shapes")), f, options, settings
+        )
+        return _noting_unheeded_axes(written, settings, "the model is an ExportedProgram already")
+    if _is_out_of_reach(model):
+        return Written(_stock(model, args, f, settings), [refusal(model, COMPILED)], [])
+    check_convertible(model)
+    assert isinstance(model, nn.Module)
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    if settings.get("dynamo", True) is not True and not describes_itself(model):
+        return _write_traced(model, args, f, options, settings)
+    return _write_module(model, args, f, options, settings)
+
+
+def _write_traced(
+    model: nn.Module, args: Args, f: File, options: Options, settings: dict[str, Any]
+) -> Written:
+    """TorchScript's exporter takes no program, so this way passes the driver by."""
+    from .traced import write_traced  # it needs the ONNX packages
+
+    if options.mirror and not isinstance(model, torch.fx.GraphModule):
+        raise ValueError(
+            "with dynamo=False, mirror=True needs a traced model. "
+            "Export symbolic_trace(model, mirror=True), or leave dynamo=False out."
+        )
+    module, decisions = converted_copy(model, lambda module: pipeline.convert(module, options))
+    return Written(None, decisions, write_traced(module, args, f, settings, decisions))
+
+
+def _write_module(
+    model: nn.Module, args: Args, f: File, options: Options, settings: dict[str, Any]
+) -> Written:
+    args, settings = with_own_examples(model, args, settings)
+    try:
+        written = _write(model, read_request(model, args, settings), f, options, settings)
+    except _NotCaptured as failure:
+        # torch has the last word: its own error, with the report that `report=True` asks for.
+        try:
+            _stock(failure.module, args, None, settings)
+        except Exception as error:
+            for note in getattr(failure, "__notes__", ()):
+                error.add_note(note)
+            raise
+        raise
+    warn_if_training(model, stacklevel=4)
+    if settings.get("dynamic_shapes") is None:
+        return written
+    return _noting_unheeded_axes(written, settings, "dynamic_shapes is given too")
+
+
+def _write(
+    model: nn.Module | ExportedProgram,
+    request: Request,
+    f: File,
+    options: Options,
+    settings: dict[str, Any],
+) -> Written:
+    from .target import onnx_target  # it needs the ONNX packages
+
+    target = onnx_target(settings | {"dynamic_shapes": request.shapes}, options.mirror)
+    inputs = request.args, request.kwargs
+    exported = export_for(target, model, inputs, request.shapes, options, _capture)
+    translated = cast("ONNXProgram", exported.translated)
+    if f is not None:
+        _save(translated, f, settings)
+    return Written(translated, exported.decisions, exported.notes)
+
+
+def _capture(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
+    try:
+        return capture_as_exporter(module, Request(*inputs, shapes))
+    except Exception as error:
+        raise _NotCaptured(module, error) from error
+
+
+def _save(translated: ONNXProgram, f: Any, settings: dict[str, Any]) -> None:
+    """As `torch.onnx.export` would have."""
+    if not isinstance(f, str | os.PathLike):
+        f.write(translated.model_proto.SerializeToString())
+        return
+    translated.save(
+        f,
+        include_initializers=settings.get("export_params", True),
+        keep_initializers_as_inputs=settings.get("keep_initializers_as_inputs", False),
+        external_data=settings.get("external_data", True),
+    )
+
+
+def _is_out_of_reach(model: object) -> bool:
+    if isinstance(model, nn.Module):
+        return is_compiled(model)
+    return isinstance(model, torch.jit.ScriptFunction)
+
+
+def _stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXProgram | None:
+    return torch.onnx.export(model, args, f, **settings)
+
+
+def _noting_unheeded_axes(written: Written, settings: dict[str, Any], why: str) -> Written:
+    """Where torch ignores `dynamic_axes`, say which of those axes are fixed in the file."""
+    asked = settings.get("dynamic_axes") or {}
+    fixed = []
+    assert written.program is not None
+    for value in written.program.model.graph.inputs:
+        for axis in asked.get(value.name) or ():
+            if value.shape is not None and isinstance(value.shape[axis], int):
+                fixed.append(f"{value.name}.size({axis}) == {value.shape[axis]}")
+    if not fixed:
+        return written
+    note = f"dynamic_axes is ignored, since {why}. The ONNX file needs {', '.join(fixed)}."
+    return written._replace(notes=[*written.notes, note])
