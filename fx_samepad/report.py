@@ -9,8 +9,9 @@ from typing import Any
 
 from .core.expr import Var
 from .core.geometry import AxisPad, PadTable
-from .core.guard import Guard, Residue
-from .core.plan import Plan, Task
+from .core.ops import PaddedOp
+from .core.plan import Plan
+from .core.specialize import RemainderGuard, Residue
 
 SYMMETRIC = "symmetric"
 CONSTANT = "constant pad"
@@ -52,7 +53,7 @@ class Row:
     copied: tuple[int, int] | None = None  # the cells that it copies, without and with the mirror
     advice: str = ""  # what an option would do to its pad
     copied_bytes: tuple[int, int] | None = None  # on the example inputs, before and after
-    task: Task | None = field(default=None, compare=False, repr=False)  # for working advice out
+    op: PaddedOp | None = field(default=None, compare=False, repr=False)  # for working advice out
 
     @property
     def has_pad(self) -> bool:
@@ -71,32 +72,32 @@ class Row:
         return replace(self, advice="; ".join(filter(None, (self.advice, advice))))
 
 
-def site_row(name: str, was: str, task: Task, plan: Plan, holds_for: str = EVERY_SIZE) -> Row:
-    kernel, stride, dilation = zip(*task.windows, strict=True)
+def site_row(name: str, was: str, op: PaddedOp, plan: Plan, holds_for: str = EVERY_SIZE) -> Row:
+    kernel, stride, dilation = zip(*op.windows, strict=True)
     crops = [f"({c.front},{'rest' if c.back is None else c.back})" for c in plan.crops]
-    pads = "" if plan.outer.is_empty else describe_pads(task.table)
+    pads = "" if plan.outer.is_empty else describe_pads(op.table)
     if crops:
         pads = "output crop " + " x ".join(crops)
     if any(plan.output_padding):
         pads = f"output_padding {plan.output_padding}"
-    op = f"{task.kind}{len(kernel)}d"
+    op = f"{op.kind}{len(kernel)}d"
     geometry = kernel, stride, dilation, plan.inner
-    reason = _why_padded(task, plan)
-    return Row(name, op, was, plan.outcome, *geometry, pads, holds_for, reason, task=task)
+    reason = _why_padded(op, plan)
+    return Row(name, op, was, plan.outcome, *geometry, pads, holds_for, reason, op=op)
 
 
-def _why_padded(task: Task, plan: Plan) -> str:
+def _why_padded(op: PaddedOp, plan: Plan) -> str:
     if plan.outer.is_empty:
-        return COPIES_IN_MODE if task.fold == "whole" and task.table.mode != "constant" else ""
+        return COPIES_IN_MODE if op.fold == "whole" and op.table.mode != "constant" else ""
     if not plan.outer.is_constant:
         return "the pad varies with the size"
-    if task.fold == "none":
+    if op.fold == "none":
         return "the op cannot pad this way"
     pairs = [axis.values[0] for axis in plan.outer.axes]
     if min(map(min, pairs)) < 0:
         return "it crops"
     pads_both_sides = max(map(min, pairs)) > 0
-    return "past the op's own limit" if pads_both_sides and task.kind != "conv" else "uneven"
+    return "past the op's own limit" if pads_both_sides and op.kind != "conv" else "uneven"
 
 
 def pad_row(name: str, was: str, table: PadTable, reason: str) -> Row:
@@ -106,7 +107,7 @@ def pad_row(name: str, was: str, table: PadTable, reason: str) -> Row:
 
 
 def as_run_eagerly(row: Row, uneven: str) -> Row:
-    """The row of a module's site, which picks its route at each size that it meets."""
+    """The row of a module's site, which picks its plan at each size that it meets."""
     if uneven == "pad" or row.becomes != SIZE_DEPENDENT or row.pads == COMPUTED:
         return row
     return replace(row, reason=f"when traced; an eager call follows uneven={uneven!r}")
@@ -138,7 +139,7 @@ def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
             origin = origins.get(row.name, row)
             row = replace(row, was=origin.was)
             # A converted module respells its pads, and the later stage has seen only that.
-            if origin.has_pad and origin.task and row.task and _pads_alike(origin, row):
+            if origin.has_pad and origin.op and row.op and _pads_alike(origin, row):
                 row = replace(row, pads=_pads_as_written(origin, row))
             same = [old for old in bounded if f"{old.name}.".startswith(f"{row.name}.")]
             if same and row.holds_for in (EVERY_SIZE, UNDER_GUARDS):
@@ -154,16 +155,16 @@ def _pads_alike(origin: Row, row: Row) -> bool:
 
 def _pads_as_written(origin: Row, row: Row) -> str:
     """Those of the origin; of its table, only the entry that fixed sizes have left."""
-    assert origin.task is not None and row.task is not None
-    if row.task.table.is_constant == origin.task.table.is_constant:
+    assert origin.op is not None and row.op is not None
+    if row.op.table.is_constant == origin.op.table.is_constant:
         return origin.pads
     axes = []
-    for written, settled in zip(origin.task.table.axes, row.task.table.axes, strict=True):
+    for written, settled in zip(origin.op.table.axes, row.op.table.axes, strict=True):
         alike = {pair for pair in written.values if pair[0] == settled.values[0][0]}
         axes.append(
             written.constant(*alike) if len(alike) == 1 and settled.is_constant else settled
         )
-    return describe_pads(replace(row.task.table, axes=tuple(axes)))
+    return describe_pads(replace(row.op.table, axes=tuple(axes)))
 
 
 def is_bounded(row: Row) -> bool:
@@ -186,7 +187,7 @@ class Report:
 
     @staticmethod
     def of(rows: Sequence[Row], flipped_bytes: int = 0) -> Report:
-        sites = tuple(replace(row, task=None) for row in rows if row.op != FLIP)
+        sites = tuple(replace(row, op=None) for row in rows if row.op != FLIP)
         return Report(sites, tuple(row for row in rows if row.op == FLIP), flipped_bytes)
 
     @property
@@ -338,8 +339,8 @@ def describe_residues(residues: Sequence[Residue]) -> str:
     return ", ".join(f"{describe_size(var)}%{period}={left}" for var, period, left in residues)
 
 
-def guard_for(name: str, residues: tuple[Residue, ...]) -> Guard:
-    return Guard(
+def guard_for(name: str, residues: tuple[Residue, ...]) -> RemainderGuard:
+    return RemainderGuard(
         residues,
         f"{name} {SPECIALIZED} inputs with {describe_residues(residues)}; "
         "to run other sizes, convert the model without specialize_for",

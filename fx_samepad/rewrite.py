@@ -13,7 +13,7 @@ from .graph.apply import apply
 from .graph.dialects import fetch, graphs_in, is_pinned, module_calls
 from .graph.find import find
 from .graph.shared import modules_in_conflict
-from .graph.site import Findings
+from .graph.site import Findings, LonePad, PaddedSite
 from .graph.steps import Context, Step, plan_step
 from .graph.tidy import tidy
 from .mirror.run import Mirror
@@ -84,15 +84,14 @@ def _rows(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> dict[fx.No
     rows = found.as_written | found.refusals
     for step in steps:
         # A pad that is well spelled and feeds no op is none of this pass's business.
-        if step.site.call or step.site.reason or not step.settled:
+        if not isinstance(step.site, LonePad) or step.site.reason or not step.settled:
             rows[step.site.node] = step.row
     return {node: rows[node] for node in graph.nodes if node in rows}
 
 
 def _may_free_more(found: Findings) -> bool:
     for site in found.sites:
-        shares_a_pad = any(len(pad.node.users) > 1 for pad in site.pads)
-        if site.call is None or site.crops or shares_a_pad:
+        if not isinstance(site, PaddedSite) or any(len(pad.node.users) > 1 for pad in site.pads):
             return True
     return bool(found.refusals)
 

@@ -69,7 +69,7 @@ class Strides(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = WINDOW_OPS.get(func)
-        if op and args and op.kind != "conv_transpose":
+        if op and args and not op.kind.is_transposed:
             given = dict(zip(op.parameters, args, strict=False)) | (kwargs or {})
             strides = given.get("stride") or given.get("kernel_size") or 1
             size = tuple(args[0].shape[-(op.rank or args[0].dim() - 2) :])

@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
+from fx_samepad.nn.layout import layout_for
 from hypothesis import HealthCheck, settings
 
 from fx_samepad.core import slabs
 from fx_samepad.modules import generated
-from fx_samepad.nn.layout import layout_for
 
 settings.register_profile(
     "seeded",

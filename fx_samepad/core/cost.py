@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from .expr import Var
 from .geometry import own_sizes
-from .plan import Plan, Task, plan, plan_crop
+from .ops import PaddedOp
+from .plan import Plan, make_plan, plan_crop
 
 # Multiply-adds that take as long as copying one element. See docs/performance.md.
 _MACS_PER_COPY = 64
@@ -26,7 +27,7 @@ class Workload(NamedTuple):
 
 
 def choose(
-    task: Task,
+    op: PaddedOp,
     uneven: str,
     workload: Workload,
     known: Mapping[Var, int] | None = None,
@@ -35,39 +36,39 @@ def choose(
 ) -> Plan:
     """The plan that the `uneven` option asks for."""
     known = known or {}
-    axes = zip(own_sizes(len(task.windows)), task.windows, strict=True)
+    axes = zip(own_sizes(len(op.windows)), op.windows, strict=True)
     residues = tuple((size, known[size] % window.stride) for size, window in axes if size in known)
-    padded, cropped = _candidates(task, residues, uneven != "pad", ceil_mode)
-    if cropped is None or (uneven == "auto" and not _crop_is_cheaper(task, cropped, workload)):
+    padded, cropped = _candidates(op, residues, uneven != "pad", ceil_mode)
+    if cropped is None or (uneven == "auto" and not _crop_is_cheaper(op, cropped, workload)):
         return padded
     return cropped
 
 
 @functools.lru_cache(maxsize=4096)
 def _candidates(
-    task: Task, residues: tuple[tuple[Var, int], ...], may_crop: bool, ceil_mode: bool
+    op: PaddedOp, residues: tuple[tuple[Var, int], ...], may_crop: bool, ceil_mode: bool
 ) -> tuple[Plan, Plan | None]:
     """Cached, so that a layer which meets a new size on every call does not plan again."""
-    padded = plan(task, dict(residues), ceil_mode=ceil_mode or may_crop)
+    padded = make_plan(op, dict(residues), ceil_mode=ceil_mode or may_crop)
     needs_crop = may_crop and not padded.outer.is_empty
-    return padded, plan_crop(task, dict(residues)) if needs_crop else None
+    return padded, plan_crop(op, dict(residues)) if needs_crop else None
 
 
 def sizes_by_axis(sizes: Sequence[int]) -> dict[Var, int]:
     return dict(zip(own_sizes(len(sizes)), sizes, strict=True))
 
 
-def _crop_is_cheaper(task: Task, cropped: Plan, workload: Workload) -> bool:
+def _crop_is_cheaper(op: PaddedOp, cropped: Plan, workload: Workload) -> bool:
     """A pad copies the input. A crop copies the output, and computes a border for nothing."""
-    sizes = workload.sizes or (_ASSUMED_SIZE,) * len(task.windows)
+    sizes = workload.sizes or (_ASSUMED_SIZE,) * len(op.windows)
     computed = [
         max(1, (size + 2 * padding - window.extent) // window.stride + 1)
-        for size, padding, window in zip(sizes, cropped.inner, task.windows, strict=True)
+        for size, padding, window in zip(sizes, cropped.inner, op.windows, strict=True)
     ]
     kept = math.prod(
         max(1, length - crop.front - (crop.back or 0))
         for length, crop in zip(computed, cropped.crops, strict=True)
     )
-    macs = workload.channels_per_group * math.prod(window.kernel for window in task.windows)
+    macs = workload.channels_per_group * math.prod(window.kernel for window in op.windows)
     wasted = (math.prod(computed) - kept) * macs / _MACS_PER_COPY
     return workload.out_channels * (kept + wasted) < workload.in_channels * math.prod(sizes)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from .plan import Kind, Task
+from .kinds import Kind
+from .ops import CroppedOp, PaddedOp, WindowOp
+
+Op = TypeVar("Op", PaddedOp, CroppedOp)
 
 
 class Prices(NamedTuple):
@@ -22,7 +25,7 @@ class Objection(NamedTuple):
     """Why an op is to have no padding of its own, so that its pad or crop stays outside."""
 
     reason: str
-    applies: Callable[[Task], bool] = lambda task: True
+    applies: Callable[[WindowOp], bool] = lambda op: True
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,17 @@ class Forms:
     prices: Prices = field(default_factory=Prices)
     in_torch: bool = True  # torch runs the result, so autograd and strides matter
 
-    def objection_to(self, task: Task) -> str:
+    def objection_to(self, op: WindowOp) -> str:
         """Empty if the op may hold its padding."""
-        objection = self.objections.get(task.kind)
-        if objection is None or task.table.is_empty or not objection.applies(task):
+        objection = self.objections.get(op.kind)
+        if objection is None or op.table.is_empty or not objection.applies(op):
             return ""
         return objection.reason
 
-    def fitted(self, task: Task) -> Task:
+    def fitted(self, op: Op) -> Op:
         """The same op, with only so much of its padding foldable as the runtime wants."""
-        if self.objection_to(task):
-            return replace(task, fold="none")
-        if self.whole_pads and task.fold == "part":
-            return replace(task, fold="whole")
-        return task
+        if self.objection_to(op):
+            return replace(op, fold="none")
+        if self.whole_pads and op.fold == "part":
+            return replace(op, fold="whole")
+        return op

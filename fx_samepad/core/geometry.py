@@ -72,6 +72,11 @@ class PadTable:
         return all(axis == NO_PAD for axis in self.axes)
 
     @property
+    def follows_own_input(self) -> bool:
+        """Whether it depends on the sizes of no other tensor than the one that it pads."""
+        return all(size.owner is None for size, _period in self.cycles)
+
+    @property
     def cycles(self) -> list[tuple[Var, int]]:
         return [cycle for axis in self.axes for cycle in axis.cycles]
 

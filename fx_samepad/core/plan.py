@@ -6,50 +6,14 @@ number of windows, so the right pad may move within one stride.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .expr import Var
 from .geometry import NO_PAD, AxisPad, PadTable, Pair, Window, own_sizes
+from .ops import CroppedOp, PaddedOp, WindowOp
 from .periodic import Periodic
-
-Kind = Literal["conv", "conv_transpose", "max_pool", "avg_pool"]
-
-
-@dataclass(frozen=True)
-class Task:
-    """An op and everything padded in front of it, its own padding included.
-
-    `fold` says how much of the table the op's own padding can stand for: "part" when the two
-    add up, "whole" when they do not, "none" when it fills with something else. `clips` says that
-    padded cells do not count, so that `ceil_mode` can stand for a right pad.
-
-    A transposed convolution pads by dropping cells, so its table holds what is cut from each end
-    of its full output. A negative right side appends cells instead.
-    """
-
-    kind: Kind
-    windows: tuple[Window, ...]
-    table: PadTable
-    fold: Literal["part", "whole", "none"] = "part"
-    clips: bool = False
-
-
-def task_for(
-    kind: Kind, windows: tuple[Window, ...], table: PadTable, *, counted: bool = True
-) -> Task:
-    """A task whose op pads in its default way. `counted` is whether a pad enters an average."""
-    own_fill = -math.inf if kind == "max_pool" else 0.0
-    if not table.is_empty and (table.mode, table.fill) != ("constant", own_fill):
-        return Task(kind, windows, table, "none")
-    return Task(kind, windows, table, clips=kind == "max_pool" or not counted)
-
-
-def bare_pad(table: PadTable) -> Task:
-    """A window of one cell reads every cell, so the planner keeps these amounts as they are."""
-    return Task("conv", (Window(1, 1),) * len(table.axes), table, "none")
 
 
 class Crop(NamedTuple):
@@ -62,7 +26,10 @@ class Crop(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Pad by `outer`, run the op with padding `inner`, then drop `crops` from its output."""
+    """Pad by `outer`, run the op with padding `inner`, then drop `crops` from its output.
+
+    It has two backends: `nn/ops.py` runs it, and `graph/emit.py` writes it into a graph.
+    """
 
     inner: tuple[int, ...]
     outer: PadTable
@@ -89,27 +56,29 @@ class _Need(NamedTuple):
     snug: int  # the right pad that the last window ends on; it may be negative
 
 
-def plan(task: Task, sizes: Mapping[Var, int] | None = None, *, ceil_mode: bool = False) -> Plan:
+def make_plan(
+    op: WindowOp, sizes: Mapping[Var, int] | None = None, *, ceil_mode: bool = False
+) -> Plan:
     """Prefer symmetric padding, then the smallest constant pad, then a size-dependent one.
 
     `sizes` holds those of the input's own sizes that are known, up to the stride.
     """
-    if task.kind == "conv_transpose":
-        return _plan_transposed(task)
-    needs = _needs(task, sizes or {})
+    if isinstance(op, CroppedOp):
+        return _plan_transposed(op)
+    needs = _needs(op, sizes or {})
     axes = tuple(map(_tidiest, needs))
-    limits = _limits(task)
+    limits = _limits(op)
     inner = tuple(map(_shared_by_both_sides, axes, limits))
-    outer = replace(task.table, axes=tuple(map(_without, axes, inner)))
+    outer = replace(op.table, axes=tuple(map(_without, axes, inner)))
     if outer.is_empty:
         return Plan(inner, outer)
     lefts = _fixed_lefts(needs)
-    if ceil_mode and task.clips and lefts is not None and not _needs_whole_window(task):
-        fits = map(_ceil_mode_fits, needs, task.windows, lefts, limits)
+    if ceil_mode and op.clips and lefts is not None and not _needs_whole_window(op):
+        fits = map(_ceil_mode_fits, needs, op.windows, lefts, limits)
         if all(fits):
-            return Plan(lefts, _unpadded(task), ceil_mode=True)
-    if task.fold == "whole":
-        return Plan((0,) * len(axes), replace(task.table, axes=axes))
+            return Plan(lefts, _unpadded(op), ceil_mode=True)
+    if op.fold == "whole":
+        return Plan((0,) * len(axes), replace(op.table, axes=axes))
     return Plan(inner, outer)
 
 
@@ -118,30 +87,30 @@ def _shared_by_both_sides(axis: AxisPad, limit: int) -> int:
     return max(0, min(limit, smallest))
 
 
-def _plan_transposed(task: Task) -> Plan:
+def _plan_transposed(op: CroppedOp) -> Plan:
     """`padding` cuts both ends alike, and `output_padding` gives some of the right end back."""
     paddings, given_back, crops = [], [], []
-    for axis, window in zip(task.table.axes, task.windows, strict=True):
+    for axis, window in zip(op.table.axes, op.windows, strict=True):
         ((left, right),) = axis.values
         # torch would give back up to the dilation too, but onnxruntime stays below the stride.
         padding = min(left, max(right + window.stride - 1, 0))
-        padding = 0 if task.fold == "none" else padding
+        padding = 0 if op.fold == "none" else padding
         paddings.append(padding)
         given_back.append(max(padding - right, 0))
         crops.append(Crop(left - padding, max(right - padding, 0)))
     if not any(crop.front or crop.back for crop in crops):
         crops = []
-    return Plan(tuple(paddings), _unpadded(task), False, tuple(crops), tuple(given_back))
+    return Plan(tuple(paddings), _unpadded(op), False, tuple(crops), tuple(given_back))
 
 
-def plan_crop(task: Task, sizes: Mapping[Var, int] | None = None) -> Plan | None:
+def plan_crop(op: PaddedOp, sizes: Mapping[Var, int] | None = None) -> Plan | None:
     """Over-pad inside the op and crop its output; None where the op cannot pad that far."""
-    needs = _needs(task, sizes or {})
+    needs = _needs(op, sizes or {})
     lefts = _fixed_lefts(needs)
-    if lefts is None or task.table.mode != "constant":
+    if lefts is None or op.table.mode != "constant":
         return None
     inner, crops = [], []
-    for need, window, left, limit in zip(needs, task.windows, lefts, _limits(task), strict=True):
+    for need, window, left, limit in zip(needs, op.windows, lefts, _limits(op), strict=True):
         stride = window.stride
         front = max(0, -((left - max(n.snug for n in need.values)) // stride))
         backs = {(left + front * stride - n.snug) // stride for n in need.values}
@@ -156,45 +125,41 @@ def plan_crop(task: Task, sizes: Mapping[Var, int] | None = None) -> Plan | None
         inner.append(padding)
         reach = sum(tidy.values[0]) - window.extent + stride
         crops.append(Crop(front, backs.pop()) if len(backs) == 1 else Crop(front, None, reach))
-    return Plan(tuple(inner), _unpadded(task), crops=tuple(crops))
+    return Plan(tuple(inner), _unpadded(op), crops=tuple(crops))
 
 
-def without_ceil_mode(task: Task, own_padding: Sequence[int]) -> PadTable | None:
-    """The table that gives without `ceil_mode` what the task's gives with it, if one does."""
+def without_ceil_mode(op: PaddedOp, own_padding: Sequence[int]) -> PadTable | None:
+    """The table that gives without `ceil_mode` what the op's gives with it, if one does."""
     axes = []
-    sizes = own_sizes(len(task.windows))
-    for axis, window, size, own in zip(
-        task.table.axes, task.windows, sizes, own_padding, strict=True
-    ):
+    sizes = own_sizes(len(op.windows))
+    for axis, window, size, own in zip(op.table.axes, op.windows, sizes, own_padding, strict=True):
         grown = _with_last_window(axis, window, size, own)
         # Past a crop the added window reads nothing, but a longer pad would bring cells back.
-        changes = axis.combine(
-            grown, lambda old, new: old != new and (old[1] < 0 or not task.clips)
-        )
+        changes = axis.combine(grown, lambda old, new: old != new and (old[1] < 0 or not op.clips))
         if any(changes.values):
             return None
         axes.append(grown)
-    return replace(task.table, axes=tuple(axes))
+    return replace(op.table, axes=tuple(axes))
 
 
-def same_windows(task: Task, other: PadTable, sizes: Mapping[Var, int] | None = None) -> bool:
-    """Whether `other` puts the same windows over the input as the task's table.
+def same_windows(op: PaddedOp, other: PadTable, sizes: Mapping[Var, int] | None = None) -> bool:
+    """Whether `other` puts the same windows over the input as the op's table.
 
     That is at every size, except on the axes that `sizes` fixes.
     """
     known = sizes or {}
     axes = [a.constant(a.at(known)) if known.keys() >= set(a.sources) else a for a in other.axes]
-    ours = _needs(task, known)
-    theirs = _needs(replace(task, table=replace(other, axes=tuple(axes))), known)
+    ours = _needs(op, known)
+    theirs = _needs(replace(op, table=replace(other, axes=tuple(axes))), known)
     return all(
         all(a.combine(b, lambda x, y: (x.left, x.snug) == (y.left, y.snug)).values)
         for a, b in zip(ours, theirs, strict=True)
     )
 
 
-def snug_pads(task: Task, sizes: Mapping[Var, int]) -> list[AxisPad]:
-    """The task's pads, with each right side just as long as the last window needs."""
-    return [need.map(lambda n: (n.left, n.snug)) for need in _needs(task, sizes)]
+def snug_pads(op: PaddedOp, sizes: Mapping[Var, int]) -> list[AxisPad]:
+    """The op's pads, with each right side just as long as the last window needs."""
+    return [need.map(lambda n: (n.left, n.snug)) for need in _needs(op, sizes)]
 
 
 def _with_last_window(axis: AxisPad, window: Window, size: Var, own: int) -> AxisPad:
@@ -224,9 +189,9 @@ def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int
     return left <= limit
 
 
-def _needs(task: Task, known: Mapping[Var, int]) -> list[Periodic[_Need]]:
-    axes = zip(task.table.axes, task.windows, own_sizes(len(task.windows)), strict=True)
-    return [_need(axis, window, size, task.table.mode, known) for axis, window, size in axes]
+def _needs(op: PaddedOp, known: Mapping[Var, int]) -> list[Periodic[_Need]]:
+    axes = zip(op.table.axes, op.windows, own_sizes(len(op.windows)), strict=True)
+    return [_need(axis, window, size, op.table.mode, known) for axis, window, size in axes]
 
 
 def _need(
@@ -264,30 +229,21 @@ def _fixed_lefts(needs: Sequence[Periodic[_Need]]) -> tuple[int, ...] | None:
     return tuple(min(left) for left in lefts)
 
 
-def _needs_whole_window(task: Task) -> bool:
+def _needs_whole_window(op: PaddedOp) -> bool:
     """avg_pool3d rejects an input smaller than its kernel, whatever its own padding."""
-    return task.kind == "avg_pool" and len(task.windows) == 3
+    return op.kind.unpadded_rank == len(op.windows)
 
 
-def _limits(task: Task) -> list[int]:
+def _limits(op: PaddedOp) -> list[int]:
     """The most padding that the op takes on each axis."""
-    if task.fold == "none" or _needs_whole_window(task):
-        return [0] * len(task.windows)
-    if task.kind == "conv":
-        return [2**31] * len(task.windows)
-    return [_pool_limit(window) for window in task.windows]
-
-
-def _pool_limit(window: Window) -> int:
-    if window.dilation == 1:
-        return window.kernel // 2
-    # A dilated window can step over a short input, and then max_pool's backward has no cell.
-    return max(0, min(window.kernel, window.extent - window.dilation) // 2)
+    if op.fold == "none" or _needs_whole_window(op):
+        return [0] * len(op.windows)
+    return [op.kind.most_padding(window) for window in op.windows]
 
 
 def _without(axis: AxisPad, inner: int) -> AxisPad:
     return axis.map(lambda pair: (pair[0] - inner, pair[1] - inner))
 
 
-def _unpadded(task: Task) -> PadTable:
-    return replace(task.table, axes=(NO_PAD,) * len(task.windows))
+def _unpadded(op: WindowOp) -> PadTable:
+    return replace(op.table, axes=(NO_PAD,) * len(op.windows))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from .cost import Workload, choose
 from .expr import Var
-from .plan import Plan, Task, plan
+from .ops import PaddedOp
+from .plan import Plan, make_plan
 
 _MB = 2**20
 
@@ -49,15 +50,13 @@ class EagerCall(NamedTuple):
 
 
 def choose_eagerly(
-    task: Task, workload: Workload, known: Mapping[Var, int], call: EagerCall
+    op: PaddedOp, workload: Workload, known: Mapping[Var, int], call: EagerCall
 ) -> tuple[Plan, bool]:
     """The plan of `uneven="auto"` in an eager call, and whether its pad is run in slabs."""
-    limits, is_cpu_conv = (
-        limits_on(call.device_type),
-        (call.device_type, task.kind) == ("cpu", "conv"),
-    )
-    cheapest = choose(task, "auto", workload, known)
-    whole = plan(replace(task, fold="none"), known)
+    limits = limits_on(call.device_type)
+    is_cpu_conv = call.device_type == "cpu" and op.kind.has_weight
+    cheapest = choose(op, "auto", workload, known)
+    whole = make_plan(replace(op, fold="none"), known)
     if whole.outer.is_empty or min(min(axis.values[0]) for axis in whole.outer.axes) < 0:
         return cheapest, False
     copies = bool(cheapest.crops) or not cheapest.outer.is_empty
@@ -71,7 +70,7 @@ def choose_eagerly(
     if is_cpu_conv and call.batch <= 1 and _is_slow_3d(workload.in_channels, workload.sizes or ()):
         return whole, False  # that kernel is quicker with no padding of its own
     if cheapest.crops and call.size < limits.cropped:
-        return choose(task, "pad", workload, known), False
+        return choose(op, "pad", workload, known), False
     # oneDNN's weight gradient is slow for a depthwise conv that pads as far as a crop needs.
     if cheapest.crops and is_cpu_conv and call.trains and workload.channels_per_group == 1:
         return whole, True

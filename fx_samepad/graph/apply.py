@@ -25,9 +25,10 @@ from torch import fx, nn
 from .dialects import fetch, is_pinned, module_calls, set_input, write_call
 from .emit import emitter_at, erase_orphans, redirect
 from .leaves import Settings, configure, own_copy
+from .site import CroppedSite, LonePad, PaddedSite
 from .steps import Step
 
-# A consumer's own way to write a site. It returns False to leave that one to the usual way.
+# A caller's own way to write a site. It returns False to leave that one to the usual way.
 Claim = Callable[[Step], bool]
 
 
@@ -42,33 +43,28 @@ def apply(
     # Last first: an earlier change then redirects the nodes that a later one has added.
     for step in sorted(steps, key=lambda step: -position[step.site.node]):
         site = step.site
-        orphans += site.node.all_input_nodes if site.call else [site.node]
-        crops += site.crops
+        orphans += [site.node] if isinstance(site, LonePad) else site.node.all_input_nodes
+        crops += site.crops if isinstance(site, CroppedSite) else ()
         if claim and claim(step):
             continue
         _emit(step)
-        if site.call:
+        if not isinstance(site, LonePad):
             settings[site.node] = site.settings(step.plan)
     _apply_settings(root, graph, settings)
     erase_orphans(root, orphans + crops, also=crops)
 
 
 def _emit(step: Step) -> None:
-    site = step.site
+    site, plan = step.site, step.plan
     emitter = emitter_at(site)
-    if site.task.kind == "conv_transpose":
-        if site.crops:
-            redirect(site.crops[-1], site.node)
-        if step.plan.crops:
-            emitter.crop_output(step.plan.crops, site.task.windows)
-        return
-    padded = emitter.padded(step.plan.outer, step.guard)
-    if site.call is None:
-        redirect(site.node, padded)
-        return
-    set_input(site.node, padded)
-    if step.plan.crops:
-        emitter.crop_output(step.plan.crops, site.task.windows)
+    if isinstance(site, LonePad):
+        redirect(site.node, emitter.padded(plan.outer, step.guard))
+    elif isinstance(site, PaddedSite):
+        set_input(site.node, emitter.padded(plan.outer, step.guard))
+    elif site.crops:
+        redirect(site.result, site.node)
+    if plan.crops:
+        emitter.crop_output(plan.crops, site.op.windows)
 
 
 def _apply_settings(root: nn.Module, graph: fx.Graph, settings: dict[fx.Node, Settings]) -> None:

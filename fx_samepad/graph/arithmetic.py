@@ -130,7 +130,7 @@ class Sizes:
             sides = map(self.value, pad.amounts[-2 * dim - 2 : -2 * dim])
             return sum(sides, self.of(pad.input, dim))
         call = read_call(self.shapes.root, tensor)
-        if not call or call.kind != "conv_transpose" or call.is_observed or dim < -call.rank:
+        if not (call and call.kind.is_transposed) or call.is_observed or dim < -call.rank:
             return None
         windows, cut, extra = self.windows(call), *map(call.per_axis, ("padding", "output_padding"))
         if not (windows and cut and extra) or call.arguments.get("output_size") is not None:

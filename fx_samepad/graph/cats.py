@@ -16,6 +16,7 @@ from torch import fx, nn
 
 from ..core.expr import Size
 from ..core.geometry import PadTable
+from ..core.kinds import Kind, OpType
 from ..report import COMPUTED, CONSTANT, Row, describe_pads
 from .arithmetic import Sizes, is_size_arithmetic
 from .borders import Border, BorderReader, from_the_end, is_contiguous, is_new_tensor, ranks_shown
@@ -47,7 +48,7 @@ class Reader(NamedTuple):
     """The op that a `cat` feeds."""
 
     node: fx.Node
-    kind: str
+    kind: Kind
     rank: int
     is_torchs: bool  # and not a subclass with code of its own
 
@@ -67,7 +68,7 @@ class Cat:
         return self.front + self.back
 
     def row(self) -> Row:
-        op = f"{self.reader.kind}{self.reader.rank}d"
+        op = OpType(self.reader.kind, self.reader.rank).name
         reason = f"it stays a cat: {self.obstacle}" if self.obstacle else ""
         name = site_name(self.reader.node)
         return Row(name, op, CAT, CONSTANT, pads=self._describe(), reason=reason)
@@ -99,11 +100,11 @@ def reader_of(root: nn.Module, tensor: fx.Node) -> Reader | None:
     """The first convolution or pool that reads `tensor`, as it is or padded further."""
     for user in tensor.users:
         call = read_call(root, user)
-        if call and call.input is tensor and call.kind != "conv_transpose":
+        if call and call.input is tensor and not call.kind.is_transposed:
             return Reader(user, call.kind, call.rank, is_torchs=True)
         if not call and user.op == "call_module" and user.args[:1] == (tensor,):
             for base, (kind, rank) in WINDOW_MODULES.items():
-                if isinstance(fetch(root, user.target), base) and kind != "conv_transpose":
+                if isinstance(fetch(root, user.target), base) and not kind.is_transposed:
                     return Reader(user, kind, rank, is_torchs=False)
         pad = read_pad(root, user)
         if pad and pad.input is tensor and (reader := reader_of(root, user)):
@@ -111,10 +112,12 @@ def reader_of(root: nn.Module, tensor: fx.Node) -> Reader | None:
     return None
 
 
-def read_cat(node: fx.Node, reader: Reader, sizes: Sizes, effects: Effects) -> Cat | None:
-    """None for a `cat` along the batch or the channels."""
+def read_cat(node: fx.Node, sizes: Sizes, effects: Effects) -> Cat | None:
+    """None unless `node` is a `cat` along a spatial axis, in front of a convolution or pool."""
     operands = cat_operands(node)
-    assert operands is not None
+    reader = reader_of(sizes.shapes.root, node) if operands else None
+    if operands is None or reader is None:
+        return None
     parts, dim = operands
     rank = _rank(node, parts, dim, reader, sizes)
     dim = from_the_end(dim, rank)
@@ -157,7 +160,7 @@ def _obstacle(cat: Cat, effects: Effects) -> str:
     if FIXED in cat.node.meta or not cat.reader.is_torchs:
         return "its op is inside a module that has to be called as it is"
     readers = [user for user in cat.node.users if not is_size_arithmetic(user)]
-    if mode != "constant" and (len(readers) > 1 or cat.reader.kind != "conv"):
+    if mode != "constant" and (len(readers) > 1 or not cat.reader.kind.has_weight):
         return "under autocast, F.pad would change its dtype"
     if mode == "circular" and _is_decomposed(cat):
         return "a decomposed program has no circular pad"

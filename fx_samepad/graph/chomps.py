@@ -9,25 +9,40 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
+
+from torch import fx
 
 from ..core.geometry import PadTable
-from ..core.plan import Crop, Plan, Task
+from ..core.ops import PaddedOp
+from ..core.plan import Crop, Plan
 from ..report import Row, describe_pads, site_row
 from .arithmetic import Sizes
 from .crops import runs_of_crops
 from .dialects import Call, site_name
-from .site import Site
 
 
-def find_chomp(call: Call, sizes: Sizes) -> Site | None:
+class Chomp(NamedTuple):
+    call: Call
+    crops: tuple[fx.Node, ...]
+    op: PaddedOp  # with the pad that gives the same output
+    as_written: Plan
+
+    def row(self) -> Row:
+        row = site_row(site_name(self.call.node), "output crop", self.op, self.as_written)
+        pad = describe_pads(self.op.table) or 0
+        return replace(row, reason=f"with the op's padding, that is a pad of {pad}")
+
+
+def find_chomp(call: Call, sizes: Sizes) -> Chomp | None:
     """The longest run of crops behind `call` that drops only windows which its padding added."""
-    sites = list(_chomps(call, sizes))
-    return sites[-1] if sites else None
+    chomps = list(_chomps(call, sizes))
+    return chomps[-1] if chomps else None
 
 
-def _chomps(call: Call, sizes: Sizes) -> Iterator[Site]:
+def _chomps(call: Call, sizes: Sizes) -> Iterator[Chomp]:
     padding = call.per_axis("padding") or ()
-    if call.kind != "conv" or call.arguments.get("padding_mode", "zeros") != "zeros":
+    if not call.kind.is_plain_conv or call.arguments.get("padding_mode", "zeros") != "zeros":
         return
     if not all(type(cells) is int for cells in padding) or not any(padding):
         return
@@ -40,19 +55,6 @@ def _chomps(call: Call, sizes: Sizes) -> Iterator[Site]:
             for own, window, (front, back) in zip(padding, windows, dropped, strict=True)
         ]
         if min(map(min, pairs)) >= 0:
-            task = Task("conv", windows, PadTable.of_pairs(pairs))
-            yield Site(call, call.input, task, "output crop", crops=crops)
-
-
-def chomp_row(site: Site) -> Row:
-    assert site.call is not None
-    padding, table = site.call.per_axis("padding") or (), site.task.table
-    crops = [
-        Crop(*((own - side) // window.stride for side in axis.values[0]))
-        for own, axis, window in zip(padding, table.axes, site.task.windows, strict=True)
-    ]
-    as_written = Plan(padding, PadTable(()), crops=tuple(crops))
-    row = site_row(site_name(site.node), site.was, site.task, as_written)
-    return replace(
-        row, reason=f"with the op's padding, that is a pad of {describe_pads(table) or 0}"
-    )
+            op = PaddedOp(call.kind, windows, PadTable.of_pairs(pairs))
+            as_written = Plan(padding, PadTable(()), crops=tuple(Crop(*pair) for pair in dropped))
+            yield Chomp(call, crops, op, as_written)

@@ -11,14 +11,15 @@ from torch import fx
 
 from ..core.expr import Expr, Size
 from ..core.geometry import PadTable, Pair
-from ..core.plan import Task, plan
+from ..core.ops import CroppedOp
+from ..core.plan import make_plan
 from ..core.sizes import Case, Unprovable, explore
 from .arithmetic import Sizes, is_size_arithmetic
 from .dialects import Call, op_name, read_pad, recorded
 from .effects import Effects
 from .recorded import RecordedSizes
 from .shapes import shape_read, size_read
-from .site import Site
+from .site import CroppedSite
 
 _ENDLESS = 2**62  # ATen writes an open end as a huge number
 
@@ -31,15 +32,15 @@ class Cut(NamedTuple):
     stop: Size
 
 
-def find_cropped(call: Call, sizes: Sizes, effects: Effects) -> Site | None:
+def find_cropped(call: Call, sizes: Sizes, effects: Effects) -> CroppedSite | None:
     """The longest run of crops after `call` that it can take in with nothing left over."""
-    sites = [site for site in _runs(call, sizes) if not plan(site.task).crops]
+    sites = [site for site in _runs(call, sizes) if not make_plan(site.op).crops]
     return _if_movable(sites[-1], effects) if sites else None
 
 
 def find_all_crops(
     call: Call, sizes: Sizes, effects: Effects, taken: Collection[fx.Node]
-) -> Site | None:
+) -> CroppedSite | None:
     """The longest run that has none of `taken`, with the `clone` that compacts its result."""
     sites = [site for site in _runs(call, sizes) if not any(c in taken for c in site.crops)]
     if not sites:
@@ -51,7 +52,7 @@ def find_all_crops(
     return _if_movable(site, effects)
 
 
-def uncropped_site(call: Call, sizes: Sizes) -> Site | None:
+def uncropped_site(call: Call, sizes: Sizes) -> CroppedSite | None:
     """A transposed convolution with what its own arguments cut, if those are numbers."""
     windows = sizes.windows(call)
     padding, extra = call.per_axis("padding"), call.per_axis("output_padding")
@@ -60,21 +61,20 @@ def uncropped_site(call: Call, sizes: Sizes) -> Site | None:
     if not all(isinstance(number, int) for number in (*padding, *extra)):
         return None
     pairs = [(own, own - given_back) for own, given_back in zip(padding, extra, strict=True)]
-    task = Task("conv_transpose", windows, PadTable.of_pairs(pairs))
-    return Site(call, call.input, task, "output crop")
+    return CroppedSite(call, call.input, CroppedOp(windows, PadTable.of_pairs(pairs)))
 
 
-def _runs(call: Call, sizes: Sizes) -> Iterator[Site]:
+def _runs(call: Call, sizes: Sizes) -> Iterator[CroppedSite]:
     site = uncropped_site(call, sizes)
     if site is None:
         return
     for crops, dropped in runs_of_crops(call, sizes):
-        own = [axis.values[0] for axis in site.task.table.axes]
+        own = [axis.values[0] for axis in site.op.table.axes]
         pairs = [
             (left + front, right + back)
             for (left, right), (front, back) in zip(own, dropped, strict=True)
         ]
-        yield replace(site, task=replace(site.task, table=PadTable.of_pairs(pairs)), crops=crops)
+        yield replace(site, op=replace(site.op, table=PadTable.of_pairs(pairs)), crops=crops)
 
 
 def runs_of_crops(call: Call, sizes: Sizes) -> Iterator[tuple[tuple[fx.Node, ...], list[Pair]]]:
@@ -90,7 +90,7 @@ def runs_of_crops(call: Call, sizes: Sizes) -> Iterator[tuple[tuple[fx.Node, ...
             yield tuple(crops), dropped
 
 
-def _if_movable(site: Site, effects: Effects) -> Site | None:
+def _if_movable(site: CroppedSite, effects: Effects) -> CroppedSite | None:
     last = site.crops[-1]
     return None if effects.changes_mode(site.node, last) or _relies_on_copy(last, effects) else site
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.fx.node import Target
 
-from ..core.plan import Kind
+from ..core.kinds import Kind, OpType
 from ..nn.hooks import is_observed
 from .leaves import Settings, pad_module_mode, runs_as, window_module
 
@@ -47,27 +47,28 @@ MODULE_SETTINGS = (
 ).split()
 
 
-class Op(NamedTuple):
+class WindowFunction(NamedTuple):
     kind: Kind
     rank: int | None
     parameters: Settings
     indices: bool = False
 
 
-class PadOp(NamedTuple):
+class PadFunction(NamedTuple):
     parameters: Settings
     mode: str | None = None
 
 
-WINDOW_OPS: dict[object, Op] = dict.fromkeys(
-    (torch.convolution, aten.convolution, aten.convolution.default), Op("conv", None, _GENERAL)
+WINDOW_OPS: dict[object, WindowFunction] = dict.fromkeys(
+    (torch.convolution, aten.convolution, aten.convolution.default),
+    WindowFunction(Kind.CONV, None, _GENERAL),
 )
 # ATen has one overload for a padding string and another for integers.
 _WITH_INTEGERS: dict[Target, Target] = {}
 
-_PAD = PadOp({"input": None, "pad": None, "mode": "constant", "value": None})
-_CONSTANT_PAD = PadOp({"input": None, "pad": None, "value": 0}, "constant")
-PAD_OPS: dict[object, PadOp] = {
+_PAD = PadFunction({"input": None, "pad": None, "mode": "constant", "value": None})
+_CONSTANT_PAD = PadFunction({"input": None, "pad": None, "value": 0}, "constant")
+PAD_OPS: dict[object, PadFunction] = {
     # Dynamo records the builtin behind F.pad.
     **dict.fromkeys((F.pad, torch._C._nn.pad, aten.pad, aten.pad.default), _PAD),
     **dict.fromkeys(
@@ -79,29 +80,31 @@ FIXED_RANK_PADS: dict[tuple[str, int], Target] = {}
 
 
 def _register(rank: int) -> None:
-    def add(name: str, op: Op) -> None:
+    def add(name: str, op: WindowFunction) -> None:
         packet = getattr(aten, name)
         overload = getattr(packet, "input" if "input" in packet.overloads() else "default")
         WINDOW_OPS.update(dict.fromkeys((packet, overload, getattr(torch, name, packet)), op))
         WINDOW_OPS.setdefault(getattr(F, name), op)
 
     d = f"{rank}d"
-    conv = Op("conv", rank, _CONV | {"dilation": 1, "groups": 1})
+    conv = WindowFunction(Kind.CONV, rank, _CONV | {"dilation": 1, "groups": 1})
     add(f"conv{d}", conv)
     packet = getattr(aten, f"conv{d}")
     WINDOW_OPS[packet.padding] = conv._replace(parameters=conv.parameters | {"padding": "valid"})
     _WITH_INTEGERS[packet.padding] = packet.default
     transposed = _CONV | {"output_padding": 0, "groups": 1, "dilation": 1}
-    add(f"conv_transpose{d}", Op("conv_transpose", rank, transposed))
+    add(f"conv_transpose{d}", WindowFunction(Kind.CONV_TRANSPOSE, rank, transposed))
     in_python = _MAX | {"stride": None, "return_indices": False}
     for suffix, indices in (("", False), ("_with_indices", True)):
-        WINDOW_OPS[getattr(F, f"max_pool{d}{suffix}")] = Op("max_pool", rank, in_python, indices)
-        add(f"max_pool{d}{suffix}", Op("max_pool", rank, _MAX, indices))
+        WINDOW_OPS[getattr(F, f"max_pool{d}{suffix}")] = WindowFunction(
+            Kind.MAX_POOL, rank, in_python, indices
+        )
+        add(f"max_pool{d}{suffix}", WindowFunction(Kind.MAX_POOL, rank, _MAX, indices))
     divisor = {"divisor_override": None} if rank > 1 else {}
-    add(f"avg_pool{d}", Op("avg_pool", rank, _AVG | divisor))
+    add(f"avg_pool{d}", WindowFunction(Kind.AVG_POOL, rank, _AVG | divisor))
     for stem, mode in (("reflection", "reflect"), ("replication", "replicate")):
         target = FIXED_RANK_PADS[mode, rank] = getattr(aten, f"{stem}_pad{d}").default
-        PAD_OPS[target] = PadOp({"input": None, "pad": None}, mode)
+        PAD_OPS[target] = PadFunction({"input": None, "pad": None}, mode)
 
 
 for _rank in (1, 2, 3):
@@ -123,8 +126,8 @@ class Call:
         return self.arguments["input"]
 
     @property
-    def op(self) -> str:
-        return f"{self.kind}{self.rank}d"
+    def type(self) -> OpType:
+        return OpType(self.kind, self.rank)
 
     @property
     def is_observed(self) -> bool:
@@ -209,7 +212,7 @@ def read_call(root: nn.Module, node: fx.Node) -> Call | None:
         arguments |= {"return_indices": True} if indices else {}
         rank = rank or _general_rank(arguments)
         if rank:
-            kind = "conv_transpose" if arguments.get("transposed") else kind
+            kind = Kind.CONV_TRANSPOSE if arguments.get("transposed") else kind
             call = Call(node, kind, rank, arguments)
     return call if call and isinstance(call.input, fx.Node) else None
 

@@ -1,4 +1,4 @@
-"""Writing pads, guards and crops into a graph, as torch calls or as ATen ops."""
+"""The backend that writes a plan into a graph: pads, guards and crops, as torch or ATen calls."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from torch.fx.node import Argument, Target
 
 from ..core.expr import Size, Var
 from ..core.geometry import PadTable, Window
-from ..core.guard import Guard
 from ..core.plan import Crop
+from ..core.specialize import RemainderGuard
 from ..core.spell import spell_pads
-from ..nn.layout import measure
-from ..nn.route import require_zero
+from ..nn.flat_plan import require_zero
+from ..nn.planner import measure
 from .arithmetic import is_size_arithmetic
 from .dialects import (
     FIXED,
@@ -28,7 +28,7 @@ from .dialects import (
     read_pad,
     recorded,
 )
-from .site import Site
+from .site import Site, pads_of
 
 # A proxy, which goes wherever a tensor or a size does.
 Value = Any
@@ -62,7 +62,7 @@ class Emitter:
             last.meta.update(inherited)
             added.append(last)
 
-    def padded(self, table: PadTable, guard: Guard | None = None) -> fx.Node:
+    def padded(self, table: PadTable, guard: RemainderGuard | None = None) -> fx.Node:
         x = self.proxy(self._source)
         with self.before(self._anchor):
             if guard is not None:
@@ -170,7 +170,11 @@ class AtenEmitter(Emitter):
 
 def emitter_at(site: Site) -> Emitter:
     kind = AtenEmitter if is_aten(site.node.target) else Emitter
-    return kind(site.node, site.source, site.pads[0].node.target if site.pads else None)
+    if pads := pads_of(site):
+        return kind(site.node, site.source, pads[0].node.target)
+    # A pool looks the same in a decomposed program, which has no `aten.pad`.
+    core_pad = None if site.op.kind.has_weight else aten.constant_pad_nd.default
+    return kind(site.node, site.source, core_pad)
 
 
 def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:

@@ -14,12 +14,13 @@ from torch import fx, nn
 
 from ..core.forms import Forms
 from ..core.geometry import PadTable, Window
-from ..core.plan import Task, bare_pad, plan, task_for, without_ceil_mode
+from ..core.ops import PaddedOp, bare_pad, padded_op
+from ..core.plan import make_plan, without_ceil_mode
 from ..core.sizes import Unprovable
 from ..report import REFUSED, Row
 from .arithmetic import Sizes, is_size_arithmetic
-from .cats import cat_operands, read_cat, reader_of
-from .chomps import chomp_row, find_chomp
+from .cats import read_cat
+from .chomps import find_chomp
 from .crops import find_cropped, uncropped_site
 from .dialects import (
     FIXED,
@@ -37,7 +38,7 @@ from .leftovers import obstacle_to_op, padding_mode_row, untabled
 from .lineage import TracedSizes
 from .recorded import RecordedSizes
 from .shapes import Shapes
-from .site import Findings, Site, Untabled
+from .site import CroppedSite, Findings, LonePad, PaddedSite, Site, Untabled
 from .tables import Stays, Tables, is_computed
 
 
@@ -89,7 +90,7 @@ class _Finder:
     def run(self) -> Findings:
         for node in self._graph.nodes:
             call = read_call(self._root, node)
-            if call and call.kind == "conv_transpose":
+            if call and call.kind.is_transposed:
                 self._find_cropped(call)
             elif call:
                 self._find_padded(call)
@@ -110,22 +111,24 @@ class _Finder:
         for node in self._graph.nodes:
             if call := read_call(self._root, node):
                 if chomp := find_chomp(call, traced):
-                    rows[node] = chomp_row(chomp)
+                    rows[node] = chomp.row()
                 elif call.module is not None and (
                     row := padding_mode_row(site_name(node), call.module)
                 ):
                     rows[node] = row
-            reader = reader_of(self._root, node) if cat_operands(node) else None
-            if reader and (cat := read_cat(node, reader, self._sizes, self._effects)):
+            if cat := read_cat(node, self._sizes, self._effects):
                 # A site's row covers the frames of a cache, but not a second pad.
-                is_second = cat.source is not None and reader.node in self._sites
-                rows[node if is_second else reader.node] = cat.row()
+                is_second = cat.source is not None and cat.reader.node in self._sites
+                rows[node if is_second else cat.reader.node] = cat.row()
         return {node: row for node, row in rows.items() if node not in self._sites}
+
+    def _sites_with_pads(self) -> list[PaddedSite]:
+        return [site for site in self._sites.values() if isinstance(site, PaddedSite) and site.pads]
 
     def _vanishing(self) -> set[fx.Node]:
         """The pads and crops that nothing will read once the ops have taken them in."""
-        pads = {pad.node for site in self._sites.values() for pad in site.pads}
-        served = self._crops | {site.node for site in self._sites.values() if site.pads}
+        pads = {pad.node for site in self._sites_with_pads() for pad in site.pads}
+        served = self._crops | {site.node for site in self._sites_with_pads()}
         for node in reversed(self._graph.nodes):
             if node in pads:
                 other_users = node.users.keys() - served - pads
@@ -164,20 +167,22 @@ class _Finder:
                 self._sites[call.node] = self._site(call, windows, ())
         except (Stays, Unprovable) as why:
             if unresolved:
-                self._refuse(call.node, call.op, _describe(call, (), computed), why)
+                self._refuse(call.node, call.type.name, _describe(call, (), computed), why)
 
     def _find_objected(self, call: Call) -> None:
         """An op that has to give its padding up again, for the sake of a runtime."""
-        site = None
-        if call.kind == "conv_transpose":
+        site: CroppedSite | PaddedSite | None = None
+        if call.kind.is_transposed:
             site = uncropped_site(call, self._sizes)
         else:
             with contextlib.suppress(Stays, Unprovable):
                 site = self._site(call, self._sizes.windows(call), ())
-        if site and FIXED not in call.node.meta and self._forms.objection_to(site.task):
+        if site and FIXED not in call.node.meta and self._forms.objection_to(site.op):
             self._sites[call.node] = site
 
-    def _site(self, call: Call, known: tuple[Window, ...] | None, pads: Sequence[PadCall]) -> Site:
+    def _site(
+        self, call: Call, known: tuple[Window, ...] | None, pads: Sequence[PadCall]
+    ) -> PaddedSite:
         source = pads[-1].input if pads else call.input
         tables = Tables(self._shapes, self._recorded, source)
         own = tables.of_op(call, known)
@@ -193,21 +198,21 @@ class _Finder:
             if spatial is None:
                 raise Stays("it pads the batch or the channels")
             table = _joined(table, spatial)
-        task = task_for(call.kind, windows, _joined(table, own))
+        op = padded_op(call.kind, windows, _joined(table, own))
         if own.mode != "constant" and not own.is_empty and not self._gives_up_its_mode(call):
-            task = replace(task, fold="whole")
+            op = replace(op, fold="whole")
         if call.arguments.get("ceil_mode"):
-            task = _spelling_out_ceil_mode(task, own, known is not None)
-        self._check_worthwhile(call, pads, task)
+            op = _spelling_out_ceil_mode(op, own, known is not None)
+        self._check_worthwhile(call, pads, op)
 
         computed = any(is_computed(pad.amounts) for pad in pads) or not own.is_constant
         was = _describe(call, pads, computed)
         # torch pads a copy for an uneven 'same', so the input was free to be overwritten.
         overwritten = self._effects.disturbs(source, call.node, call.node)
-        return Site(
+        return PaddedSite(
             call,
             source,
-            task,
+            op,
             was,
             tuple(pads),
             kernel_known=known is not None,
@@ -234,9 +239,9 @@ class _Finder:
                 if self._effects.disturbs(tensor, pad.node, call.node):
                     raise Stays("its input or its result may be changed in place")
 
-    def _check_worthwhile(self, call: Call, pads: Sequence[PadCall], task: Task) -> None:
+    def _check_worthwhile(self, call: Call, pads: Sequence[PadCall], op: PaddedOp) -> None:
         """Where a pad has to stay, it is not to be a second one, or a new one before a hook."""
-        if plan(task).outer.is_empty:
+        if make_plan(op).outer.is_empty:
             return
         if call.is_observed:
             raise Stays("a hook on it would see a padded input")
@@ -270,13 +275,11 @@ class _Finder:
         awkward = computed and (table.is_constant or not tables.is_portable(pad))
         if reason or computed:
             was = pad.node.meta.get(WAS, "computed pad" if computed else "pad")
-            self._sites[pad.node] = Site(
-                None, pad.input, bare_pad(table), was, (pad,), reason=reason, awkward=awkward
-            )
+            self._sites[pad.node] = LonePad(pad, pad.input, bare_pad(table), was, reason, awkward)
 
     def _note_untabled(self, pad: fx.Node, verdict: Untabled) -> None:
         """Where an op has taken in the other axes, its row speaks for this pad too."""
-        sites = [site for site in self._sites.values() if site.source is pad and site.pads]
+        sites = [site for site in self._sites_with_pads() if site.source is pad]
         for site in sites:
             self._sites[site.node] = replace(site, untabled=verdict)
         if not sites:
@@ -295,14 +298,14 @@ def _joined(first: PadTable, second: PadTable) -> PadTable:
     return table
 
 
-def _spelling_out_ceil_mode(task: Task, own: PadTable, kernel_known: bool) -> Task:
-    """The task with `ceil_mode`'s extra window as more padding on the right."""
+def _spelling_out_ceil_mode(op: PaddedOp, own: PadTable, kernel_known: bool) -> PaddedOp:
+    """The op with `ceil_mode`'s extra window as more padding on the right."""
     table = None
     if kernel_known and own.is_constant:
-        table = without_ceil_mode(task, [axis.values[0][0] for axis in own.axes])
+        table = without_ceil_mode(op, [axis.values[0][0] for axis in own.axes])
     if table is None:
         raise Stays("ceil_mode would treat its cells differently")
-    return replace(task, table=table)
+    return replace(op, table=table)
 
 
 def _reads_indices(pool: fx.Node) -> bool:

@@ -6,38 +6,31 @@ import copy
 import types
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import nn as layers
 from ..core.geometry import PadTable
-from ..core.plan import Kind, Plan, Task, plan
+from ..core.kinds import Kind, OpType
+from ..core.ops import PaddedOp
+from ..core.plan import Plan, make_plan
 from ..core.spell import both_sides
 from ..nn.base import Replanned
 from ..nn.helpers import Pad
-from ..nn.layout import Layout
+from ..nn.planner import Planner
 
 # An op's arguments or a layer's attributes, by name.
 Settings = dict[str, Any]
 
 
-class WindowLayer(NamedTuple):
-    kind: Kind
-    rank: int
+def torch_class(kind: Kind, rank: int) -> type[nn.Module]:
+    return getattr(nn, f"{kind.layer}{rank}d")
 
 
-STEMS: dict[Kind, str] = {
-    "conv": "Conv",
-    "conv_transpose": "ConvTranspose",
-    "max_pool": "MaxPool",
-    "avg_pool": "AvgPool",
-}
-WINDOW_MODULES: dict[type[nn.Module], WindowLayer] = {
-    getattr(nn, f"{stem}{rank}d"): WindowLayer(kind, rank)
-    for kind, stem in STEMS.items()
-    for rank in (1, 2, 3)
+WINDOW_MODULES = {
+    torch_class(kind, rank): OpType(kind, rank) for kind in Kind for rank in (1, 2, 3)
 }
 _PAD_STEMS = {
     "Constant": "constant",
@@ -54,10 +47,6 @@ PAD_MODULES: dict[type[nn.Module], str] = {
 CALL_PATH = ("__call__", "forward", "_conv_forward", "_output_padding")
 
 
-def torch_class(kind: Kind, rank: int) -> type[nn.Module]:
-    return getattr(nn, f"{STEMS[kind]}{rank}d")
-
-
 def our_class(base: type[nn.Module]) -> type[nn.Module]:
     return getattr(layers, base.__name__)
 
@@ -72,7 +61,7 @@ def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     )
 
 
-def window_module(module: nn.Module) -> WindowLayer | None:
+def window_module(module: nn.Module) -> OpType | None:
     """The kind and rank of a module that runs as one of torch's convolutions or pools."""
     for base in type(module).__mro__:
         if base in WINDOW_MODULES and runs_as(module, base):
@@ -100,8 +89,8 @@ def is_layer(module: nn.Module) -> bool:
     return runs_as(module, Pad) or layer_base(module) is not None
 
 
-def layout_of(module: nn.Module) -> Layout | None:
-    return vars(module).get("_layout") if isinstance(module, Replanned) else None
+def planner_of(module: nn.Module) -> Planner | None:
+    return vars(module).get("_planner") if isinstance(module, Replanned) else None
 
 
 def family(module: nn.Module) -> str | None:
@@ -145,7 +134,7 @@ def own_copy(module: nn.Module) -> nn.Module:
 
 def become_torch(module: nn.Module, base: type[nn.Module], settings: Settings) -> None:
     change_class(module, base)
-    for name in ("_layout", "_route", "uneven"):
+    for name in ("_planner", "_flat_plan", "uneven"):
         vars(module).pop(name, None)
     configure(module, settings)
 
@@ -165,7 +154,7 @@ def stored_pads(conv: nn.Module) -> PadTable:
     return PadTable.of_amounts(amounts, state["padding_mode"])
 
 
-def native_plan(module: nn.Module, task: Task) -> Plan:
+def native_plan(module: nn.Module, op: PaddedOp) -> Plan:
     """A conv may keep a padding_mode of its own. An explicit pad never turns into one."""
-    own_mode = getattr(module, "padding_mode", "zeros") == task.table.mode
-    return plan(replace(task, fold="whole") if own_mode else task)
+    own_mode = getattr(module, "padding_mode", "zeros") == op.table.mode
+    return make_plan(replace(op, fold="whole") if own_mode else op)

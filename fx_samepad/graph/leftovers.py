@@ -8,7 +8,9 @@ from torch import fx, nn
 
 from ..core.expr import Expr, Size, Var, variables_in
 from ..core.geometry import windows_of
-from ..core.plan import Plan, task_for
+from ..core.kinds import Kind
+from ..core.ops import padded_op
+from ..core.plan import Plan
 from ..core.sizes import Unprovable, explore
 from ..report import CONSTANT, COPIES_IN_MODE, Row, site_row
 from .arithmetic import Sizes
@@ -52,7 +54,7 @@ def _reason_at(user: fx.Node, tensor: fx.Node, between: str, shapes: Shapes) -> 
         return f"{between} stands between it and its op"
     if call is None:
         return "the layer behind it works out a pad of its own"
-    return "a transposed convolution cannot pad its input" if call.kind == "conv_transpose" else ""
+    return "a transposed convolution cannot pad its input" if call.kind.is_transposed else ""
 
 
 def _passes_cells_on(user: fx.Node, tensor: fx.Node, padded: set[fx.Node], shapes: Shapes) -> bool:
@@ -79,7 +81,7 @@ def padding_mode_row(name: str, conv: nn.Module) -> Row | None:
     settings = module_arguments(conv)
     windows = windows_of(settings["kernel_size"], settings["stride"], settings["dilation"])
     table = stored_pads(conv)
-    row = site_row(name, "padding_mode", task_for("conv", windows, table), Plan((), table))
+    row = site_row(name, "padding_mode", padded_op(Kind.CONV, windows, table), Plan((), table))
     pads = row.pads or f"(0,0) {mode}"
     return replace(row, becomes=CONSTANT, pads=pads, reason=COPIES_IN_MODE)
 

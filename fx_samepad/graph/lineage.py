@@ -27,7 +27,7 @@ class TracedSizes(Sizes):
 
     def _convolved(self, tensor: fx.Node, dim: int) -> Size:
         call = read_call(self.shapes.root, tensor)
-        if call is None or call.kind != "conv" or call.is_observed or dim < -call.rank:
+        if call is None or not call.kind.is_plain_conv or call.is_observed or dim < -call.rank:
             return None
         windows, padding = self.windows(call), call.per_axis("padding")
         if not windows or not padding or windows[dim].stride != 1:

@@ -14,15 +14,15 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..core.plan import Plan
-from ..nn import adjoint, ops
+from ..core.plan import Plan, make_plan
+from ..nn import adjoint
 from ..nn.arguments import extended
+from ..nn.flat_plan import FlatPlan
 from ..nn.hooks import is_observed
-from ..nn.route import Route
 from ..report import REFUSED, Row
 from .dialects import NAME, WAS, fetch, is_pinned, module_calls, read_call
 from .emit import Emitter, Value
-from .leaves import become_torch, is_layer, layer_base, layout_of, native_plan, own_copy
+from .leaves import become_torch, is_layer, layer_base, native_plan, own_copy, planner_of
 
 _HOOKED = "a hook on it would see a padded input, so it stays an fx_samepad.nn layer"
 _IN_A_LEAF = "a leaf of the graph may call it too, so it stays an fx_samepad.nn layer"
@@ -58,47 +58,46 @@ def _is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, nn.modules.conv._ConvTransposeNd)
 
 
-def _route(layer: nn.Module) -> Route:
-    return vars(layer)["_route"]
+def _flat_plan(layer: nn.Module) -> FlatPlan:
+    return vars(layer)["_flat_plan"]
 
 
 def _needs_nodes(layer: nn.Module, nodes: list[fx.Node]) -> bool:
     """Whether torch's class cannot do all that the layer does."""
     if _is_transposed(layer):
-        return _is_resized(layer, nodes) or bool(_route(layer).crop)
+        return _is_resized(layer, nodes) or bool(_flat_plan(layer).crop)
     return layer_base(layer) is None or (
-        layout_of(layer) is not None and _whole_plan(layer) is None
+        planner_of(layer) is not None and _whole_plan(layer) is None
     )
 
 
 def _whole_plan(layer: nn.Module) -> Plan | None:
     """The plan under which torch's class holds all of a layer's padding, if there is one."""
-    layout = layout_of(layer)
-    assert layout is not None
-    planned = native_plan(layer, layout.task)
-    return planned if planned.outer.is_empty and layout.guard is None else None
+    planner = planner_of(layer)
+    assert planner is not None
+    planned = native_plan(layer, planner.op)
+    return planned if planned.outer.is_empty and planner.guard is None else None
 
 
 def _lower(layer: nn.Module, base: type[nn.Module], nodes: list[fx.Node]) -> None:
-    route = _route(layer)
+    planner = planner_of(layer)
     for node in nodes:
         node.meta.setdefault(WAS, "layer")
-    if layout_of(layer) is None:
+    if planner is None:
         become_torch(layer, base, {"padding": layer.padding})
     elif planned := _whole_plan(layer):
         become_torch(layer, base, {"padding": planned.inner})
     else:
-        become_torch(layer, base, {"padding": route.padding, "padding_mode": "zeros"})
+        plan = make_plan(planner.op)
+        become_torch(layer, base, {"padding": plan.inner, "padding_mode": "zeros"})
         for node in nodes:
-            emitter = Emitter(node, node)
-            with emitter.before(node):
-                padded: Value = ops.padded(emitter.proxy(node.all_input_nodes[0]), route)
-            node.args, node.kwargs = (padded.node,), {}
+            padded = Emitter(node, node.all_input_nodes[0]).padded(plan.outer, planner.guard)
+            node.args, node.kwargs = (padded,), {}
 
 
 def _is_resized(layer: nn.Module, nodes: list[fx.Node]) -> bool:
     """Whether a call asks for an output size under a padding that torch's class does not take."""
-    return bool(_route(layer).pads) and any(_output_size(node) is not None for node in nodes)
+    return bool(_flat_plan(layer).pads) and any(_output_size(node) is not None for node in nodes)
 
 
 def _output_size(node: fx.Node) -> Any:
@@ -106,16 +105,16 @@ def _output_size(node: fx.Node) -> Any:
 
 
 def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.Node]) -> None:
-    route, resized = _route(layer), _is_resized(layer, nodes)
-    rank = len(route.stride)
+    plan, resized = _flat_plan(layer), _is_resized(layer, nodes)
+    rank = len(plan.stride)
     padding = extended(layer.padding, rank)
-    settings = {"padding": route.padding, "output_padding": route.output_padding}
+    settings = {"padding": plan.padding, "output_padding": plan.output_padding}
     if resized:  # the longest output, which each call then cuts to its size
-        slack = adjoint.slack_of(route)
+        slack = adjoint.slack_of(plan)
         settings = {"padding": (0,) * rank, "output_padding": tuple(slack)}
     become_torch(layer, base, settings)
 
-    geometry = tuple(route.kernel), tuple(route.stride), tuple(route.dilation)
+    geometry = tuple(plan.kernel), tuple(plan.stride), tuple(plan.dilation)
     for node in nodes:
         emitter, users = Emitter(node, node), list(node.users)
         x = node.args[0] if node.args else node.kwargs["input"]
@@ -127,10 +126,10 @@ def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.No
                     sizes = adjoint.default_sizes(emitter.proxy(x), geometry, padding)
                 sizes = adjoint.spatial_part(sizes, rank)
                 amounts = adjoint.forward_amounts(geometry, padding, sizes)
-                y = adjoint.fitted(y, route.stride, sizes, amounts, slack)
+                y = adjoint.fitted(y, plan.stride, sizes, amounts, slack)
                 node.args, node.kwargs = (x,), {}
             else:
-                y = adjoint.trimmed(y, route)
+                y = adjoint.trimmed(y, plan)
         for user in users:
             user.replace_input_with(node, y.node)
 

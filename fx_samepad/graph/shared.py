@@ -12,12 +12,17 @@ from torch import fx, nn
 
 from .dialects import Call, is_pinned, module_calls, read_call
 from .leaves import Settings
+from .site import LonePad
 from .steps import Step
 
 
 def modules_in_conflict(root: nn.Module, graph: fx.Graph, steps: Iterable[Step]) -> set[str]:
     """The paths of the modules whose calls would need different settings under these steps."""
-    changes = {step.site.node: step.site.settings(step.plan) for step in steps if step.site.call}
+    changes = {
+        step.site.node: step.site.settings(step.plan)
+        for step in steps
+        if not isinstance(step.site, LonePad)
+    }
     calls = module_calls(graph)
     conflicts = set()
     for path in {str(node.target) for node in changes if node.op == "call_module"}:

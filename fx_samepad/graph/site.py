@@ -1,13 +1,14 @@
-"""What the finder finds."""
+"""What the finder finds: ops that are padded, ops that are cropped, and pads that stand alone."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import fx
 
-from ..core.plan import Plan, Task
+from ..core.ops import CroppedOp, PaddedOp
+from ..core.plan import Plan
 from ..report import COMPUTED, REFUSED, SIZE_DEPENDENT, Row
 from .dialects import Call, PadCall
 from .leaves import Settings
@@ -26,52 +27,97 @@ class Untabled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Site:
-    """A convolution or pool with the pads of its input and the crops of its output.
+class PaddedSite:
+    """A convolution or pool with the pads of its input.
 
-        source -> pads -> call -> crops
-
-    `task` holds all of that, and the op's own padding too. A pad that no op can take in is a site
-    with no `call`; its `reason` says why not.
+    source -> pads -> call
     """
 
-    call: Call | None
+    call: Call
     source: fx.Node
-    task: Task
+    op: PaddedOp
     was: str
     pads: tuple[PadCall, ...] = ()  # from the op back to the source
-    crops: tuple[fx.Node, ...] = ()
-    reason: str = ""
     kernel_known: bool = True
-    awkward: bool = False  # its amounts are spelled in a way that exporters get wrong
     needs_copy: bool = False  # `source` is overwritten while autograd needs the op's input
     untabled: Untabled | None = None  # `source` is a pad too, of the axes that have no table
 
     @property
     def node(self) -> fx.Node:
-        return self.call.node if self.call else self.pads[0].node
+        return self.call.node
 
     @property
     def is_self_contained(self) -> bool:
         """Whether a layer could work the pads out from its own input, and return one tensor."""
-        if not self.kernel_known or (self.call and self.call.arguments.get("return_indices")):
-            return False
-        return all(size.owner is None for size, _period in self.task.table.cycles)
+        is_plain = self.kernel_known and not self.call.arguments.get("return_indices")
+        return is_plain and self.op.table.follows_own_input
 
-    def settings(self, chosen: Plan) -> Settings:
+    def settings(self, plan: Plan) -> Settings:
         """The op's arguments under a plan."""
-        assert self.call is not None
         arguments = self.call.arguments
-        settings: Settings = {"padding": chosen.inner}
-        if self.call.kind == "conv_transpose":
-            settings["output_padding"] = chosen.output_padding
+        settings: Settings = {"padding": plan.inner}
         if "ceil_mode" in arguments:
-            settings["ceil_mode"] = chosen.ceil_mode
-        if "count_include_pad" in arguments and (self.pads or any(chosen.inner)):
+            settings["ceil_mode"] = plan.ceil_mode
+        if "count_include_pad" in arguments and (self.pads or any(plan.inner)):
             settings["count_include_pad"] = True  # as the cells of an explicit pad were
-        if "padding_mode" in arguments and (self.pads or not chosen.outer.is_empty):
+        if "padding_mode" in arguments and (self.pads or not plan.outer.is_empty):
             settings["padding_mode"] = "zeros"
         return settings
+
+
+@dataclass(frozen=True)
+class CroppedSite:
+    """A transposed convolution with the crops of its output.
+
+    source -> call -> crops
+    """
+
+    call: Call
+    source: fx.Node
+    op: CroppedOp
+    crops: tuple[fx.Node, ...] = ()
+    was: ClassVar[str] = "output crop"
+
+    @property
+    def node(self) -> fx.Node:
+        return self.call.node
+
+    @property
+    def result(self) -> fx.Node:
+        return self.crops[-1] if self.crops else self.node
+
+    def settings(self, plan: Plan) -> Settings:
+        """The op's arguments under a plan."""
+        return {"padding": plan.inner, "output_padding": plan.output_padding}
+
+
+@dataclass(frozen=True)
+class LonePad:
+    """A pad that no op takes in.
+
+    source -> pad
+    """
+
+    pad: PadCall
+    source: fx.Node
+    op: PaddedOp  # a `bare_pad`
+    was: str
+    reason: str  # why the op that it reaches does not; empty if it reaches none
+    awkward: bool  # its amounts are spelled in a way that exporters get wrong
+
+    @property
+    def node(self) -> fx.Node:
+        return self.pad.node
+
+
+OpSite = PaddedSite | CroppedSite
+Site = PaddedSite | CroppedSite | LonePad
+
+
+def pads_of(site: Site) -> tuple[PadCall, ...]:
+    if isinstance(site, PaddedSite):
+        return site.pads
+    return (site.pad,) if isinstance(site, LonePad) else ()
 
 
 @dataclass

@@ -12,15 +12,16 @@ from ..core.cost import Workload, choose
 from ..core.expr import Var
 from ..core.forms import Forms
 from ..core.geometry import own_sizes
-from ..core.guard import Guard, Residue, specialize
-from ..core.plan import Plan, Task, plan
+from ..core.ops import PaddedOp, WindowOp
+from ..core.plan import Plan, make_plan
+from ..core.specialize import RemainderGuard, Residue, specialize
 from ..core.spell import spell_pads
 from ..report import EVERY_SIZE, UNDER_GUARDS, Row, describe_residues, guard_for, pad_row, site_row
 from .arithmetic import Sizes
 from .dialects import Call, site_name
 from .recorded import RecordedSizes
 from .shapes import Shapes
-from .site import Site
+from .site import CroppedSite, LonePad, PaddedSite, Site
 
 # The shape that one run on the declared inputs gave a node.
 Example = Callable[[fx.Node], tuple[int, ...]]
@@ -44,37 +45,37 @@ class Context:
 
 @dataclass(frozen=True)
 class Step:
-    """`task` is the site's, as specialized. A `settled` site already reads as it is planned."""
+    """`op` is the site's, as specialized. A `settled` site already reads as it is planned."""
 
     site: Site
-    task: Task
+    op: WindowOp
     plan: Plan
-    guard: Guard | None
+    guard: RemainderGuard | None
     row: Row
     settled: bool = False
 
 
 def plan_step(site: Site, shapes: Shapes, context: Context) -> Step:
-    if site.call is None:
-        return _plan_pad(site, context)
-    if site.task.kind == "conv_transpose":
-        return _plan_cropped(site, site.call, context)
-    return _plan_op(site, site.call, shapes, context)
+    if isinstance(site, PaddedSite):
+        return _plan_padded(site, shapes, context)
+    if isinstance(site, CroppedSite):
+        return _plan_cropped(site, context)
+    return _plan_pad(site, context)
 
 
-def _plan_cropped(site: Site, call: Call, context: Context) -> Step:
-    task = context.forms.fitted(site.task)
-    chosen = plan(task)
+def _plan_cropped(site: CroppedSite, context: Context) -> Step:
+    op = context.forms.fitted(site.op)
+    chosen = make_plan(op)
     holds_for = UNDER_GUARDS if context.recorded else EVERY_SIZE
-    row = site_row(context.name(site.node), site.was, task, chosen, holds_for)
-    row = replace(row, reason=context.forms.objection_to(task) or row.reason)
-    settings = call.per_axis("padding"), call.per_axis("output_padding")
+    row = site_row(context.name(site.node), site.was, op, chosen, holds_for)
+    row = replace(row, reason=context.forms.objection_to(op) or row.reason)
+    settings = site.call.per_axis("padding"), site.call.per_axis("output_padding")
     settled = bool(chosen.crops) and settings == (chosen.inner, chosen.output_padding)
-    return Step(site, task, chosen, None, row, settled)
+    return Step(site, op, chosen, None, row, settled)
 
 
-def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
-    name = context.name(site.node)
+def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
+    call, name = site.call, context.name(site.node)
     sizes = RecordedSizes(shapes, context.forms.multiples) if context.recorded else Sizes(shapes)
     known = _fixed_sizes(site, sizes) if context.recorded else {}
     lengths = tuple(known.values()) if len(known) == call.rank else None
@@ -83,44 +84,46 @@ def _plan_op(site: Site, call: Call, shapes: Shapes, context: Context) -> Step:
     if context.examples:
         lengths = context.examples[0](site.source)[-call.rank :]
 
-    task, residues = _specialized(site, context.examples)
+    op, residues = _specialized(site, context.examples)
     guard = guard_for(name, residues) if residues else None
     holds_for = UNDER_GUARDS if context.recorded and site.pads else EVERY_SIZE
     if residues:
         holds_for = describe_residues(residues)
-        known |= _window_counts_pinned_by(residues, task)
+        known |= _window_counts_pinned_by(residues, op)
 
-    task = context.forms.fitted(task)
+    op = context.forms.fitted(op)
     croppable = site.kernel_known and not (site.needs_copy or call.arguments.get("return_indices"))
     # A crop is chosen by the size, which may differ between the calls of a module.
     uneven = context.uneven if croppable and site.node.target not in context.shared else "pad"
     ceil_mode = bool(call.arguments.get("ceil_mode"))
-    chosen = choose(task, uneven, _workload(call, sizes, lengths), known, ceil_mode=ceil_mode)
-    row = site_row(name, site.was, task, chosen, holds_for)
-    row = replace(row, reason=context.forms.objection_to(task) or row.reason)
+    chosen = choose(op, uneven, _workload(call, sizes, lengths), known, ceil_mode=ceil_mode)
+    row = site_row(name, site.was, op, chosen, holds_for)
+    row = replace(row, reason=context.forms.objection_to(op) or row.reason)
     if not site.kernel_known:
         row = replace(row, kernel=None, stride=None, dilation=None)
     if site.untabled:
         row = site.untabled.noted_in(row)
     settled = guard is None and _reads_as(site, call, chosen, shapes)
-    return Step(site, task, chosen, guard, row, settled)
+    return Step(site, op, chosen, guard, row, settled)
 
 
-def _plan_pad(site: Site, context: Context) -> Step:
+def _plan_pad(site: LonePad, context: Context) -> Step:
     name = context.name(site.node)
-    task, residues = _specialized(site, context.examples if site.reason or site.awkward else ())
+    op, residues = _specialized(site, context.examples if site.reason or site.awkward else ())
     reason = site.reason or "no convolution or pool follows it directly"
-    row = pad_row(name, site.was, task.table, reason)
+    row = pad_row(name, site.was, op.table, reason)
     if not residues:
-        return Step(site, task, Plan((), task.table), None, row, settled=not site.awkward)
+        return Step(site, op, Plan((), op.table), None, row, settled=not site.awkward)
     row = replace(row, holds_for=describe_residues(residues))
-    return Step(site, task, Plan((), task.table), guard_for(name, residues), row)
+    return Step(site, op, Plan((), op.table), guard_for(name, residues), row)
 
 
-def _specialized(site: Site, examples: Sequence[Example]) -> tuple[Task, tuple[Residue, ...]]:
+def _specialized(
+    site: PaddedSite | LonePad, examples: Sequence[Example]
+) -> tuple[PaddedOp, tuple[Residue, ...]]:
     """A site that meets two residues keeps its table."""
-    results = {specialize(site.task, _measurer(example, site.source)) for example in examples}
-    return results.pop() if len(results) == 1 else (site.task, ())
+    results = {specialize(site.op, _measurer(example, site.source)) for example in examples}
+    return results.pop() if len(results) == 1 else (site.op, ())
 
 
 def _measurer(example: Example, source: fx.Node) -> Callable[[Var], int]:
@@ -131,19 +134,19 @@ def _measurer(example: Example, source: fx.Node) -> Callable[[Var], int]:
     return size
 
 
-def _fixed_sizes(site: Site, sizes: Sizes) -> dict[Var, int]:
+def _fixed_sizes(site: PaddedSite, sizes: Sizes) -> dict[Var, int]:
     known = {}
-    for var in own_sizes(len(site.task.windows)):
+    for var in own_sizes(len(site.op.windows)):
         size = sizes.of(site.source, int(var.dim))
         if isinstance(size, int):
             known[var] = size
     return known
 
 
-def _fixed_remainders(site: Site, sizes: RecordedSizes) -> dict[Var, int]:
+def _fixed_remainders(site: PaddedSite, sizes: RecordedSizes) -> dict[Var, int]:
     """The sizes that stay open, but keep their remainder at the op's stride."""
     known = {}
-    for var, window in zip(own_sizes(len(site.task.windows)), site.task.windows, strict=True):
+    for var, window in zip(own_sizes(len(site.op.windows)), site.op.windows, strict=True):
         if window.stride > 1:
             remainder = sizes.remainder(site.source, int(var.dim), window.stride)
             if remainder is not None:
@@ -151,10 +154,10 @@ def _fixed_remainders(site: Site, sizes: RecordedSizes) -> dict[Var, int]:
     return known
 
 
-def _window_counts_pinned_by(residues: Sequence[Residue], task: Task) -> dict[Var, int]:
+def _window_counts_pinned_by(residues: Sequence[Residue], op: PaddedOp) -> dict[Var, int]:
     """Only a residue of the whole stride says where the last window ends."""
     pinned = {}
-    for own, window in zip(own_sizes(len(task.windows)), task.windows, strict=True):
+    for own, window in zip(own_sizes(len(op.windows)), op.windows, strict=True):
         for size, period, remainder in residues:
             if size == own and period % window.stride == 0:
                 pinned[own] = remainder
@@ -168,7 +171,7 @@ class Channels(NamedTuple):
 
 def channels_of(call: Call, sizes: Sizes) -> Channels | None:
     """None for a pool, or where the shape of the weight is not known."""
-    if not call.kind.startswith("conv"):
+    if not call.kind.has_weight:
         return None
     groups = call.arguments["groups"]
     if call.module is not None:
@@ -181,7 +184,7 @@ def channels_of(call: Call, sizes: Sizes) -> Channels | None:
         whole, per_group = (sizes.of(weight, dim - call.rank) for dim in (-2, -1))
     if not all(isinstance(count, int) for count in (whole, per_group, groups)):
         return None
-    if call.kind == "conv_transpose":
+    if call.kind.is_transposed:
         return Channels(whole, per_group * groups)
     return Channels(per_group * groups, whole)
 
@@ -193,7 +196,7 @@ def _workload(call: Call, sizes: Sizes, lengths: tuple[int, ...] | None) -> Work
     return Workload(*channels, channels.inputs // call.arguments["groups"], lengths)
 
 
-def _reads_as(site: Site, call: Call, chosen: Plan, shapes: Shapes) -> bool:
+def _reads_as(site: PaddedSite, call: Call, chosen: Plan, shapes: Shapes) -> bool:
     """Whether the site is already written as the plan would be."""
     if chosen.crops or chosen.outer.is_empty or len(site.pads) != 1:
         return False

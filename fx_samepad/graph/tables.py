@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -66,7 +65,7 @@ class Tables:
         counted = call.arguments.get("count_include_pad", True) is True
         if not (counted or call.arguments.get("divisor_override") or table.is_empty):
             raise Stays("the average leaves the op's own padding out")
-        return PadTable(table.axes, fill=-math.inf if call.kind == "max_pool" else 0.0)
+        return PadTable(table.axes, fill=call.kind.fill)
 
     def is_portable(self, pad: PadCall) -> bool:
         """Whether the amounts are spelled with arithmetic that every exporter gets right."""

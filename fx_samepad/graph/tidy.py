@@ -10,11 +10,12 @@ from torch import fx, nn
 
 from ..core.expr import Expr, Size
 from ..core.geometry import AxisPad, PadTable
-from ..core.plan import plan, task_for
+from ..core.ops import padded_op
+from ..core.plan import make_plan
 from ..core.sizes import Unprovable, explore
 from ..core.spell import both_sides
 from .arithmetic import Sizes, is_size_arithmetic
-from .cats import cat_operands, read_cat, reader_of, write_as_pad
+from .cats import cat_operands, read_cat, write_as_pad
 from .crops import Cut, cuts_of
 from .dialects import (
     FIXED,
@@ -95,8 +96,7 @@ def _cats_to_pads(facts: _Facts, graph: fx.Graph, is_whole_model: bool, only_con
     """One round. A `cat` in front of one that is now a pad is seen in the next."""
     cats = []
     for node in filter(cat_operands, graph.nodes):
-        reader = reader_of(facts.root, node)
-        cat = read_cat(node, reader, facts.sizes, facts.effects) if reader else None
+        cat = read_cat(node, facts.sizes, facts.effects)
         if cat and not cat.obstacle and (cat.borders[0].mode == "constant" or not only_constant):
             cats.append(cat)
     for cat in reversed(cats):
@@ -215,8 +215,8 @@ def _foldable_share(facts: _Facts, pad: PadCall, call: Call) -> list[int]:
     shares = [_symmetric_share(axis) for axis in axes[-call.rank :]]
     shares = [0] * (call.rank - len(shares)) + shares
     table = PadTable.of_pairs([(cells, cells) for cells in shares], pad.mode, pad.fill)
-    task = task_for(call.kind, windows, table)
-    if task.fold == "none" or not plan(task).outer.is_empty:
+    op = padded_op(call.kind, windows, table)
+    if op.fold == "none" or not make_plan(op).outer.is_empty:
         return []
     return (both_sides(shares) + [0] * len(pad.amounts))[: len(pad.amounts)]
 
@@ -226,7 +226,7 @@ def _symmetric_share(axis: AxisPad | None) -> int:
 
 
 def _takes_plain_padding(call: Call) -> bool:
-    if call.kind == "conv_transpose" or call.is_observed:
+    if call.kind.is_transposed or call.is_observed:
         return False
     is_special = call.arguments.get("ceil_mode") or call.arguments.get("return_indices")
     return not is_special and call.per_axis("padding") == (0,) * call.rank

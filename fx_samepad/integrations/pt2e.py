@@ -22,7 +22,7 @@ def record_origins(gm: fx.GraphModule) -> None:
         if node.op == "call_module":
             if path == node.target:
                 node.meta["nn_module_stack"] = stack | {key: (path, type(fetch(gm, path)))}
-        elif (call := read_call(gm, node)) and call.kind == "conv":
+        elif (call := read_call(gm, node)) and call.kind.is_plain_conv:
             node.meta.setdefault(KEY, label(node.name, call.rank))
         elif "torch.nn.modules.conv." in str(kind):
             node.meta.setdefault(KEY, [(node.name, F.pad)])

@@ -95,7 +95,7 @@ def _joins(node: fx.Node) -> bool:
 def _after_window(call: Call, sizes: Sizes, before: _Extent) -> _Extent:
     channels = channels_of(call, sizes)
     step = math.prod(s for s in call.per_axis("stride") or () if isinstance(s, int) and s > 0)
-    growth = step if call.kind == "conv_transpose" else 1 / step
+    growth = step if call.kind.is_transposed else 1 / step
     return _Extent(channels.outputs if channels else before.channels, before.positions * growth)
 
 

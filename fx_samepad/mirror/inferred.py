@@ -17,7 +17,7 @@ from ..core.geometry import own_sizes
 from ..graph.arithmetic import ARITHMETIC, Sizes, rank_read
 from ..graph.dialects import Call, fetch, read_call
 from ..graph.shapes import Shapes, size_read
-from ..graph.site import Site
+from ..graph.site import PaddedSite
 from ..graph.steps import Example, channels_of
 from .estimates import estimate_cells
 from .facts import ANY_RANK
@@ -36,7 +36,7 @@ class InferredFacts:
         self,
         graph: fx.Graph,
         shapes: Shapes,
-        sites: Mapping[fx.Node, Site],
+        sites: Mapping[fx.Node, PaddedSite],
         example: Example | None,
     ) -> None:
         self._graph, self._shapes, self._sites = graph, shapes, sites
@@ -178,13 +178,13 @@ class InferredFacts:
         channels = channels_of(call, Sizes(self._shapes))
         if channels and channels.inputs:  # a lazy conv takes any number
             needed[channel_dim], after[channel_dim] = channels
-        elif call.kind.endswith("pool") and channel_dim in before:
+        elif not call.kind.has_weight and channel_dim in before:
             after[channel_dim] = before[channel_dim]
-        if site is None or not site.kernel_known or call.kind == "conv_transpose":
+        if site is None or not site.kernel_known:
             return needed, after
         for var in own_sizes(call.rank):
             dim = int(var.dim)
-            axis, window = site.task.table.axes[dim], site.task.windows[dim]
+            axis, window = site.op.table.axes[dim], site.op.windows[dim]
             if dim in before and set(axis.sources) <= {var}:
                 padded = before[dim] + sum(axis.at({var: before[dim]}))
                 after[dim] = (padded - window.extent) // window.stride + 1

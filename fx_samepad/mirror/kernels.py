@@ -62,7 +62,7 @@ class Store:
 
     def kernel_of(self, call: Call) -> Kernel | None:
         conv = call.module
-        if conv is None or not call.kind.startswith("conv"):
+        if conv is None or not call.kind.has_weight:
             return None
         weight = self._replaceable(conv._parameters.get("weight"))
         return Kernel(tuple(call.arguments["kernel_size"]), weight)

@@ -23,7 +23,7 @@ def is_fitting_crop(node: fx.Node, sizes: Sizes) -> bool:
     if not isinstance(tensor, fx.Node) or type(dim) is not int:
         return False
     call = read_call(sizes.shapes.root, tensor)
-    if not (call.kind == "conv_transpose" if call else is_fitting_crop(tensor, sizes)):
+    if not (call.kind.is_transposed if call else is_fitting_crop(tensor, sizes)):
         return False
     # A negative start counts from the end, and a slice may stop short of where it is told to.
     claims = [Expr("ge", (sizes.value(start), 0))]

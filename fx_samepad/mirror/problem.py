@@ -25,7 +25,7 @@ from .returned import is_for_inference, needs_gradients, path_to_other_users
 from .rules import DIMS, Passage
 from .strides import Expanded
 from .uses import data_users, reads_cells
-from .windows import WindowOp
+from .windows import WindowCall
 
 _LAST_DIMS: Frame = (-1, -2, -3)
 # To flip a kernel of up to this many cells takes no longer than to start any op.
@@ -47,7 +47,7 @@ class Problem:
     def __init__(
         self,
         graph: fx.Graph,
-        windows: Mapping[fx.Node, WindowOp],
+        windows: Mapping[fx.Node, WindowCall],
         facts: Facts,
         effects: Effects,
         store: Store,
@@ -118,7 +118,7 @@ class Problem:
             self._frames[result] = frame
             self.makers[result] = self._end(choice, result, frame)
 
-    def _add_window(self, op: WindowOp) -> list[fx.Node]:
+    def _add_window(self, op: WindowCall) -> list[fx.Node]:
         node, weight = op.call.node, op.call.arguments.get("weight")
         choice = self.choices[node] = Choice(op.axes, op.price)
         self._read(op.source, node, self._end(choice, op.source, op.frame))
@@ -161,7 +161,7 @@ class Problem:
             return False
         return not any(r.start < -dim <= r[-1] for r in ranks)
 
-    def _add_stored(self, windows: Iterable[WindowOp]) -> None:
+    def _add_stored(self, windows: Iterable[WindowCall]) -> None:
         """A stored tensor is a choice too, and a free one, since it is flipped only once."""
         nodes = defaultdict(list)
         staying = set()
@@ -185,7 +185,7 @@ class Problem:
             if kernel := self._store.kernel_of(op.call):
                 self._read_kernel(op, kernel, stored_end(kernel.tensor))
 
-    def _read_kernel(self, op: WindowOp, kernel: Kernel, stored: End) -> None:
+    def _read_kernel(self, op: WindowCall, kernel: Kernel, stored: End) -> None:
         """A module runs with the kernel that it stores, so no flip can stand between the two."""
         frame = tuple(None if dim and kernel.size[dim] == 1 else dim for dim in op.frame)
         self.links.append(Link(NEVER, [stored, End(self.choices[op.call.node], frame)]))
@@ -238,11 +238,11 @@ def _kernel_price(cells: int) -> int:
     return max(cells - _SMALL_KERNEL, 1)
 
 
-def _absorbed_pads(graph: fx.Graph, windows: Mapping[fx.Node, WindowOp]) -> set[fx.Node]:
+def _absorbed_pads(graph: fx.Graph, windows: Mapping[fx.Node, WindowCall]) -> set[fx.Node]:
     """The pads whose cells nothing reads but the ops that take them in."""
     taken_by = defaultdict(set)
     for node, op in windows.items():
-        for pad in op.site.pads if op.site else ():
+        for pad in op.pads:
             taken_by[pad.node].add(node)
     absorbed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
@@ -253,5 +253,5 @@ def _absorbed_pads(graph: fx.Graph, windows: Mapping[fx.Node, WindowOp]) -> set[
     return absorbed
 
 
-def _only_input(op: WindowOp, tensor: fx.Node) -> bool:
+def _only_input(op: WindowCall, tensor: fx.Node) -> bool:
     return op.call.input is tensor and op.call.arguments.get("weight") is not tensor

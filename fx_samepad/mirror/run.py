@@ -26,7 +26,7 @@ from ..graph.effects import Effects
 from ..graph.find import find
 from ..graph.recorded import RecordedSizes
 from ..graph.shared import modules_in_conflict
-from ..graph.site import Site
+from ..graph.site import LonePad, OpSite, PaddedSite, pads_of
 from ..graph.steps import Context, Step, plan_step
 from ..report import FLIP, Row
 from .facts import Facts, RecordedFacts
@@ -35,7 +35,7 @@ from .inferred import InferredFacts
 from .kernels import Store
 from .problem import Problem
 from .returned import is_for_inference
-from .windows import WindowOp
+from .windows import WindowCall
 
 
 class Mirror:
@@ -53,7 +53,7 @@ class Mirror:
             shared=context.shared,
         )
         self._shapes, effects = found.shapes, Effects(gm, gm.graph)
-        sites = {site.node: site for site in found.sites if site.call}
+        sites = {site.node: site for site in found.sites if isinstance(site, PaddedSite)}
         self._facts: Facts = RecordedFacts(gm)
         if not context.recorded:
             example = context.examples[0] if context.examples else None
@@ -65,7 +65,11 @@ class Mirror:
         self._flips = Flips(gm.graph, self._problem, self._mirrorings, is_for_inference(context))
 
     def _decide(
-        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
+        self,
+        sites: Mapping[fx.Node, PaddedSite],
+        sizes: Sizes,
+        effects: Effects,
+        keep_padding: Set[str],
     ) -> None:
         """If the calls of a module would then need different paddings, it keeps the one it has."""
         gm = self._gm
@@ -79,18 +83,23 @@ class Mirror:
             self._decide(sites, sizes, effects, keep_padding | conflicts)
 
     def _window_ops(
-        self, sites: Mapping[fx.Node, Site], sizes: Sizes, effects: Effects, keep_padding: Set[str]
-    ) -> Iterator[tuple[fx.Node, WindowOp]]:
-        pads = {pad.node for step in self._upright.values() for pad in step.site.pads}
+        self,
+        sites: Mapping[fx.Node, PaddedSite],
+        sizes: Sizes,
+        effects: Effects,
+        keep_padding: Set[str],
+    ) -> Iterator[tuple[fx.Node, WindowCall]]:
+        pads = {pad.node for step in self._upright.values() for pad in pads_of(step.site)}
         for node in self._gm.graph.nodes:
             call = read_call(self._gm, node)
             if call is None:
                 continue
-            site, upright = sites.get(node), self._upright.get(node)
-            if call.kind == "conv_transpose":
+            site: OpSite | None = sites.get(node)
+            upright = self._upright.get(node)
+            if call.kind.is_transposed:
                 site = find_all_crops(call, sizes, effects, pads)
             keeps = node.target in keep_padding
-            op = WindowOp(call, site, upright, self._shapes, self._facts, self._context, keeps)
+            op = WindowCall(call, site, upright, self._shapes, self._facts, self._context, keeps)
             yield node, op
 
     def _offers(self) -> set[Mirroring]:
@@ -107,7 +116,7 @@ class Mirror:
         """Returns the steps that the graph needs now."""
         planned = [self._step_of(op) for op in self._windows.values()]
         for step in self._upright.values():
-            if step.site.call is None:  # a pad that stands alone copies in any orientation
+            if isinstance(step.site, LonePad):  # it copies in any orientation
                 cells = self._facts.cells(step.site.source)
                 planned.append(replace(step, row=replace(step.row, copied=(cells, cells))))
         taken = self._flips.insert()
@@ -118,13 +127,13 @@ class Mirror:
             source = taken.get((site.source, site.node), site.source)
             # A pad that stays for another user may be mirrored along with that one.
             is_moved = source is not site.source or any(
-                (pad.input, pad.node) in taken or self._mirroring(pad.node) for pad in site.pads
+                (pad.input, pad.node) in taken or self._mirroring(pad.node) for pad in pads_of(site)
             )
-            settled = step.settled and not (site.call and site.pads and is_moved)
+            settled = step.settled and not (isinstance(site, PaddedSite) and site.pads and is_moved)
             steps.append(replace(step, site=replace(site, source=source), settled=settled))
         return steps
 
-    def _step_of(self, op: WindowOp) -> Step | None:
+    def _step_of(self, op: WindowCall) -> Step | None:
         mirroring = self._mirroring(op.call.node)
         step = op.step(mirroring)
         if step is None and op.site and op.crops and op.copied_cells(UPRIGHT):

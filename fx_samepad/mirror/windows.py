@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from ..core.expr import size_of
 from ..core.geometry import Window
-from ..core.guard import Residue
-from ..core.mirror import mirrored
+from ..core.mirror import mirrored, mirrored_crop
 from ..core.orient import UPRIGHT, Frame, Mirroring
-from ..core.plan import plan
+from ..core.plan import make_plan
+from ..core.specialize import Residue
 from ..graph.dialects import FIXED, Call
 from ..graph.recorded import RecordedSizes
 from ..graph.shapes import Shapes
-from ..graph.site import Site
+from ..graph.site import CroppedSite, OpSite, PaddedSite
 from ..graph.steps import Context, Step, plan_step
 from ..report import UNDER_GUARDS, describe_residues, guard_for
 from .facts import Facts
@@ -32,7 +32,7 @@ _DIFFICULTY = {
 }
 
 
-class WindowOp:
+class WindowCall:
     """One call. `upright` is the step that it gets with no mirror, if it needs one.
 
     `site` is None where its padding is not known. For a transposed convolution it has all the
@@ -43,7 +43,7 @@ class WindowOp:
     def __init__(
         self,
         call: Call,
-        site: Site | None,
+        site: OpSite | None,
         upright: Step | None,
         shapes: Shapes,
         facts: Facts,
@@ -55,7 +55,8 @@ class WindowOp:
         self._keeps_padding = keeps_padding
         self.frame: Frame = tuple(range(-1, -1 - call.rank, -1))
         self.source = site.source if site else call.input
-        self.crops = site.crops if site else ()
+        self.pads = site.pads if isinstance(site, PaddedSite) else ()
+        self.crops = site.crops if isinstance(site, CroppedSite) else ()
         results = self.crops[-1:] or (call.node,)
         has_indices = call.arguments.get("return_indices")
         self.results = first_part(call.node) if has_indices else results
@@ -70,7 +71,8 @@ class WindowOp:
         is_resized = self.call.arguments.get("output_size") is not None
         if self.call.is_observed or self.results is None or is_fixed or is_resized:
             return UPRIGHT
-        if self.site is None or not self.site.kernel_known or self._keeps_padding:
+        lacks_kernel = isinstance(self.site, PaddedSite) and not self.site.kernel_known
+        if self.site is None or lacks_kernel or self._keeps_padding:
             return self._even_axes
         return frozenset(range(self.call.rank))
 
@@ -80,7 +82,7 @@ class WindowOp:
         call = self.call
         if self.upright or self.crops or isinstance(call.arguments["padding"], str):
             return UPRIGHT
-        if call.kind == "conv_transpose":
+        if call.kind.is_transposed:
             extras = reversed(call.per_axis("output_padding") or ())
             return frozenset(axis for axis, extra in enumerate(extras) if extra == 0)
         return frozenset(axis for axis in range(call.rank) if self._ends_evenly(-1 - axis))
@@ -121,7 +123,7 @@ class WindowOp:
 
     def copied_cells(self, mirroring: Mirroring) -> int:
         if self.site and self.crops and not mirroring:
-            return self._facts.cells(self.crops[-1]) if plan(self.site.task).crops else 0
+            return self._facts.cells(self.crops[-1]) if make_plan(self.site.op).crops else 0
         step = self.step(mirroring)
         if step and step.plan.crops:
             return self._facts.cells(self.call.node)
@@ -146,30 +148,37 @@ class WindowOp:
         return "the flips around it would cost more than its pad"
 
     def _plan(self, mirroring: Mirroring) -> Step | None:
-        if self.site is None:
-            return None
         dims = [-1 - axis for axis in mirroring]
+        if isinstance(self.site, PaddedSite):
+            return self._plan_padded(self.site, dims)
+        if self.site and (op := mirrored_crop(self.site.op, dims)):
+            return self._plan_anew(replace(self.site, op=op))
+        return None
+
+    def _plan_anew(self, site: OpSite) -> Step:
+        return replace(plan_step(site, self._shapes, self._context), settled=False)
+
+    def _plan_padded(self, site: PaddedSite, dims: list[int]) -> Step | None:
         known = {size_of(None, dim): value for dim, value in self._remainders.items()}
         declared: tuple[Residue, ...] = ()
-        task = mirrored(self.site.task, dims, known)
-        if task is None:  # it may have a mirror image at the remainders of `specialize_for`
-            declared = self._declared(self.site, dims)
+        op = mirrored(site.op, dims, known)
+        if op is None:  # it may have a mirror image at the remainders of `specialize_for`
+            declared = self._declared(site, dims)
             known |= {residue.size: residue.remainder for residue in declared}
-            task = mirrored(self.site.task, dims, known)
-        if task is None:
+            op = mirrored(site.op, dims, known)
+        if op is None:
             return None
-        site = replace(self.site, task=task, was=self.site.was or "padding")
-        step = replace(plan_step(site, self._shapes, self._context), settled=False)
+        step = self._plan_anew(replace(site, op=op, was=site.was or "padding"))
         residues = tuple(dict.fromkeys((*declared, *(step.guard.residues if step.guard else ()))))
         if residues:
             row = replace(step.row, holds_for=describe_residues(residues))
             return replace(step, row=row, guard=guard_for(row.name, residues))
         return replace(step, row=replace(step.row, holds_for=UNDER_GUARDS)) if known else step
 
-    def _declared(self, site: Site, dims: list[int]) -> tuple[Residue, ...]:
+    def _declared(self, site: PaddedSite, dims: list[int]) -> tuple[Residue, ...]:
         residues = []
-        for dim in sorted(dims) if self.call.kind != "conv_transpose" else ():
-            stride = site.task.windows[dim].stride
+        for dim in sorted(dims):
+            stride = site.op.windows[dim].stride
             met = {example(self.source)[dim] % stride for example in self._context.examples}
             if stride > 1 and len(met) == 1:
                 residues.append(Residue(size_of(None, dim), stride, met.pop()))
@@ -183,7 +192,7 @@ class WindowOp:
     @functools.cached_property
     def _remainders(self) -> dict[int, int]:
         """Its input's sizes modulo the strides, where the program's guards fix those."""
-        if self._windows is None or self.call.kind == "conv_transpose":
+        if self._windows is None or self.call.kind.is_transposed:
             return {}
         sizes, known = RecordedSizes(self._shapes, self._context.forms.multiples), {}
         for dim, window in enumerate(self._windows, -self.call.rank):

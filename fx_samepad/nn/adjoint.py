@@ -11,17 +11,18 @@ from torch import Tensor
 
 from ..core.expr import Size
 from ..core.geometry import UPSAMPLING, PadTable, Window, table_for
-from ..core.plan import Task, plan
+from ..core.ops import CroppedOp
+from ..core.plan import make_plan
 from ..core.spell import spell_convention
 from .arguments import Extended, Geometry
 from .dynamo import constant_result
-from .route import Numbers, Route, encode, encode_pads, sides_at
+from .flat_plan import FlatPlan, Numbers, flatten, flatten_pads, sides_at
 from .state import is_eager
 
 
 @constant_result
-def route_of(geometry: Geometry, padding: Extended) -> Route:
-    """The route to the default size. Its `pads` are the forward layer's, for any other size."""
+def default_plan(geometry: Geometry, padding: Extended) -> FlatPlan:
+    """The plan to the default size. Its `pads` are the forward layer's, for any other size."""
     windows = tuple(map(Window, *geometry))
     forward = table_for(padding, windows)
     dropped = []
@@ -30,8 +31,8 @@ def route_of(geometry: Geometry, padding: Extended) -> Route:
         if padding in UPSAMPLING:
             right = window.extent - window.stride - left
         dropped.append((left, right))
-    task = Task("conv_transpose", windows, PadTable.of_pairs(dropped))
-    return encode(windows, plan(task))._replace(pads=encode_pads(forward.axes))
+    op = CroppedOp(windows, PadTable.of_pairs(dropped))
+    return flatten(windows, make_plan(op))._replace(pads=flatten_pads(forward.axes))
 
 
 def conv_transpose(
@@ -51,20 +52,20 @@ def conv_transpose(
     return F.conv_transpose3d(x, weight, bias, stride, padding, extra, groups, dilation)
 
 
-def planned(x: Tensor, route: Route, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+def planned(x: Tensor, plan: FlatPlan, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
     """The output at its default size."""
-    padding, extra = route.padding, route.output_padding
-    y = conv_transpose(x, weight, bias, route.stride, padding, extra, groups, route.dilation)
-    return trimmed(y, route)
+    padding, extra = plan.padding, plan.output_padding
+    y = conv_transpose(x, weight, bias, plan.stride, padding, extra, groups, plan.dilation)
+    return trimmed(y, plan)
 
 
-def trimmed(y: Tensor, route: Route) -> Tensor:
-    """`y` less the route's crop. Inductor has miscompiled a negative pad, so this slices."""
-    for axis in range(-(len(route.crop) // 2), 0):
-        front, back = -route.crop[-2 * axis - 2], -route.crop[-2 * axis - 1]
+def trimmed(y: Tensor, plan: FlatPlan) -> Tensor:
+    """`y` less the plan's crop. Inductor has miscompiled a negative pad, so this slices."""
+    for axis in range(-(len(plan.crop) // 2), 0):
+        front, back = -plan.crop[-2 * axis - 2], -plan.crop[-2 * axis - 1]
         if front + back > 0:
             y = y.narrow(axis, front, y.size(axis) - front - back)
-    return y.clone() if len(route.crop) > 0 else y
+    return y.clone() if len(plan.crop) > 0 else y
 
 
 def resized(
@@ -91,15 +92,15 @@ def _as_numbers(values: list[int]) -> Numbers:
         return tuple(values)
 
 
-def slack_of(route: Route) -> list[int]:
+def slack_of(plan: FlatPlan) -> list[int]:
     """The cells that an output may need past its last window, on each axis.
 
     Where the forward layer always pads, and just as far as its last window, it needs none.
     """
     slack: list[int] = []
-    for axis in range(len(route.stride)):
-        step, pads = route.stride[axis], route.pads[-1 - axis]
-        extent = (route.kernel[axis] - 1) * route.dilation[axis] + 1
+    for axis in range(len(plan.stride)):
+        step, pads = plan.stride[axis], plan.pads[-1 - axis]
+        extent = (plan.kernel[axis] - 1) * plan.dilation[axis] + 1
         needed = 0
         for size in range(step):
             sides = sides_at(pads, [size for _ in pads.dims])
@@ -123,10 +124,10 @@ def fitted(
     return y.clone()
 
 
-def amounts_around(sizes: list[int], route: Route) -> list[int]:
-    """What the forward layer of `route_of` pads around an input of `sizes`."""
+def amounts_around(sizes: list[int], plan: FlatPlan) -> list[int]:
+    """What the forward layer of `default_plan` pads around an input of `sizes`."""
     amounts: list[int] = []
-    for axis in route.pads:
+    for axis in plan.pads:
         amounts += sides_at(axis, [sizes[dim] for dim in axis.dims])
     return amounts
 

@@ -1,4 +1,4 @@
-"""What every padded layer has: a route that follows its attributes."""
+"""What every padded layer has: a plan that follows its attributes."""
 
 import operator
 from typing import Any, ClassVar
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..core.geometry import Window
-from ..core.plan import Kind, Plan
+from ..core.kinds import Kind
+from ..core.plan import Plan
 from ..options import check_uneven
 from .arguments import Extended, Geometry, Padding, extended, geometry_of, integers
-from .layout import Custom, Layout
-from .route import Route, encode
+from .flat_plan import FlatPlan, flatten
+from .planner import Custom, Planner
 
 _GEOMETRY = frozenset(
     {"kernel_size", "stride", "dilation", "padding", "padding_mode", "output_padding"}
@@ -26,16 +27,16 @@ class Replanned(nn.Module):
 
     # TorchScript takes the type from the first `__annotations__` that an instance finds. From
     # Python 3.14 on, an annotation in the class body no longer makes one.
-    __annotations__ = {"_route": Route}
-    _route: Route
+    __annotations__ = {"_flat_plan": FlatPlan}
+    _flat_plan: FlatPlan
     _rank: ClassVar[int]
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        vars(cls).get("__annotations__", {}).setdefault("_route", Route)
+        vars(cls).get("__annotations__", {}).setdefault("_flat_plan", FlatPlan)
 
     def replan(self, weight: Tensor | None = None) -> None:
-        """Derive `_route` from the attributes, or raise if they do not go together."""
+        """Derive `_flat_plan` from the attributes, or raise if they do not go together."""
         raise NotImplementedError
 
     def _geometry(self, weight: Tensor | None) -> Geometry:
@@ -55,11 +56,11 @@ class Replanned(nn.Module):
         kernel: tuple[int, ...] = weight.shape[2:]
         if torch.jit.is_tracing():  # which makes a tensor of each size
             kernel = tuple(map(operator.index, kernel))
-        if kernel != self._route.kernel:
+        if kernel != self._flat_plan.kernel:
             self.replan(weight)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript keeps the route that it finds."""
+        """TorchScript keeps the plan that it finds."""
         self._follow(self._parameters.get("weight"))
         return self
 
@@ -67,7 +68,7 @@ class Replanned(nn.Module):
         before: Any = self._parameters.get(name) if name == "weight" else vars(self).get(name)
         super().__setattr__(name, value)
         is_plain_tensor = name == "weight" and name not in self._parameters  # a hook sets those
-        if name in _GEOMETRY and "_route" in vars(self) and not is_plain_tensor:
+        if name in _GEOMETRY and "_flat_plan" in vars(self) and not is_plain_tensor:
             try:
                 self.replan()
             except (TypeError, ValueError):
@@ -76,23 +77,23 @@ class Replanned(nn.Module):
 
     def __getstate__(self) -> dict[str, object]:
         state = super().__getstate__()
-        state.pop("_route", None)  # so that its fields are no part of the stored format
+        state.pop("_flat_plan", None)  # so that its fields are no part of the stored format
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {name: value for name, value in state.items() if name not in _OBSOLETE}
         if state.get("padding") == "custom":  # format 1 has the bare word
-            state["padding"] = Custom(state["_layout"])
+            state["padding"] = Custom(state["_planner"])
         super().__setstate__(state)
         self.replan()
 
 
 class Padded(Replanned):
-    """A conv or pool. It has no `_layout` where its padding is an integer, as in torch."""
+    """A conv or pool. It has no `_planner` where its padding is an integer, as in torch."""
 
     _kind: ClassVar[Kind]
 
-    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
+    def _planner_for(self, geometry: Geometry, padding: Extended) -> Planner:
         raise NotImplementedError
 
     def _integer_plan(self, padding: tuple[int, ...]) -> Plan:
@@ -110,17 +111,17 @@ class Padded(Replanned):
         if isinstance(padding, Custom):
             self.use(padding.fitted(self._kind, geometry, uneven))
         elif chosen := extended(padding, self._rank):
-            self.use(self._layout_of(geometry, chosen))
+            self.use(self._planner_for(geometry, chosen))
         else:
             plan = self._integer_plan(integers(padding, self._rank, "padding"))
-            state.update(_layout=None, _route=encode(list(map(Window, *geometry)), plan))
+            state.update(_planner=None, _flat_plan=flatten(list(map(Window, *geometry)), plan))
 
-    def use(self, layout: Layout) -> None:
-        vars(self).update(_layout=layout, _route=layout.portable)
+    def use(self, planner: Planner) -> None:
+        vars(self).update(_planner=planner, _flat_plan=planner.portable)
 
-    def _route_for(self, x: Tensor, weight: Tensor | None = None) -> Route:
+    def _plan_for(self, x: Tensor, weight: Tensor | None = None) -> FlatPlan:
         if not torch.jit.is_scripting():
-            layout = self.__dict__["_layout"]
-            if layout is not None:
-                return layout.route(x, weight)
-        return self._route
+            planner = self.__dict__["_planner"]
+            if planner is not None:
+                return planner.plan_for(x, weight)
+        return self._flat_plan

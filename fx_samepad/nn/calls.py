@@ -13,24 +13,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.geometry import Window
-from ..core.plan import Kind
+from ..core.kinds import Kind
 from ..core.slabs import limits_on
-from . import ops, slabs
+from . import slabs
 from .arguments import Geometry, geometry_of, integers
 from .borders import Lazy, Pad, Whole
-from .layout import layout_for
+from .fold import PadFold
+from .planner import planner_for
 from .state import is_plain
 
 # Each op's parameters after the input, in order, with their defaults.
 _CONV = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _POOL = {"kernel_size": None, "stride": None, "padding": 0}
 _PARAMETERS: dict[Kind, dict[str, Any]] = {
-    "conv": _CONV,
-    "max_pool": _POOL | {"dilation": 1, "ceil_mode": False, "return_indices": False},
-    "avg_pool": _POOL | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+    Kind.CONV: _CONV,
+    Kind.MAX_POOL: _POOL | {"dilation": 1, "ceil_mode": False, "return_indices": False},
+    Kind.AVG_POOL: _POOL
+    | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
 }
 FUNCTIONS: dict[object, tuple[Kind, int]] = {
-    getattr(F, f"{kind}{rank}d"): (kind, rank) for kind in _PARAMETERS for rank in (1, 2, 3)
+    getattr(F, f"{kind.function}{rank}d"): (kind, rank)
+    for kind in _PARAMETERS
+    for rank in (1, 2, 3)
 }
 
 
@@ -39,10 +43,10 @@ class Call:
     kind: Kind
     geometry: Geometry
     padding: tuple[int, ...]
+    operands: tuple[object, ...]  # as its kind lists them
     weight: Tensor | None = None
     bias: Tensor | None = None
     groups: int = 1
-    divisor: int | None = None
     pool: Callable[[Tensor], Tensor] | None = None
 
     def needs_grad(self, x: Lazy) -> bool:
@@ -69,8 +73,7 @@ class Call:
             return False
         if any(map(any, pad.pairs[: -len(self.padding)])):
             return False
-        fill = -math.inf if self.kind == "max_pool" else 0.0
-        is_alike = (pad.mode, pad.value or 0.0) == ("constant", fill)
+        is_alike = (pad.mode, pad.value or 0.0) == ("constant", self.kind.fill)
         keeps_format = pad.memory_format == pad.inner.memory_format
         return keeps_format and (is_alike or not any(map(any, pad.pairs)))
 
@@ -82,12 +85,8 @@ class Call:
             (before + own, after + own)
             for (before, after), own in zip(outer, self.padding, strict=True)
         )
-        route = layout_for(self.kind, self.geometry, pairs, uneven).route(source, self.weight)
-        if self.weight is not None:
-            return ops.conv(source, route, self.weight, self.bias, self.groups)
-        if self.kind == "max_pool":
-            return ops.max_pool(source, route)
-        return ops.avg_pool(source, route, True, self.divisor)
+        fold = PadFold(planner_for(self.kind, self.geometry, pairs, uneven))
+        return getattr(fold, self.kind.function)(source, *self.operands)
 
 
 def read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
@@ -107,13 +106,15 @@ def read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | Non
         padding = integers(own, rank, "padding")
     except (KeyError, TypeError, ValueError):
         return None
+    operands = tuple(given[name] for name in kind.operands)
     if weight is not None:
-        is_valid = min(padding) >= 0 and weight.dim() == rank + 2
-        return Call(kind, geometry, padding, weight, bias, given["groups"]) if is_valid else None
+        if min(padding) < 0 or weight.dim() != rank + 2:
+            return None
+        return Call(kind, geometry, padding, operands, weight, bias, given["groups"])
     if any(padding):  # its cells count differently from those of a pad
         return None
     pool = functools.partial(_pool, func, args[1:], kwargs)
-    return Call(kind, geometry, padding, divisor=given.get("divisor_override"), pool=pool)
+    return Call(kind, geometry, padding, operands, pool=pool)
 
 
 def _pool(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor) -> Any:

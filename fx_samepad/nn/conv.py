@@ -6,18 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from ..core.geometry import PadTable
+from ..core.kinds import Kind
 from ..core.plan import Plan
 from ..core.slabs import limits_on
 from ..core.spell import both_sides
 from . import ops
 from .arguments import Extended, Geometry, Ints, Padding
 from .base import Padded
-from .layout import Layout, layout_for
+from .planner import Planner, planner_for
 from .state import is_eager
 
 
 class _Conv(Padded, nn.modules.conv._ConvNd):
-    _kind = "conv"
+    _kind = Kind.CONV
 
     def __init__(
         self,
@@ -45,8 +46,8 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
         self.uneven = uneven
         self.replan()
 
-    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
-        return layout_for("conv", geometry, padding, self.uneven, self.padding_mode)
+    def _planner_for(self, geometry: Geometry, padding: Extended) -> Planner:
+        return planner_for(Kind.CONV, geometry, padding, self.uneven, self.padding_mode)
 
     def _integer_plan(self, padding: tuple[int, ...]) -> Plan:
         self._reversed_padding_repeated_twice = both_sides(padding)
@@ -58,15 +59,15 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():
             self._follow(weight)
-        route = self._route_for(input, weight)
+        plan = self._plan_for(input, weight)
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
             if self._has_large_mode_pad(input):
-                route = route._replace(in_slabs=True)
-        return ops.conv(input, route, weight, bias, self.groups)
+                plan = plan._replace(in_slabs=True)
+        return ops.conv(input, plan, weight, bias, self.groups)
 
     def _has_large_mode_pad(self, x: Tensor) -> bool:
-        """With integer padding there is no layout to decide, and only a `padding_mode` pads."""
-        if self._layout is not None or not self._route.pads or not is_eager(x):
+        """With integer padding there is no planner to decide, and only a `padding_mode` pads."""
+        if self._planner is not None or not self._flat_plan.pads or not is_eager(x):
             return False
         return self.uneven == "auto" and x.nbytes >= limits_on(x.device.type).sliced
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from ..core.kinds import Kind
 from ..options import check_uneven
 from . import adjoint, ops
 from .arguments import (
@@ -22,7 +23,7 @@ from .arguments import (
     per_axis,
     positive,
 )
-from .layout import route_for
+from .planner import plan_for_call
 
 __all__ = [
     "avg_pool1d",
@@ -79,8 +80,8 @@ def _conv(rank: int) -> Callable[..., Tensor]:
             sizes = [input.size(axis) for axis in range(-rank, 0)]
             padded = F.pad(input, adjoint.forward_amounts(geometry, chosen, sizes))
             return native(padded, weight, bias, stride, 0, dilation, groups)
-        route = route_for(input, weight, "conv", geometry, chosen, uneven)
-        return ops.conv(input, route, weight, bias, groups)
+        plan = plan_for_call(input, weight, Kind.CONV, geometry, chosen, uneven)
+        return ops.conv(input, plan, weight, bias, groups)
 
     return _named(conv, native.__name__)
 
@@ -108,7 +109,9 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         forbid("output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen)
         geometry = _geometry(weight, stride, dilation, rank)
         if output_size is None and not isinstance(weight, fx.Proxy):
-            return adjoint.planned(input, adjoint.route_of(geometry, chosen), weight, bias, groups)
+            return adjoint.planned(
+                input, adjoint.default_plan(geometry, chosen), weight, bias, groups
+            )
         if output_size is None:
             output_size = adjoint.default_sizes(input, geometry, chosen)
         sizes = adjoint.spatial_part(output_size, rank)
@@ -116,7 +119,7 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         _, strides, dilations = geometry
         slack = [step - 1 for step in strides]
         if not isinstance(weight, fx.Proxy):
-            slack = adjoint.slack_of(adjoint.route_of(geometry, chosen))
+            slack = adjoint.slack_of(adjoint.default_plan(geometry, chosen))
         return adjoint.resized(
             input, weight, bias, strides, groups, dilations, sizes, amounts, slack
         )
@@ -144,9 +147,9 @@ def _max_pool(rank: int) -> Callable[..., Any]:
             return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
         forbid("ceil_mode", ceil_mode, chosen)
         geometry = geometry_of(kernel_size, stride, dilation, rank)
-        route = route_for(input, None, "max_pool", geometry, chosen, uneven)
+        plan = plan_for_call(input, None, Kind.MAX_POOL, geometry, chosen, uneven)
         run = ops.max_pool_with_indices if return_indices else ops.max_pool
-        return run(input, route)
+        return run(input, plan)
 
     return _named(max_pool, f"max_pool{rank}d")
 
@@ -175,8 +178,8 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         forbid("ceil_mode", ceil_mode, chosen)
         geometry = geometry_of(kernel_size, stride, 1, rank)
         plain = counted or divisor_override is not None
-        route = route_for(input, None, "avg_pool", geometry, chosen, uneven, plain)
-        return ops.avg_pool(input, route, counted, divisor_override)
+        plan = plan_for_call(input, None, Kind.AVG_POOL, geometry, chosen, uneven, plain)
+        return ops.avg_pool(input, plan, counted, divisor_override)
 
     return _named(avg_pool, native.__name__)
 

@@ -4,24 +4,24 @@ from torch import Tensor, nn
 
 from . import ops
 from .base import Padded
-from .layout import Layout
+from .planner import Planner
 
 
 class _Helper(Padded):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, planner: Planner) -> None:
         nn.Module.__init__(self)
-        self.use(layout)
+        self.use(planner)
 
     def replan(self, weight: Tensor | None = None) -> None:
-        self.use(vars(self)["_layout"])
+        self.use(vars(self)["_planner"])
 
 
 class Pad(_Helper):
     """What a module becomes whose `forward` is one pad."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.pad_alone(input, self._route_for(input))
+        return ops.pad_alone(input, self._plan_for(input))
 
 
 class Convolve(_Helper):
-    """Stored models of format 1 name it. Loading reads its layout, and then drops it."""
+    """Stored models of format 1 name it. Loading reads its planner, and then drops it."""

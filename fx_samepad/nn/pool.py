@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..core.geometry import PadTable
+from ..core.kinds import Kind
 from ..core.plan import Plan
 from . import ops
 from .arguments import Extended, Geometry, Ints, Padding, counts_pad, forbid
 from .base import Padded
-from .layout import Custom, Layout, layout_for
+from .planner import Custom, Planner, planner_for
 
 
 class _Pool(Padded):
@@ -23,7 +24,7 @@ class _Pool(Padded):
 
 
 class _MaxPool(_Pool):
-    _kind = "max_pool"
+    _kind = Kind.MAX_POOL
 
     def __init__(
         self,
@@ -39,21 +40,21 @@ class _MaxPool(_Pool):
         super().__init__(kernel_size, stride, padding, dilation, return_indices, ceil_mode)
         self._start(padding, uneven)
 
-    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
+    def _planner_for(self, geometry: Geometry, padding: Extended) -> Planner:
         forbid("ceil_mode", bool(self.ceil_mode), padding)
-        return layout_for("max_pool", geometry, padding, self.uneven)
+        return planner_for(Kind.MAX_POOL, geometry, padding, self.uneven)
 
     # TorchScript infers the return type from the constant `return_indices`.
     def forward(self, input: Tensor):  # type: ignore[no-untyped-def]
-        route = self._route_for(input)
+        plan = self._plan_for(input)
         if self.return_indices:
-            return ops.max_pool_with_indices(input, route)
+            return ops.max_pool_with_indices(input, plan)
         else:
-            return ops.max_pool(input, route)
+            return ops.max_pool(input, plan)
 
 
 class _AvgPool(_Pool):
-    _kind = "avg_pool"
+    _kind = Kind.AVG_POOL
 
     def __init__(
         self,
@@ -68,19 +69,19 @@ class _AvgPool(_Pool):
     ) -> None:
         counted = counts_pad(count_include_pad, padding)
         if isinstance(padding, Custom):  # it was planned for one way of counting
-            counted = not padding.layout.task.clips
+            counted = not padding.planner.op.clips
         super().__init__(kernel_size, stride, padding, ceil_mode, counted)
         self.divisor_override = divisor_override
         self._start(padding, uneven)
 
-    def _layout_of(self, geometry: Geometry, padding: Extended) -> Layout:
+    def _planner_for(self, geometry: Geometry, padding: Extended) -> Planner:
         forbid("ceil_mode", bool(self.ceil_mode), padding)
         counted = bool(self.count_include_pad) or self.divisor_override is not None
-        return layout_for("avg_pool", geometry, padding, self.uneven, "zeros", counted)
+        return planner_for(Kind.AVG_POOL, geometry, padding, self.uneven, "zeros", counted)
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        route = self._route_for(input)
-        return ops.avg_pool(input, route, self.count_include_pad, self.divisor_override)
+        plan = self._plan_for(input)
+        return ops.avg_pool(input, plan, self.count_include_pad, self.divisor_override)
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):

@@ -10,7 +10,7 @@ from ..core.plan import Plan
 from . import adjoint
 from .arguments import Ints, Padding, extended, forbid, integers
 from .base import Replanned
-from .route import encode
+from .flat_plan import flatten
 
 
 class _ConvTranspose(Replanned):
@@ -43,35 +43,35 @@ class _ConvTranspose(Replanned):
         chosen = extended(self.padding, rank)
         if chosen:
             forbid("output_padding", any(extra), chosen)
-            route = adjoint.route_of(geometry, chosen)
+            plan = adjoint.default_plan(geometry, chosen)
         else:
             padding = integers(self.padding, rank, "padding")
             plan = Plan(padding, PadTable(()), output_padding=extra)
-            route = encode(list(map(Window, *geometry)), plan)
-        state["_route"] = route
+            plan = flatten(list(map(Window, *geometry)), plan)
+        state["_flat_plan"] = plan
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         weight, bias = self.weight, self.bias
         if not torch.jit.is_scripting():
             self._follow(weight)
             output_size = _unless_defaulted(output_size)
-        route = self._route
+        plan = self._flat_plan
         if output_size is None:
-            return adjoint.planned(input, route, weight, bias, self.groups)
-        kernel, stride, dilation = route.kernel, route.stride, route.dilation
-        if len(route.pads) == 0:  # integer padding, where torch's rule for the size holds
+            return adjoint.planned(input, plan, weight, bias, self.groups)
+        kernel, stride, dilation = plan.kernel, plan.stride, plan.dilation
+        if len(plan.pads) == 0:  # integer padding, where torch's rule for the size holds
             extra = self._output_padding(
-                input, output_size, stride, route.padding, kernel, len(kernel), dilation
+                input, output_size, stride, plan.padding, kernel, len(kernel), dilation
             )
             return adjoint.conv_transpose(
-                input, weight, bias, stride, route.padding, extra, self.groups, dilation
+                input, weight, bias, stride, plan.padding, extra, self.groups, dilation
             )
         if torch.jit.is_scripting():
             sizes = output_size[-len(kernel) :]
         else:
             sizes = adjoint.spatial_part(output_size, len(kernel))
-        amounts = adjoint.amounts_around(sizes, route)
-        slack = adjoint.slack_of(route)
+        amounts = adjoint.amounts_around(sizes, plan)
+        slack = adjoint.slack_of(plan)
         return adjoint.resized(
             input, weight, bias, stride, self.groups, dilation, sizes, amounts, slack
         )

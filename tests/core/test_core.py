@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from fx_samepad.core.expr import Expr, size_of
 from fx_samepad.core.geometry import Window, table_for
+from fx_samepad.core.kinds import Kind
+from fx_samepad.core.ops import padded_op
 from fx_samepad.core.periodic import Periodic, cells, fit
-from fx_samepad.core.plan import plan, plan_crop, task_for
+from fx_samepad.core.plan import make_plan, plan_crop
 from fx_samepad.core.sizes import Undecidable, Unprovable, explore, span
 from fx_samepad.core.spell import spell_convention, spell_pads
 
@@ -117,13 +119,13 @@ def test_plans_are_right_and_minimal(k, s, d):
         if all(windows(n, k, s, d, *pair) == wanted[n] for n in sizes)
     ]
     geometry = (Window(k, s, d),)
-    task = task_for("conv", geometry, table_for("same", geometry))
-    planned = plan(task)
+    op = padded_op(Kind.CONV, geometry, table_for("same", geometry))
+    planned = make_plan(op)
     for n in sizes:
         left, right = (side + planned.inner[0] for side in planned.outer.axes[0].at({N: n}))
         assert windows(n, k, s, d, left, right) == wanted[n]
         assert spell_convention("same", geometry[0].extent, s, n) == tensorflow_pads(n, k, s, d)
-        cropped = plan_crop(task_for("conv", geometry, task.table.at({N: n})), {N: n})
+        cropped = plan_crop(padded_op(Kind.CONV, geometry, op.table.at({N: n})), {N: n})
         everything = windows(n, k, s, d, cropped.inner[0], cropped.inner[0])
         assert (
             everything[cropped.crops[0].front : len(everything) - cropped.crops[0].back]

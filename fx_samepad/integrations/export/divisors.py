@@ -76,7 +76,7 @@ class SpellingOutDivisors(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = WINDOW_OPS.get(func), kwargs or {}
-        if op is None or op.kind != "avg_pool" or op.rank is None:
+        if op is None or "divisor_override" not in op.parameters or op.rank is None:
             return func(*args, **kwargs)
         arguments = op.parameters | dict(zip(op.parameters, args, strict=False)) | kwargs
         if not arguments.get("divisor_override"):

@@ -10,7 +10,8 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from ...core.plan import Task, plan
+from ...core.ops import WindowOp
+from ...core.plan import make_plan
 from ...errors import SamePadError
 from ...graph.dialects import Call, graphs_in, op_name, read_call, read_pad, recorded, site_name
 
@@ -25,13 +26,13 @@ _FOLLOW_THE_SIZE = frozenset(
 _RESHAPES = frozenset("flatten reshape view _unsafe_view unflatten".split())
 
 
-def rejects(task: Task) -> bool:
+def rejects(op: WindowOp) -> bool:
     """It takes a transposed convolution whole, or with TensorFlow's SAME."""
-    pairs = [axis.values[0] for axis in task.table.axes]
-    totals = [window.extent - window.stride for window in task.windows]
+    pairs = [axis.values[0] for axis in op.table.axes]
+    totals = [window.extent - window.stride for window in op.windows]
     is_same = pairs == [(total // 2, total - total // 2) for total in totals]
     appends_cells = any(right < 0 for _, right in pairs)  # which no crop can stand for
-    return any(plan(task).inner) and not is_same and not appends_cells
+    return any(make_plan(op).inner) and not is_same and not appends_cells
 
 
 def refuse_what_it_fixes(program: ExportedProgram) -> None:
@@ -55,7 +56,7 @@ def _problem(gm: fx.GraphModule, node: fx.Node) -> str | None:
     if call is None:
         fixes = f"it fixes the sizes of {op_name(node)} at the example's. {way_out}"
         return None if _follows_the_size(gm, node) else fixes
-    if call.kind == "conv_transpose":
+    if call.kind.is_transposed:
         return None
     axes = zip(x.shape[-call.rank :], call.per_axis("stride") or (), strict=True)
     if not any(_is_open(size) and stride > 1 for size, stride in axes):
@@ -110,12 +111,12 @@ def _looks_like_same(gm: fx.GraphModule, call: Call) -> bool:
     source, padding = call.input, call.per_axis("padding") or ()
     pairs = [[cells, cells] for cells in padding]
     pad = read_pad(gm, source)
-    if pad and pad.mode == "constant" and call.kind == "conv":
+    if pad and pad.mode == "constant" and call.kind.has_weight:
         source = pad.input
         for index, side in enumerate(pad.amounts[: 2 * call.rank]):
             pairs[-1 - index // 2][index % 2] += side if isinstance(side, int) else _hint(side)
     kernel = call.per_axis("kernel_size")
-    if call.kind == "conv":
+    if call.kind.has_weight:
         kernel = recorded(call.arguments["weight"]).shape[2:]
     sizes = map(_example, recorded(source).shape[-call.rank :])
     geometry = (kernel or (), call.per_axis("stride") or (), call.per_axis("dilation") or ())

@@ -69,7 +69,7 @@ def _converted_ops(job: Job) -> dict[fx.Node, str]:
     The target may object to that padding. An op that the user padded so stays as it is.
     """
     kinds = job.target.forms.objections.keys()
-    folded = [row for row in job.of_module if row.task and not row.has_pad] if kinds else []
+    folded = [row for row in job.of_module if row.op and not row.has_pad] if kinds else []
     converted = {}
     for part in graphs_in(job.gm) if folded else ():
         for call in filter(None, (read_call(part, node) for node in part.graph.nodes)):
@@ -84,7 +84,7 @@ def _is_about(row: Row, call: Call) -> bool:
     name = site_name(call.node)
     is_in_root = name == call.node.name and "." not in row.name
     is_there = is_in_root or name in (row.name, row.name.rpartition(".")[0])
-    return is_there and row.task is not None and row.task.kind == call.kind
+    return is_there and row.op is not None and row.op.kind == call.kind
 
 
 def spell_for_converter(job: Job) -> None:

@@ -6,6 +6,7 @@ ONNX is one more target, in `onnx/target.py`.
 from __future__ import annotations
 
 from ...core.forms import Forms, Objection, Prices
+from ...core.kinds import Kind
 from ...errors import SamePadError
 from . import coreml, litert
 from .memory_formats import computing_contiguously
@@ -51,7 +52,7 @@ TORCH = Target(
 EXECUTORCH = Target(
     "ExecuTorch",
     Forms(
-        objections={"avg_pool": Objection("XNNPACK counts no padding in an average")},
+        objections={Kind.AVG_POOL: Objection("XNNPACK counts no padding in an average")},
         # XNNPACK takes a constant pad. A varying pad or a flip ends a delegate, unless the flip is
         # at an end of the graph. So one flip there is better than a varying pad, and two are worse.
         prices=Prices(flip=10 * _OP, outer_flip=6 * _OP, constant_pad=None, varying_pad=11 * _OP),
@@ -88,7 +89,7 @@ OPENVINO = Target(
 LITERT = Target(
     "LiteRT",
     Forms(
-        objections={"conv_transpose": Objection("LiteRT rejects this padding", litert.rejects)},
+        objections={Kind.CONV_TRANSPOSE: Objection("LiteRT rejects this padding", litert.rejects)},
         whole_pads=True,  # it knows TensorFlow's pad only whole, before an unpadded op
         only_constant_pads=True,
         multiples=False,

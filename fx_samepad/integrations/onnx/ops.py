@@ -3,8 +3,10 @@
 Importing this file needs onnxscript, and registers the op.
 """
 
+import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnxscript
 import torch
@@ -12,20 +14,34 @@ from torch import Tensor, fx
 
 from ...core.cost import sizes_by_axis
 from ...core.geometry import table_for
-from ...core.plan import Plan, Task, plan, same_windows
+from ...core.kinds import Kind
+from ...core.ops import PaddedOp
+from ...core.plan import Plan, make_plan, same_windows
 from ...graph.chomps import find_chomp
-from ...graph.dialects import FIXED, aten, graphs_in, read_call, recorded
+from ...graph.dialects import FIXED, Call, aten, graphs_in, read_call, recorded
 from ...graph.emit import erase_orphans, redirect
 from ...graph.fakes import refresh
 from ...graph.find import find
 from ...graph.recorded import RecordedSizes
-from ...graph.site import Site
+from ...graph.site import PaddedSite
 from ...nn import functional
-from ...report import describe_pads
+from ...report import COMPUTED, describe_pads
 from ..export.target import Job
 
 _AUTO_PADS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
-_NODES = {"conv": "Conv", "max_pool": "MaxPool", "avg_pool": "AveragePool"}
+
+
+class _OnnxOp(NamedTuple):
+    name: str
+    attributes: tuple[str, ...]  # beside its kernel, its strides and its padding
+    has_indices: bool = False  # as a second output
+
+
+_ONNX_OPS = {
+    Kind.CONV: _OnnxOp("Conv", ("dilations", "group")),
+    Kind.MAX_POOL: _OnnxOp("MaxPool", ("dilations",), has_indices=True),
+    Kind.AVG_POOL: _OnnxOp("AveragePool", ("count_include_pad",)),
+}
 
 
 def _window(
@@ -45,10 +61,12 @@ def _window(
     rank = len(kernel)
     padding = convention or list(zip(pads[:rank], pads[rank:], strict=True))
     run = getattr(functional, f"{kind}{rank}d")
-    if kind == "conv":
-        return run(x, weight, bias, stride, padding, dilation, groups)
-    rest = {"dilation": dilation} if kind == "max_pool" else {"count_include_pad": counted}
-    return run(x, kernel, stride, padding, **rest)
+    arguments = {"weight": weight, "bias": bias, "kernel_size": kernel, "stride": stride}
+    optional = {"dilation": dilation, "groups": groups, "count_include_pad": counted}
+    taken = inspect.signature(run).parameters
+    return run(
+        x, padding=padding, **{k: v for k, v in (arguments | optional).items() if k in taken}
+    )
 
 
 torch.library.custom_op("fx_samepad::window", _window, mutates_args=()).register_fake(_window)
@@ -71,15 +89,29 @@ def translate(
     op: Any = onnxscript.opset18
     attributes: dict[str, Any] = {"kernel_shape": kernel, "strides": stride}
     attributes |= {"auto_pad": _AUTO_PADS[convention]} if convention else {"pads": pads}
-    attributes |= (
-        {"count_include_pad": int(counted)} if kind == "avg_pool" else {"dilations": dilation}
-    )
-    attributes |= {"group": groups} if kind == "conv" else {}
+    optional = {"dilations": dilation, "group": groups, "count_include_pad": int(counted)}
+    onnx_op = _ONNX_OPS[Kind.named(kind)]
+    attributes |= {name: optional[name] for name in onnx_op.attributes}
     unbatched = len(x.shape) == len(kernel) + 1
     x = op.Unsqueeze(x, [0]) if unbatched else x
-    y = getattr(op, _NODES[kind])(x, *([weight, bias] if kind == "conv" else []), **attributes)
-    y = y[0] if kind == "max_pool" else y
+    operands = [] if weight is None else [weight, bias]
+    y = getattr(op, onnx_op.name)(x, *operands, **attributes)
+    y = y[0] if onnx_op.has_indices else y
     return op.Squeeze(y, [0]) if unbatched else y
+
+
+class _Fusable(NamedTuple):
+    call: Call
+    source: fx.Node
+    op: PaddedOp
+    crops: Sequence[fx.Node] = ()
+
+    @property
+    def results(self) -> Sequence[fx.Node]:
+        """The nodes that give its output."""
+        if self.call.arguments.get("return_indices"):
+            return list(self.call.node.users)
+        return self.crops[-1:] or [self.call.node]
 
 
 def fuse_sites(job: Job) -> None:
@@ -87,69 +119,61 @@ def fuse_sites(job: Job) -> None:
 
     conv2d(pad(x, [0, 1, 0, 1]), w, padding=1)   ->   window(x, w, pads=[1, 1, 2, 2])
     """
-    if job.decisions:
-        refresh(job.gm)  # the finder reads the sizes of the new nodes
-    for gm in graphs_in(job.gm) if job.decisions else ():
-        for site in reversed(_sites_to_fuse(gm, job)):
-            replaced = [site.node, *site.crops, *_results(site)]
+    if not job.decisions:
+        return
+    refresh(job.gm)  # the finder reads the sizes of the new nodes
+    for gm in graphs_in(job.gm):
+        for site in reversed(list(_fusable_sites(gm, job))):
+            node, replaced = site.call.node, [site.call.node, *site.crops, *site.results]
             outcome = _fuse(site)
             if outcome is None:
                 continue
             erase_orphans(gm, replaced, also=replaced)
-            if site.node in job.decisions and not site.untabled:
-                row = job.decisions[site.node]
-                pads = describe_pads((row.task or site.task).table)
-                job.decisions[site.node] = replace(
+            row = job.decisions.get(node)
+            if row and row.pads != COMPUTED:
+                pads = describe_pads((row.task or site.op).table)
+                job.decisions[node] = replace(
                     row, becomes=outcome, padding=None, pads=pads, reason="", advice=""
                 )
         _fuse_shares(gm)
 
 
-def _sites_to_fuse(gm: fx.GraphModule, job: Job) -> list[Site]:
+def _fusable_sites(gm: fx.GraphModule, job: Job) -> Iterator[_Fusable]:
     found = find(gm, gm.graph, recorded=True, forms=job.target.forms)
-    sites = {site.node: site for site in found.sites if site.call and site.pads}
-    sizes = RecordedSizes(found.shapes)
-    for node in gm.graph.nodes:
-        call = None if node in sites else read_call(gm, node)
-        chomp = find_chomp(call, sizes) if call else None
-        if chomp and not any(FIXED in each.meta for each in (node, *chomp.crops)):
-            sites[node] = chomp
-    return [sites[node] for node in gm.graph.nodes if node in sites]
+    sites, sizes = {site.node: site for site in found.sites}, RecordedSizes(found.shapes)
+    for call in filter(None, (read_call(gm, node) for node in gm.graph.nodes)):
+        site = sites.get(call.node)
+        if isinstance(site, PaddedSite):
+            if site.pads and site.kernel_known and site.op.fold == "part":
+                yield _Fusable(call, site.source, site.op)
+            continue
+        chomp = find_chomp(call, sizes)
+        if chomp and not any(FIXED in node.meta for node in (call.node, *chomp.crops)):
+            yield _Fusable(call, call.input, chomp.op, chomp.crops)
 
 
-def _results(site: Site) -> list[fx.Node]:
-    """The nodes that give the site's output."""
-    assert site.call is not None
-    if site.crops:
-        return [site.crops[-1]]
-    return list(site.node.users) if site.call.arguments.get("return_indices") else [site.node]
-
-
-def _fuse(site: Site) -> str | None:
+def _fuse(site: _Fusable) -> str | None:
     """Returns what the site has become, or None if it has to stay."""
-    task, node = site.task, site.node
-    if site.call is None or task.fold != "part" or not site.kernel_known:
-        return None
-    arguments = site.call.arguments
+    op, node, arguments = site.op, site.call.node, site.call.arguments
     groups = arguments.get("groups", 1)
     if arguments.get("divisor_override") or not isinstance(groups, int):
         return None
-    padding = _explicit(task, plan(task)) or _automatic(task, recorded(site.source).shape)
+    padding = _explicit(op, make_plan(op)) or _automatic(op, recorded(site.source).shape)
     if padding is None:
         return None
-    geometry = [list(values) for values in zip(*task.windows, strict=True)]
+    geometry = [list(values) for values in zip(*op.windows, strict=True)]
     operands = site.source, arguments.get("weight"), arguments.get("bias")
     with node.graph.inserting_before(node):
         new = node.graph.call_function(
-            WINDOW, (*operands, task.kind, *geometry, groups, *padding, True)
+            WINDOW, (*operands, op.kind.function, *geometry, groups, *padding, True)
         )
     new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
-    for result in _results(site):
+    for result in site.results:
         redirect(result, new)
     return f"ONNX {'auto_pad' if padding[0] else 'pads'}"
 
 
-def _explicit(task: Task, planned: Plan) -> tuple[str, list[int]] | None:
+def _explicit(op: PaddedOp, planned: Plan) -> tuple[str, list[int]] | None:
     outer = planned.outer
     if not outer.is_constant:
         return None
@@ -158,21 +182,21 @@ def _explicit(task: Task, planned: Plan) -> tuple[str, list[int]] | None:
         for a, inner in zip(outer.axes, planned.inner, strict=True)
     ]
     # onnxruntime's pools take no pad as large as their kernel.
-    fits = task.kind == "conv" or all(
-        max(p) < w.kernel for p, w in zip(pairs, task.windows, strict=True)
+    fits = op.kind.has_weight or all(
+        max(p) < w.kernel for p, w in zip(pairs, op.windows, strict=True)
     )
     if min(map(min, pairs)) < 0 or not fits:
         return None
     return "", [pair[side] for side in (0, 1) for pair in pairs]
 
 
-def _automatic(task: Task, shape: Any) -> tuple[str, list[int]] | None:
+def _automatic(op: PaddedOp, shape: Any) -> tuple[str, list[int]] | None:
     """With dilation, or a kernel below the stride, onnxruntime fails or is silently wrong."""
-    if any(window.dilation > 1 or window.kernel < window.stride for window in task.windows):
+    if any(window.dilation > 1 or window.kernel < window.stride for window in op.windows):
         return None
-    sizes = sizes_by_axis(shape[-len(task.windows) :])
+    sizes = sizes_by_axis(shape[-len(op.windows) :])
     fixed = {axis: size for axis, size in sizes.items() if isinstance(size, int)}
-    names = (n for n in _AUTO_PADS if same_windows(task, table_for(n, task.windows), fixed))
+    names = (n for n in _AUTO_PADS if same_windows(op, table_for(n, op.windows), fixed))
     return next(((name, []) for name in names), None)
 
 
@@ -183,7 +207,7 @@ def _fuse_shares(gm: fx.GraphModule) -> None:
         if not all(getattr(part, "target", None) is WINDOW for part in (total, share)):
             continue
         ones, x = share.args[0], total.args[0]
-        if total.args[1:] != share.args[1:] or total.args[3] != "avg_pool":
+        if total.args[1:] != share.args[1:] or total.args[3] != Kind.AVG_POOL.function:
             continue
         channel = (
             ones.args[0]

@@ -1,7 +1,7 @@
-"""A plan as the layers run it: plain numbers, which TorchScript compiles and Dynamo keeps constant.
+"""A `Plan` in plain numbers, which TorchScript compiles and Dynamo keeps constant.
 
-This is the only run-time form of a plan. An eager call gets a route that was made for its size,
-and a traced or scripted one gets a route whose pads are still tables.
+An eager call gets a plan that was made for its size, and a traced or scripted one gets a plan whose
+pads are still tables.
 """
 
 import math
@@ -13,8 +13,8 @@ from torch import Tensor, fx
 
 from ..core.expr import Var
 from ..core.geometry import AxisPad, Window
-from ..core.guard import Guard
 from ..core.plan import Plan
+from ..core.specialize import RemainderGuard
 from ..core.spell import spell_axis
 
 # TorchScript has no sequence type but `list`. The values are tuples, as in torch's own layers.
@@ -52,7 +52,7 @@ else:
     Remainders = list[Remainder]
 
 
-class Route(NamedTuple):
+class FlatPlan(NamedTuple):
     """Check `required`, pad by `pads`, run the op with `padding`, then crop its output."""
 
     kernel: Numbers
@@ -70,7 +70,7 @@ class Route(NamedTuple):
     in_slabs: bool  # only in an eager call, where `pads` is then all of the padding
 
 
-def encode(windows: Sequence[Window], plan: Plan, guard: Guard | None = None) -> Route:
+def flatten(windows: Sequence[Window], plan: Plan, guard: RemainderGuard | None = None) -> FlatPlan:
     kernel, stride, dilation = zip(*windows, strict=True)
     crop: list[int] = []
     for cut in reversed(plan.crops):
@@ -79,11 +79,11 @@ def encode(windows: Sequence[Window], plan: Plan, guard: Guard | None = None) ->
     required = []
     for residue in guard.residues if guard else ():
         required.append(Remainder(_dim(residue.size), residue.period, residue.remainder))
-    return Route(
+    return FlatPlan(
         kernel=kernel,
         stride=stride,
         dilation=dilation,
-        pads=() if plan.outer.is_empty else encode_pads(plan.outer.axes),
+        pads=() if plan.outer.is_empty else flatten_pads(plan.outer.axes),
         mode=plan.outer.mode,
         fill=float(plan.outer.fill),
         padding=plan.inner,
@@ -96,7 +96,7 @@ def encode(windows: Sequence[Window], plan: Plan, guard: Guard | None = None) ->
     )
 
 
-def encode_pads(axes: Sequence[AxisPad]) -> tuple[AxisPads, ...]:
+def flatten_pads(axes: Sequence[AxisPad]) -> tuple[AxisPads, ...]:
     encoded = []
     for axis in reversed(axes):
         lefts, rights = zip(*axis.values, strict=True)
@@ -112,10 +112,10 @@ def _size(x: Tensor, dim: int, rank: int = RANK) -> int:  # TorchScript reads no
     return x.dim() if dim == rank else x.size(dim)
 
 
-def amounts_for(x: Tensor, route: Route) -> list[int]:
+def amounts_for(x: Tensor, plan: FlatPlan) -> list[int]:
     """What `F.pad` is to add around `x`."""
     amounts: list[int] = []
-    for axis in route.pads:
+    for axis in plan.pads:
         amounts += sides_at(axis, [_size(x, dim) for dim in axis.dims])
     return amounts
 
@@ -131,17 +131,17 @@ def sides_at(axis: AxisPads, sizes: list[int]) -> list[int]:
     return [axis.lefts[index], axis.rights[index]]
 
 
-def checked(x: Tensor, route: Route) -> Tensor:
-    """`x`, if it has the remainders that the route was specialized for."""
-    if len(route.required) == 0:
+def checked(x: Tensor, plan: FlatPlan) -> Tensor:
+    """`x`, if it has the remainders that the plan was specialized for."""
+    if len(plan.required) == 0:
         return x
     mismatch = 0
-    for wanted in route.required:
+    for wanted in plan.required:
         mismatch += (_size(x, wanted.dim) + (wanted.period - wanted.value)) % wanted.period
     if not torch.jit.is_scripting():  # noqa: SIM102
         if _is_fixed_at_zero(mismatch):
             return x
-    return require_zero(x, mismatch, route.complaint)
+    return require_zero(x, mismatch, plan.complaint)
 
 
 def _is_fixed_at_zero(mismatch: int) -> bool:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from .expr import Size, Var
 from .geometry import AxisPad, own_sizes
+from .ops import PaddedOp
 from .periodic import Periodic
-from .plan import Task, plan
+from .plan import make_plan
 
 
 class Residue(NamedTuple):
@@ -19,7 +20,7 @@ class Residue(NamedTuple):
     remainder: int
 
 
-class Guard(NamedTuple):
+class RemainderGuard(NamedTuple):
     """The residues that a site's sizes must keep, and what to say when they do not."""
 
     residues: tuple[Residue, ...]
@@ -38,17 +39,17 @@ class Guard(NamedTuple):
         return sum(terms[1:], terms[0])
 
 
-def specialize(task: Task, size: Callable[[Var], int]) -> tuple[Task, tuple[Residue, ...]]:
+def specialize(op: PaddedOp, size: Callable[[Var], int]) -> tuple[PaddedOp, tuple[Residue, ...]]:
     """Make the pad constant on each axis where it has to vary; also say what that assumes."""
     # An axis whose table varies may still have a plan that does not; that one assumes nothing.
-    varying = [index for index, axis in enumerate(plan(task).outer.axes) if not axis.is_constant]
-    own = own_sizes(len(task.windows))
+    varying = [index for index, axis in enumerate(make_plan(op).outer.axes) if not axis.is_constant]
+    own = own_sizes(len(op.windows))
     periods: dict[Var, int] = {}
     for index in varying:
         # The stride counts too, since it decides which right pads give the same windows.
         for source, period in [
-            *task.table.axes[index].cycles,
-            (own[index], task.windows[index].stride),
+            *op.table.axes[index].cycles,
+            (own[index], op.windows[index].stride),
         ]:
             periods[source] = math.lcm(period, periods.get(source, 1))
     residues = tuple(
@@ -56,14 +57,14 @@ def specialize(task: Task, size: Callable[[Var], int]) -> tuple[Task, tuple[Resi
     )
     sizes = {residue.size: residue.remainder for residue in residues}
 
-    axes = list(task.table.axes)
+    axes = list(op.table.axes)
     for index in varying:
         axes[index] = Periodic.constant(axes[index].at(sizes))
-    tidied = plan(replace(_with_axes(task, axes), fold="none"), sizes).outer
+    tidied = make_plan(replace(_with_axes(op, axes), fold="none"), sizes).outer
     for index in varying:
         axes[index] = tidied.axes[index]
-    return _with_axes(task, axes), residues
+    return _with_axes(op, axes), residues
 
 
-def _with_axes(task: Task, axes: list[AxisPad]) -> Task:
-    return replace(task, table=replace(task.table, axes=tuple(axes)))
+def _with_axes(op: PaddedOp, axes: list[AxisPad]) -> PaddedOp:
+    return replace(op, table=replace(op.table, axes=tuple(axes)))

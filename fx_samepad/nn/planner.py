@@ -1,10 +1,9 @@
-"""A site's task, and the route that it takes for each input that it meets."""
+"""Planning at run time: the plan that one padded op takes for each input that it meets."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Literal
 
 import torch
 from torch import Tensor, fx
@@ -12,35 +11,37 @@ from torch import Tensor, fx
 from ..core.cost import Workload, choose, sizes_by_axis
 from ..core.expr import Size, Var, rank_of, size_of
 from ..core.geometry import PadTable, Pair, Window, table_for
-from ..core.guard import Guard, Residue
+from ..core.kinds import Kind
+from ..core.ops import Folding, PaddedOp, padded_op
 from ..core.periodic import Periodic
-from ..core.plan import Kind, Task, plan, task_for
+from ..core.plan import make_plan
 from ..core.slabs import EagerCall, choose_eagerly
+from ..core.specialize import RemainderGuard, Residue
 from ..errors import SamePadError
 from .arguments import Extended, Geometry
 from .dynamo import constant_result, keep_every_guard
-from .route import Route, encode
+from .flat_plan import FlatPlan, flatten
 from .state import is_eager, is_plain
 
 # An axis of a stored table: the dims that it follows, their periods, and its pairs.
 StoredAxis = tuple[tuple[int | str, ...], tuple[int, ...], tuple[Pair, ...]]
 
-_MOST_ROUTES = 256
+_MOST_PLANS = 256
 
 
 def measure(x: Tensor | fx.Proxy, var: Var) -> Size:
     return x.dim() if var.dim == "rank" else x.size(int(var.dim))
 
 
-class Layout:
-    """An eager call takes the cheapest route for its size; any other takes the `portable` one."""
+class Planner:
+    """An eager call takes the cheapest plan for its size; any other takes the `portable` one."""
 
-    def __init__(self, task: Task, uneven: str, guard: Guard | None = None) -> None:
-        self.task, self.uneven, self.guard = task, uneven, guard
-        self.portable = _portable(task, guard)
-        self._routes: dict[object, Route] = {}
+    def __init__(self, op: PaddedOp, uneven: str, guard: RemainderGuard | None = None) -> None:
+        self.op, self.uneven, self.guard = op, uneven, guard
+        self.portable = _portable(op, guard)
+        self._plans: dict[object, FlatPlan] = {}
 
-    def route(self, x: Tensor, weight: Tensor | None = None) -> Route:
+    def plan_for(self, x: Tensor, weight: Tensor | None = None) -> FlatPlan:
         if not is_eager(x) or isinstance(weight, fx.Proxy):
             keep_every_guard()
             return self.portable
@@ -58,16 +59,16 @@ class Layout:
             trains,
             None if weight is None else weight.shape,
         )
-        route = self._routes.get(key)
-        if route is None:
-            if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
-            route = self._routes[key] = self._cheapest(x, weight, trains)
-        return route
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._cheapest(x, weight, trains)
+        return plan
 
-    def _cheapest(self, x: Tensor, weight: Tensor | None, trains: bool) -> Route:
-        task, size = self.task, functools.partial(measure, x)
-        rank = len(task.windows)
+    def _cheapest(self, x: Tensor, weight: Tensor | None, trains: bool) -> FlatPlan:
+        op, size = self.op, functools.partial(measure, x)
+        rank = len(op.windows)
         if x.dim() < rank:
             return self.portable._replace(pads=(), required=())  # the op words the complaint
         if self.guard is not None and self.guard.mismatch(size):
@@ -76,22 +77,22 @@ class Layout:
         workload = Workload(sizes=sizes)
         if weight is not None and x.dim() > rank:
             workload = Workload(x.size(-rank - 1), weight.shape[0], weight.shape[1], sizes)
-        table = task.table.at({var: size(var) for var, _ in task.table.cycles})
-        task, known = replace(task, table=table), sizes_by_axis(sizes)
-        if _has_no_window(task, sizes):
+        table = op.table.at({var: size(var) for var, _ in op.table.cycles})
+        op, known = replace(op, table=table), sizes_by_axis(sizes)
+        if _has_no_window(op, sizes):
             return self.portable  # the op then raises, where a crop would leave an empty result
         if self.uneven != "auto":
-            return encode(task.windows, choose(task, self.uneven, workload, known))
+            return flatten(op.windows, choose(op, self.uneven, workload, known))
         is_batch = x.dim() == rank + 2
         call = EagerCall(
             x.device.type, x.nbytes, len(x) if is_batch else 0, x.is_contiguous(), trains
         )
-        chosen, in_slabs = choose_eagerly(task, workload, known, call)
-        return encode(task.windows, chosen)._replace(in_slabs=in_slabs)
+        chosen, in_slabs = choose_eagerly(op, workload, known, call)
+        return flatten(op.windows, chosen)._replace(in_slabs=in_slabs)
 
     def __reduce__(self) -> tuple[object, ...]:
-        task, table, guard = self.task, self.task.table, self.guard
-        windows = [tuple(window) for window in task.windows]
+        op, table, guard = self.op, self.op.table, self.guard
+        windows = [tuple(window) for window in op.windows]
         axes = tuple(
             (tuple(var.dim for var in axis.sources), axis.periods, axis.values)
             for axis in table.axes
@@ -100,20 +101,20 @@ class Layout:
         if guard is not None:
             residues = [(size.dim, period, left) for size, period, left in guard.residues]
             complaint = guard.complaint
-        op = task.kind, windows, task.fold, task.clips
-        return revive, (*op, axes, table.mode, table.fill, self.uneven, residues, complaint)
+        fields = op.kind.function, windows, op.fold, op.clips
+        return revive, (*fields, axes, table.mode, table.fill, self.uneven, residues, complaint)
 
 
-def _has_no_window(task: Task, sizes: tuple[int, ...]) -> bool:
-    """`task` has the pads for these sizes."""
-    axes = zip(sizes, task.table.axes, task.windows, strict=True)
+def _has_no_window(op: PaddedOp, sizes: tuple[int, ...]) -> bool:
+    """`op` has the pads for these sizes."""
+    axes = zip(sizes, op.table.axes, op.windows, strict=True)
     return any(size + sum(pads.values[0]) < window.extent for size, pads, window in axes)
 
 
 def revive(
-    kind: Kind,
+    kind: str,
     windows: list[tuple[int, int, int]],
-    fold: Literal["part", "whole", "none"],
+    fold: Folding,
     clips: bool,
     axes: tuple[StoredAxis, ...],
     mode: str,
@@ -121,16 +122,17 @@ def revive(
     uneven: str,
     residues: list[tuple[int | str, int, int]],
     complaint: str,
-) -> Layout:
+) -> Planner:
     """Stored models name this function and pass it plain data. Keep its path and arguments."""
 
     def own(dim: int | str) -> Var:
         return rank_of(None) if dim == "rank" else size_of(None, int(dim))
 
     pads = tuple(Periodic(tuple(map(own, dims)), periods, pairs) for dims, periods, pairs in axes)
-    task = Task(kind, tuple(Window(*w) for w in windows), PadTable(pads, mode, fill), fold, clips)
+    table = PadTable(pads, mode, fill)
+    op = PaddedOp(Kind.named(kind), tuple(Window(*w) for w in windows), table, fold, clips)
     kept = tuple(Residue(own(dim), period, left) for dim, period, left in residues)
-    return Layout(task, uneven, Guard(kept, complaint) if kept else None)
+    return Planner(op, uneven, RemainderGuard(kept, complaint) if kept else None)
 
 
 class Custom(str):
@@ -139,30 +141,32 @@ class Custom(str):
     It equals "custom" and carries the pads, so that a layer built with it pads the same way.
     """
 
-    layout: Layout
+    planner: Planner
 
-    def __new__(cls, layout: Layout) -> Custom:
+    def __new__(cls, planner: Planner) -> Custom:
         padding = super().__new__(cls, "custom")
-        padding.layout = layout
+        padding.planner = planner
         return padding
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Custom, (self.layout,)
+        return Custom, (self.planner,)
 
-    def fitted(self, kind: Kind, geometry: Geometry, uneven: str) -> Layout:
+    def fitted(self, kind: Kind, geometry: Geometry, uneven: str) -> Planner:
         """The same pads in front of other windows."""
-        task, windows = self.layout.task, tuple(map(Window, *geometry))
-        if (kind, len(windows)) != (task.kind, len(task.windows)):
-            raise ValueError(f"this padding comes from a {task.kind}{len(task.windows)}d layer")
-        return Layout(replace(task, windows=windows), uneven, self.layout.guard)
+        op, windows = self.planner.op, tuple(map(Window, *geometry))
+        if (kind, len(windows)) != (op.kind, len(op.windows)):
+            raise ValueError(
+                f"this padding comes from a {op.kind.function}{len(op.windows)}d layer"
+            )
+        return Planner(replace(op, windows=windows), uneven, self.planner.guard)
 
 
 @functools.lru_cache(maxsize=1024)
-def _portable(task: Task, guard: Guard | None) -> Route:
-    return encode(task.windows, plan(task), guard)
+def _portable(op: PaddedOp, guard: RemainderGuard | None) -> FlatPlan:
+    return flatten(op.windows, make_plan(op), guard)
 
 
-def route_for(
+def plan_for_call(
     x: Tensor,
     weight: Tensor | None,
     kind: Kind,
@@ -170,28 +174,28 @@ def route_for(
     padding: Extended,
     uneven: str,
     counted: bool = True,
-) -> Route:
-    """The route of one call of a function of `fx_samepad.nn.functional`."""
+) -> FlatPlan:
+    """The plan of one call of a function of `fx_samepad.nn.functional`."""
     if is_eager(x):
-        return layout_for(kind, geometry, padding, uneven, "zeros", counted).route(x, weight)
+        return planner_for(kind, geometry, padding, uneven, "zeros", counted).plan_for(x, weight)
     return _portable_for(kind, geometry, padding, counted)
 
 
 @constant_result
-def _portable_for(kind: Kind, geometry: Geometry, padding: Extended, counted: bool) -> Route:
-    return layout_for(kind, geometry, padding, "pad", "zeros", counted).portable
+def _portable_for(kind: Kind, geometry: Geometry, padding: Extended, counted: bool) -> FlatPlan:
+    return planner_for(kind, geometry, padding, "pad", "zeros", counted).portable
 
 
 @functools.lru_cache(maxsize=1024)
-def layout_for(
+def planner_for(
     kind: Kind,
     geometry: Geometry,
     padding: Extended,
     uneven: str,
     padding_mode: str = "zeros",
     counted: bool = True,
-) -> Layout:
-    """The layout of a padding that a user wrote."""
+) -> Planner:
+    """The planner of a padding that a user wrote."""
     windows = tuple(map(Window, *geometry))
     axes = table_for(padding, windows).axes
     for axis, window in zip(axes, windows, strict=True):
@@ -201,5 +205,5 @@ def layout_for(
                 "keep each side below kernel_size, or pass count_include_pad=True"
             )
     mode = "constant" if padding_mode == "zeros" else padding_mode
-    table = PadTable(axes, mode, -torch.inf if kind == "max_pool" else 0.0)
-    return Layout(task_for(kind, windows, table, counted=counted), uneven)
+    table = PadTable(axes, mode, kind.fill)
+    return Planner(padded_op(kind, windows, table, counted=counted), uneven)

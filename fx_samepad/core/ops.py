@@ -1,0 +1,55 @@
+"""An op as the planner sees it: its windows, and all that is padded or cropped around it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from .geometry import PadTable, Window
+from .kinds import Kind
+
+# How much of a table the op's own padding can stand for: "part" where the two add up, "whole"
+# where they do not, and "none" where the op fills with something else.
+Folding = Literal["part", "whole", "none"]
+
+
+@dataclass(frozen=True)
+class PaddedOp:
+    """A convolution or pool. `table` has all that is padded in front of it, its own padding too."""
+
+    kind: Kind
+    windows: tuple[Window, ...]
+    table: PadTable
+    fold: Folding = "part"
+    clips: bool = False  # padded cells do not count, so `ceil_mode` can stand for a right pad
+
+
+@dataclass(frozen=True)
+class CroppedOp:
+    """A transposed convolution. `table` has what is cut from each end of its full output.
+
+    A negative right side appends cells instead.
+    """
+
+    windows: tuple[Window, ...]
+    table: PadTable
+    fold: Folding = "part"
+    kind: ClassVar[Kind] = Kind.CONV_TRANSPOSE
+
+
+WindowOp = PaddedOp | CroppedOp
+
+
+def padded_op(
+    kind: Kind, windows: tuple[Window, ...], table: PadTable, *, counted: bool = True
+) -> PaddedOp:
+    """An op that pads in its default way. `counted` is whether a pad enters an average."""
+    if not table.is_empty and (table.mode, table.fill) != ("constant", kind.fill):
+        return PaddedOp(kind, windows, table, "none")
+    return PaddedOp(kind, windows, table, clips=kind.fill == -math.inf or not counted)
+
+
+def bare_pad(table: PadTable) -> PaddedOp:
+    """A window of one cell reads every cell, so the planner keeps these amounts as they are."""
+    return PaddedOp(Kind.CONV, (Window(1, 1),) * len(table.axes), table, "none")
