@@ -2,6 +2,8 @@
 
 import importlib
 
+from .core.specialize import SPECIALIZED
+
 
 class SamePadError(RuntimeError):
     """Padding code could not be converted, or a model failed a check. The model is unchanged."""
@@ -11,8 +13,19 @@ class Untraced(SamePadError):
     """torch.fx cannot trace the model, or its trace would be wrong."""
 
 
+class GuardFailed(SamePadError):
+    """An input lacks the remainders that `specialize_for` declared."""
+
+
 class SamePadWarning(UserWarning):
     """Some padding code was left as it was. The result is still right."""
+
+
+def failed_a_guard(error: BaseException) -> bool:
+    """A graph is plain torch, so it has no class of ours to raise, and only its message tells."""
+    if isinstance(error, SamePadError):
+        return isinstance(error, GuardFailed)
+    return SPECIALIZED in str(error)
 
 
 def describe(error: BaseException) -> str:

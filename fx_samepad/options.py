@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .core.decision import Decision
 from .errors import SamePadError, SamePadWarning
-from .report import REFUSED, Row
 
 UNEVEN = ("pad", "crop", "auto")
 
@@ -54,12 +54,12 @@ class Options:
             raise TypeError(f"unknown option {name!r}; choose from {', '.join(known)}")
         return Options(**keywords)
 
-    def announce(self, rows: Iterable[Row], depth: int = 1) -> None:
+    def announce(self, decisions: Iterable[Decision], depth: int = 1) -> None:
         """Raise or warn, once, about padding code that stays as it was.
 
         `depth` counts the frames of this package between here and the user's call.
         """
-        refused = [f"  {row.name}: {row.reason}" for row in rows if row.becomes == REFUSED]
+        refused = [f"  {each.name}: {each.reason}" for each in decisions if each.is_refusal]
         if not refused:
             return
         listing = "\n".join(dict.fromkeys(refused))

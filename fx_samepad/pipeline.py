@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from .core.combine import merged, with_origins
+from .core.decision import Decision
 from .graph.dialects import fetch, graphs_in, module_calls
 from .graph.fakes import has_guarded_sizes, refresh
 from .graph.lower import lower_layers
@@ -20,11 +22,10 @@ from .modules.convert import Converter
 from .modules.specialize import measure_graph, specialize_modules
 from .modules.tracing import inline_converted, mark_converted, trace_model
 from .options import Options, in_graphs
-from .report import REFUSED, Row, merged, with_origins
 from .rewrite import prepare, rewrite
 
 
-def convert(module: nn.Module, options: Options) -> list[Row]:
+def convert(module: nn.Module, options: Options) -> list[Decision]:
     if isinstance(module, fx.GraphModule):
         return _convert_graph(module, options)
     if options.mirror:
@@ -37,45 +38,45 @@ def convert(module: nn.Module, options: Options) -> list[Row]:
     converter.convert(module)
     if options.specialize_for is not None:
         specialize_modules(module, options.specialize_for)
-    return converter.changes.rows(module) + _convert_nested(converter, options)
+    return converter.changes.decisions(module) + _convert_nested(converter, options)
 
 
-def prepare_export(module: nn.Module) -> list[Row]:
+def prepare_export(module: nn.Module) -> list[Decision]:
     """Make a module quick to export. The options are left to the pass on the program."""
     options = Options()
     if isinstance(module, fx.GraphModule):
         return _convert_graph(module, options)
     converter = Converter(module, options.uneven, by_keyword=True)
     converter.convert(module)
-    return converter.changes.rows(module) + _convert_nested(converter, options)
+    return converter.changes.decisions(module) + _convert_nested(converter, options)
 
 
 def trace(
     module: nn.Module, options: Options, concrete_args: dict[str, Any] | None
-) -> tuple[fx.GraphModule, list[Row]]:
+) -> tuple[fx.GraphModule, list[Decision]]:
     converter = Converter(module, options.uneven, for_tracing=True)
     converter.convert(module)
-    rows = converter.changes.rows(module) + _convert_nested(converter, options)
-    refusals = [row for row in rows if row.becomes == REFUSED]
+    decisions = converter.changes.decisions(module) + _convert_nested(converter, options)
+    refusals = [decision for decision in decisions if decision.is_refusal]
     if options.strict:
         options.announce(refusals)
     gm = trace_model(module, converter, concrete_args)
     mark_converted(gm, converter)
-    return gm, merged(with_origins(_rewrite(gm, options), rows), refusals)
+    return gm, merged(with_origins(_rewrite(gm, options), decisions), refusals)
 
 
-def _convert_graph(gm: fx.GraphModule, options: Options) -> list[Row]:
+def _convert_graph(gm: fx.GraphModule, options: Options) -> list[Decision]:
     converter = Converter(gm, options.uneven)
     for path in module_calls(gm.graph):
         converter.convert_leaf(fetch(gm, path), path)
-    rows = converter.changes.rows(gm) + _convert_nested(converter, options)
+    decisions = converter.changes.decisions(gm) + _convert_nested(converter, options)
     inline_converted(gm, converter)
     mark_converted(gm, converter)
-    return merged(rows, _rewrite(gm, options))
+    return merged(decisions, _rewrite(gm, options))
 
 
-def _rewrite(gm: fx.GraphModule, options: Options) -> list[Row]:
-    rows = lower_layers(gm)
+def _rewrite(gm: fx.GraphModule, options: Options) -> list[Decision]:
+    decisions = lower_layers(gm)
     resolve_annotations(gm)
     gm.recompile()
     context = Context(
@@ -87,17 +88,15 @@ def _rewrite(gm: fx.GraphModule, options: Options) -> list[Row]:
     for part in graphs_in(gm):
         # The example and the stored tensors belong to the outermost graph.
         own = replace(context, examples=examples, lifted={}) if part is gm else context
-        rows += rewrite(part, own).values()
+        decisions += rewrite(part, own).values()
         part.recompile()
-    if rows:
+    if decisions:
         refresh(gm)
-    return rows
+    return decisions
 
 
-def _convert_nested(converter: Converter, options: Options) -> list[Row]:
+def _convert_nested(converter: Converter, options: Options) -> list[Decision]:
     """The example inputs are not those of a graph inside the model, so that stays general."""
-    rows = []
-    for path, gm in converter.changes.graphs.items():
-        for row in _convert_graph(gm, replace(options, specialize_for=None, mirror=False)):
-            rows.append(replace(row, name=".".join(filter(None, (path, row.name)))))
-    return rows
+    general = replace(options, specialize_for=None, mirror=False)
+    graphs = converter.changes.graphs.items()
+    return [decision.under(path) for path, gm in graphs for decision in _convert_graph(gm, general)]

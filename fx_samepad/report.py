@@ -1,4 +1,7 @@
-"""What the pass does at each site, as data and as tables."""
+"""The pass's decisions as users get them: rows of plain data, and tables of those.
+
+Nothing in the package reads a row back. It works with `core.decision.Decision`.
+"""
 
 from __future__ import annotations
 
@@ -7,36 +10,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from .core.expr import Var
-from .core.geometry import AxisPad, PadTable
-from .core.ops import PaddedOp
-from .core.plan import Plan
-from .core.specialize import RemainderGuard, Residue
+from .core.decision import CatPads, Decision, NoTable, Planned, Subject
+from .core.plan import Outcome
+from .core.wording import describe_pads
 
-SYMMETRIC = "symmetric"
-CONSTANT = "constant pad"
-REFUSED = "unchanged"
-SIZE_DEPENDENT = "size-dependent pad"
-COMPUTED = "computed"  # the pads of an axis that has no table
-FLIP = "flip"
-COPIES_IN_MODE = "torch pads a copy for a padding_mode"
-EVERY_SIZE = "every size"
-SPECIALIZED = "was specialized for"
-BOUNDED = "holds only for"
-UNDER_GUARDS = "under this program's guards"
-
-_OUTCOMES = (SYMMETRIC, "ceil_mode", "crop", CONSTANT, SIZE_DEPENDENT, REFUSED)
+_IN_ONNX = (Outcome.ONNX_PADS, Outcome.ONNX_AUTO_PAD)
+_ALWAYS_COUNTED = [each.value for each in Outcome if each not in (*_IN_ONNX, Outcome.FLIP)]
 _OPTIONAL = ("copied bytes", "mirrored", "reason", "advice")  # columns
-_MOST_RESIDUES_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Row:
-    """One site. `padding` is what the op itself takes.
-
-    Where that is not all, `pads` is what the model's code pads, or else the crop that replaces it.
-    With `mirror=True` a flip has a row too, whose `reason` is the op that forced it.
-    """
+    """One site."""
 
     name: str
     op: str
@@ -47,134 +32,78 @@ class Row:
     dilation: tuple[int, ...] | None = None
     padding: tuple[int, ...] | None = None
     pads: str = ""
-    holds_for: str = EVERY_SIZE
+    holds_for: str = "every size"
     reason: str = ""
-    mirrored: tuple[int, ...] = ()  # the dims, counted from the end
-    copied: tuple[int, int] | None = None  # the cells that it copies, without and with the mirror
-    advice: str = ""  # what an option would do to its pad
-    copied_bytes: tuple[int, int] | None = None  # on the example inputs, before and after
-    op: PaddedOp | None = field(default=None, compare=False, repr=False)  # for working advice out
-
-    @property
-    def has_pad(self) -> bool:
-        return self.becomes in (CONSTANT, SIZE_DEPENDENT)
-
-    @property
-    def pads_nothing(self) -> bool:
-        is_plain = self.becomes == SYMMETRIC and self.holds_for in (EVERY_SIZE, UNDER_GUARDS)
-        return (
-            is_plain
-            and self.padding is not None
-            and not (any(self.padding) or self.pads or self.reason)
-        )
-
-    def advised(self, advice: str) -> Row:
-        return replace(self, advice="; ".join(filter(None, (self.advice, advice))))
+    mirrored: tuple[int, ...] = ()
+    copied: tuple[int, int] | None = None
+    advice: str = ""
+    copied_bytes: tuple[int, int] | None = None
+    _pads_nothing: bool = field(default=False, compare=False, repr=False)
 
 
-def site_row(name: str, was: str, op: PaddedOp, plan: Plan, holds_for: str = EVERY_SIZE) -> Row:
-    kernel, stride, dilation = zip(*op.windows, strict=True)
-    crops = [f"({c.front},{'rest' if c.back is None else c.back})" for c in plan.crops]
-    pads = "" if plan.outer.is_empty else describe_pads(op.table)
-    if crops:
-        pads = "output crop " + " x ".join(crops)
-    if any(plan.output_padding):
-        pads = f"output_padding {plan.output_padding}"
-    op = f"{op.kind}{len(kernel)}d"
-    geometry = kernel, stride, dilation, plan.inner
-    reason = _why_padded(op, plan)
-    return Row(name, op, was, plan.outcome, *geometry, pads, holds_for, reason, op=op)
-
-
-def _why_padded(op: PaddedOp, plan: Plan) -> str:
-    if plan.outer.is_empty:
-        return COPIES_IN_MODE if op.fold == "whole" and op.table.mode != "constant" else ""
-    if not plan.outer.is_constant:
-        return "the pad varies with the size"
-    if op.fold == "none":
-        return "the op cannot pad this way"
-    pairs = [axis.values[0] for axis in plan.outer.axes]
-    if min(map(min, pairs)) < 0:
-        return "it crops"
-    pads_both_sides = max(map(min, pairs)) > 0
-    return "past the op's own limit" if pads_both_sides and op.kind != "conv" else "uneven"
-
-
-def pad_row(name: str, was: str, table: PadTable, reason: str) -> Row:
-    """A pad that no op takes in."""
-    becomes = Plan((), table).outcome
-    return Row(name, "pad", was, becomes, pads=describe_pads(table), reason=reason)
-
-
-def as_run_eagerly(row: Row, uneven: str) -> Row:
-    """The row of a module's site, which picks its plan at each size that it meets."""
-    if uneven == "pad" or row.becomes != SIZE_DEPENDENT or row.pads == COMPUTED:
+def _row_for(decision: Decision) -> Row:
+    subject = decision.subject
+    row = Row(
+        decision.name,
+        subject.value if isinstance(subject, Subject) else subject.name,
+        decision.was,
+        decision.outcome.value,
+        pads=pads_in_words(decision),
+        holds_for=sizes_in_words(decision),
+        reason=str(decision.reason),
+        mirrored=decision.mirrored,
+        copied=_plain_pair(decision.copied_cells),
+        advice="; ".join(decision.advice),
+        copied_bytes=_plain_pair(decision.copied_bytes),
+    )
+    if not isinstance(decision, Planned) or subject is Subject.PAD:
         return row
-    return replace(row, reason=f"when traced; an eager call follows uneven={uneven!r}")
+    if decision.outcome not in _IN_ONNX:
+        row = replace(row, padding=decision.plan.inner, _pads_nothing=_pads_nothing(decision))
+    if not decision.kernel_known:
+        return row
+    kernel, stride, dilation = zip(*decision.op.windows, strict=True)
+    return replace(row, kernel=kernel, stride=stride, dilation=dilation)
 
 
-def merged(earlier: Sequence[Row], later: Sequence[Row]) -> list[Row]:
-    """A later stage has the last word on a site, but the earlier one knows what the site was."""
-    superseded = {row.name for row in later if row.op != FLIP}
-    return [row for row in earlier if row.name not in superseded] + with_origins(later, earlier)
+def _plain_pair(pair: tuple[int, int] | None) -> tuple[int, int] | None:
+    return pair and (pair[0], pair[1])
 
 
-def across_export(of_module: Sequence[Row], of_program: Sequence[Row]) -> list[Row]:
-    """A program shows the pads that its module still had, and not those that were folded."""
-    folded = [row for row in of_module if row.becomes == SYMMETRIC]
-    refused = [row for row in of_module if row.becomes == REFUSED]
-    rows = merged(folded, with_origins(of_program, of_module))
-    order = {row.name: index for index, row in enumerate(of_module)}
-    return sorted(merged(rows, refused), key=lambda row: order.get(row.name, len(order)))
+def _pads_nothing(decision: Planned) -> bool:
+    plan = decision.plan
+    if decision.outcome is not Outcome.SYMMETRIC or any(plan.inner) or any(plan.output_padding):
+        return False
+    return not (decision.reason or decision.bounds or decision.guard)
 
 
-def with_origins(rows: Sequence[Row], earlier: Sequence[Row]) -> list[Row]:
-    """The rows, with what an earlier stage found each site to be."""
-    origins = {row.name: row for row in earlier if row.op != FLIP}
-    # An op that a generated `forward` runs is named after the module that has that code.
-    bounded = [row for row in earlier if is_bounded(row)]
-    result = []
-    for row in rows:
-        if row.op != FLIP:
-            origin = origins.get(row.name, row)
-            row = replace(row, was=origin.was)
-            # A converted module respells its pads, and the later stage has seen only that.
-            if origin.has_pad and origin.op and row.op and _pads_alike(origin, row):
-                row = replace(row, pads=_pads_as_written(origin, row))
-            same = [old for old in bounded if f"{old.name}.".startswith(f"{row.name}.")]
-            if same and row.holds_for in (EVERY_SIZE, UNDER_GUARDS):
-                row = replace(row, holds_for=same[0].holds_for)
-        result.append(row)
-    return result
+def pads_in_words(decision: Decision) -> str:
+    """What the model's code pads, where the op cannot hold it; or else the crop in its place."""
+    pads = decision.pads
+    if isinstance(pads, NoTable):
+        return pads.value
+    if isinstance(pads, CatPads):
+        return f"{describe_pads(pads.table)} on dim {pads.dim}"
+    if pads is None:
+        return ""
+    if decision.outcome in _IN_ONNX:
+        return describe_pads(pads)
+    if decision.has_pad:  # torch copies for a padding_mode even where that adds no cell
+        return describe_pads(pads) or f"(0,0) {pads.mode}"
+    assert isinstance(decision, Planned)
+    plan = decision.plan
+    if any(plan.output_padding):
+        return f"output_padding {plan.output_padding}"
+    crops = [f"({cut.front},{'rest' if cut.back is None else cut.back})" for cut in plan.crops]
+    return "output crop " + " x ".join(crops) if crops else ""
 
 
-def _pads_alike(origin: Row, row: Row) -> bool:
-    is_computed = COMPUTED in (origin.pads, row.pads)
-    return (row.has_pad or row.padding is None) and not is_computed and origin.kernel == row.kernel
-
-
-def _pads_as_written(origin: Row, row: Row) -> str:
-    """Those of the origin; of its table, only the entry that fixed sizes have left."""
-    assert origin.op is not None and row.op is not None
-    if row.op.table.is_constant == origin.op.table.is_constant:
-        return origin.pads
-    axes = []
-    for written, settled in zip(origin.op.table.axes, row.op.table.axes, strict=True):
-        alike = {pair for pair in written.values if pair[0] == settled.values[0][0]}
-        axes.append(
-            written.constant(*alike) if len(alike) == 1 and settled.is_constant else settled
-        )
-    return describe_pads(replace(row.op.table, axes=tuple(axes)))
-
-
-def is_bounded(row: Row) -> bool:
-    return "<=" in row.holds_for or ">=" in row.holds_for
-
-
-def within(row: Row, bounds: Sequence[object]) -> Row:
-    """The row of a site whose proof holds only for some sizes of its module's arguments."""
-    others = [] if row.holds_for == EVERY_SIZE else [row.holds_for]
-    return replace(row, holds_for=", ".join([*map(str, bounds), *others])) if bounds else row
+def sizes_in_words(decision: Decision) -> str:
+    guard = decision.guard if isinstance(decision, Planned) else None
+    limits = [*decision.bounds, *(guard.residues if guard else ())]
+    if limits:
+        return ", ".join(map(str, limits))
+    return "under this program's guards" if decision.under_guards else "every size"
 
 
 @dataclass(frozen=True, repr=False)
@@ -186,9 +115,10 @@ class Report:
     flipped_bytes: int = 0
 
     @staticmethod
-    def of(rows: Sequence[Row], flipped_bytes: int = 0) -> Report:
-        sites = tuple(replace(row, op=None) for row in rows if row.op != FLIP)
-        return Report(sites, tuple(row for row in rows if row.op == FLIP), flipped_bytes)
+    def of(decisions: Sequence[Decision], flipped_bytes: int = 0) -> Report:
+        sites = tuple(_row_for(decision) for decision in decisions if not decision.is_flip)
+        flips = tuple(_row_for(decision) for decision in decisions if decision.is_flip)
+        return Report(sites, flips, flipped_bytes)
 
     @property
     def copied_bytes(self) -> tuple[int, int] | None:
@@ -253,12 +183,12 @@ class Report:
         return [line, self.summary()]
 
     def _folded(self) -> tuple[Row, ...]:
-        rows = tuple(row for row in self.rows if row.pads_nothing)
+        rows = tuple(row for row in self.rows if row._pads_nothing)
         return rows if len(rows) > 1 else ()
 
     def _counts(self) -> dict[str, int]:
         """An ONNX file has outcomes of its own."""
-        return dict.fromkeys(_OUTCOMES, 0) | Counter(row.becomes for row in self.rows)
+        return dict.fromkeys(_ALWAYS_COUNTED, 0) | Counter(row.becomes for row in self.rows)
 
     def _tables(self, style: str, widest: int | None = None) -> Iterator[str]:
         from tabulate import tabulate  # slow to import, and only needed for display
@@ -268,7 +198,7 @@ class Report:
             yield str(tabulate(table, "keys", style, disable_numparse=True, maxcolwidths=widths))
 
     def _site_table(self) -> list[dict[str, str]]:
-        rows = [row for row in self.rows if not row.pads_nothing] if self._folded() else self.rows
+        rows = [row for row in self.rows if not row._pads_nothing] if self._folded() else self.rows
         table = []
         for row in rows:
             cells = {"site": row.name, "op": row.op, "k/s/d": _geometry(row), "was": row.was}
@@ -314,46 +244,3 @@ def _per_axis(values: Sequence[int] | None) -> str:
     if not values:
         return "-"
     return str(values[0]) if len(set(values)) == 1 else "x".join(map(str, values))
-
-
-def describe_pads(table: PadTable) -> str:
-    """For instance `n%2=0: (0,1), n%2=1: (1,1)`, once if every axis reads alike."""
-    if table.is_empty:
-        return ""
-    rank = len(table.axes)
-    axes = [_describe_axis(axis, dim - rank) for dim, axis in enumerate(table.axes)]
-    text = axes[0] if len(set(axes)) == 1 else " x ".join(axes)
-    if table.mode != "constant":
-        return f"{text} {table.mode}"
-    return f"{text} fill {table.fill:g}" if table.fill else text
-
-
-def describe_size(var: Var) -> str:
-    owner = "x" if var.owner is None else var.owner
-    if var.dim == "symbol":
-        return str(owner)
-    return f"{owner}.dim()" if var.dim == "rank" else f"{owner}.size({var.dim})"
-
-
-def describe_residues(residues: Sequence[Residue]) -> str:
-    return ", ".join(f"{describe_size(var)}%{period}={left}" for var, period, left in residues)
-
-
-def guard_for(name: str, residues: tuple[Residue, ...]) -> RemainderGuard:
-    return RemainderGuard(
-        residues,
-        f"{name} {SPECIALIZED} inputs with {describe_residues(residues)}; "
-        "to run other sizes, convert the model without specialize_for",
-    )
-
-
-def _describe_axis(axis: AxisPad, dim: int) -> str:
-    def name(var: Var) -> str:
-        return "n" if (var.owner, var.dim) == (None, dim) else describe_size(var)
-
-    parts = []
-    for sizes, (left, right) in axis.entries():
-        when = " ".join(f"{name(var)}%{period}={sizes[var]}" for var, period in axis.cycles)
-        parts.append(f"{when}: ({left},{right})" if when else f"({left},{right})")
-    more = ", ..." if len(parts) > _MOST_RESIDUES_SHOWN else ""
-    return ", ".join(parts[:_MOST_RESIDUES_SHOWN]) + more

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch import fx
 
+from .core.decision import Decision
 from .graph import fakes
 from .graph.apply import apply
 from .graph.dialects import fetch, graphs_in, is_pinned, module_calls
@@ -17,7 +18,6 @@ from .graph.site import Findings, LonePad, PaddedSite
 from .graph.steps import Context, Step, plan_step
 from .graph.tidy import tidy
 from .mirror.run import Mirror
-from .report import Row
 
 _MOST_ROUNDS = 5
 
@@ -36,13 +36,13 @@ def prepare(gm: fx.GraphModule, recorded: bool, only_constant_pads: bool = False
 
 def rewrite(
     gm: fx.GraphModule, context: Context, refresh: Callable[[], None] | None = None
-) -> dict[fx.Node, Row]:
+) -> dict[fx.Node, Decision]:
     """Find, plan and apply, in place. `refresh` records the sizes of new nodes."""
     # An edit may free a pad of the user that held it back. Another round needs the sizes of the
     # new nodes, which an example does not have.
     repeatable = not (context.examples or (context.recorded and not refresh))
     stateless = {path for path in module_calls(gm.graph) if not fetch(gm, path).state_dict()}
-    rows: dict[fx.Node, Row] = {}
+    decisions: dict[fx.Node, Decision] = {}
     for round_number in range(_MOST_ROUNDS if repeatable else 1):
         if round_number and refresh:
             refresh()
@@ -52,7 +52,9 @@ def rewrite(
         if mirror:
             steps = mirror.insert_flips()
         if round_number == 0:
-            rows = _rows(gm.graph, found, steps) | (mirror.flip_rows() if mirror else {})
+            decisions = _decisions(gm.graph, found, steps) | (
+                mirror.flip_decisions() if mirror else {}
+            )
         needed = [step for step in steps if not step.settled]
         apply(gm, gm.graph, needed)
         if mirror:
@@ -60,7 +62,7 @@ def rewrite(
         if not (needed and may_free_more):
             break
     _drop_unused_modules(gm, stateless)
-    return rows
+    return decisions
 
 
 def _plan(gm: fx.GraphModule, context: Context) -> tuple[Findings, list[Step], Context]:
@@ -80,20 +82,20 @@ def _plan(gm: fx.GraphModule, context: Context) -> tuple[Findings, list[Step], C
     return found, steps, context
 
 
-def _rows(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> dict[fx.Node, Row]:
-    rows = found.as_written | found.refusals
+def _decisions(graph: fx.Graph, found: Findings, steps: Sequence[Step]) -> dict[fx.Node, Decision]:
+    decisions = found.as_written | found.unresolved
     for step in steps:
         # A pad that is well spelled and feeds no op is none of this pass's business.
         if not isinstance(step.site, LonePad) or step.site.reason or not step.settled:
-            rows[step.site.node] = step.row
-    return {node: rows[node] for node in graph.nodes if node in rows}
+            decisions[step.site.node] = step.decision
+    return {node: decisions[node] for node in graph.nodes if node in decisions}
 
 
 def _may_free_more(found: Findings) -> bool:
     for site in found.sites:
         if not isinstance(site, PaddedSite) or any(len(pad.node.users) > 1 for pad in site.pads):
             return True
-    return bool(found.refusals)
+    return bool(found.unresolved)
 
 
 def _drop_unused_modules(gm: fx.GraphModule, stateless: set[str]) -> None:

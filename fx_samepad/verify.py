@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from .errors import SamePadError, describe
+from .errors import SamePadError, describe, failed_a_guard
 from .modules.copies import sandbox
 from .modules.rehearsal import RandomState, is_only_thread, rehearse, run_example
 from .outputs import Leaf, difference, leaves_in, nothing_to_compare
-from .report import SPECIALIZED
 from .trees import map_leaves
 from .variations import Axis, Inputs, Shape, Sizes, Strides, Variations, leading_shape, open_axes_of
 
@@ -210,7 +209,7 @@ class _Pair:
         try:
             output = rehearse(self._second, inputs)
         except Exception as error:
-            if SPECIALIZED in str(error) or isinstance(error, terms.may_raise):
+            if failed_a_guard(error) or isinstance(error, terms.may_raise):
                 return Skipped(Cause.LIMITS, shape, describe(error))
             raise SamePadError(f"{where} the rewritten model fails: {describe(error)}") from error
         actual = list(leaves_in(output))

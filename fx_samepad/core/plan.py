@@ -6,6 +6,7 @@ number of windows, so the right pad may move within one stride.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,6 +15,20 @@ from .expr import Var
 from .geometry import NO_PAD, AxisPad, PadTable, Pair, Window, own_sizes
 from .ops import CroppedOp, PaddedOp, WindowOp
 from .periodic import Periodic
+
+
+class Outcome(enum.Enum):
+    """What a site becomes. A plan gives one of the first five."""
+
+    SYMMETRIC = "symmetric"
+    CEIL_MODE = "ceil_mode"
+    CROP = "crop"
+    CONSTANT_PAD = "constant pad"
+    VARYING_PAD = "size-dependent pad"
+    UNCHANGED = "unchanged"
+    ONNX_PADS = "ONNX pads"
+    ONNX_AUTO_PAD = "ONNX auto_pad"
+    FLIP = "flip"
 
 
 class Crop(NamedTuple):
@@ -38,12 +53,12 @@ class Plan:
     output_padding: tuple[int, ...] = ()  # of a transposed convolution
 
     @property
-    def outcome(self) -> str:
+    def outcome(self) -> Outcome:
         if self.crops:
-            return "crop"
+            return Outcome.CROP
         if self.outer.is_empty:
-            return "ceil_mode" if self.ceil_mode else "symmetric"
-        return "constant pad" if self.outer.is_constant else "size-dependent pad"
+            return Outcome.CEIL_MODE if self.ceil_mode else Outcome.SYMMETRIC
+        return Outcome.CONSTANT_PAD if self.outer.is_constant else Outcome.VARYING_PAD
 
 
 class _Need(NamedTuple):

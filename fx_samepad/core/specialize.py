@@ -12,12 +12,18 @@ from .geometry import AxisPad, own_sizes
 from .ops import PaddedOp
 from .periodic import Periodic
 from .plan import make_plan
+from .wording import describe_size
+
+SPECIALIZED = "was specialized for"
 
 
 class Residue(NamedTuple):
     size: Var
     period: int
     remainder: int
+
+    def __str__(self) -> str:
+        return f"{describe_size(self.size)}%{self.period}={self.remainder}"
 
 
 class RemainderGuard(NamedTuple):
@@ -37,6 +43,17 @@ class RemainderGuard(NamedTuple):
             shifted = size(var) + (period - remainder) if remainder else size(var)
             terms.append(shifted % period)
         return sum(terms[1:], terms[0])
+
+
+def guard_for(name: str, residues: tuple[Residue, ...]) -> RemainderGuard | None:
+    """None if nothing was declared."""
+    if not residues:
+        return None
+    return RemainderGuard(
+        residues,
+        f"{name} {SPECIALIZED} inputs with {', '.join(map(str, residues))}; "
+        "to run other sizes, convert the model without specialize_for",
+    )
 
 
 def specialize(op: PaddedOp, size: Callable[[Var], int]) -> tuple[PaddedOp, tuple[Residue, ...]]:

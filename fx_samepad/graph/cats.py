@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from ..core.decision import CatPads, Decision, NoTable
 from ..core.expr import Size
 from ..core.geometry import PadTable
 from ..core.kinds import Kind, OpType
-from ..report import COMPUTED, CONSTANT, Row, describe_pads
+from ..core.plan import Outcome
 from .arithmetic import Sizes, is_size_arithmetic
 from .borders import Border, BorderReader, from_the_end, is_contiguous, is_new_tensor, ranks_shown
 from .dialects import (
     FIXED,
     FIXED_RANK_PADS,
+    FROM_CAT,
     WAS,
     aten,
     bind,
@@ -67,21 +69,19 @@ class Cat:
     def borders(self) -> tuple[Border, ...]:
         return self.front + self.back
 
-    def row(self) -> Row:
-        op = OpType(self.reader.kind, self.reader.rank).name
+    def decision(self) -> Decision:
+        name, op = site_name(self.reader.node), OpType(self.reader.kind, self.reader.rank)
         reason = f"it stays a cat: {self.obstacle}" if self.obstacle else ""
-        name = site_name(self.reader.node)
-        return Row(name, op, CAT, CONSTANT, pads=self._describe(), reason=reason)
+        return Decision(name, op, CAT, Outcome.CONSTANT_PAD, reason, self._pads())
 
-    def _describe(self) -> str:
+    def _pads(self) -> CatPads | NoTable:
         if self.source is None:
-            return "another tensor"
+            return NoTable.TENSOR
         if not all(isinstance(border.cells, int) for border in self.borders):
-            return COMPUTED
+            return NoTable.COMPUTED
         front, back = (sum(border.cells for border in side) for side in (self.front, self.back))
         first = self.borders[0]
-        table = PadTable.of_pairs([(front, back)], first.mode, first.fill)
-        return f"{describe_pads(table)} on dim {self.dim}"
+        return CatPads(PadTable.of_pairs([(front, back)], first.mode, first.fill), self.dim)
 
 
 def cat_operands(node: fx.Node) -> tuple[Sequence[fx.Node], int] | None:
@@ -196,7 +196,7 @@ def write_as_pad(root: nn.Module, cat: Cat, is_whole_model: bool) -> None:
         amounts[-2 * cat.dim - 2 : -2 * cat.dim] = total(cat.front), total(cat.back)
         kind = PadTable.of_pairs([(0, 0)] * cat.reader.rank, first.mode, first.fill)
         pad = emitter.pad(x, amounts, kind).node
-    pad.meta[WAS] = CAT
+    pad.meta.update({WAS: CAT, FROM_CAT: True})
     redirect(node, pad)
     made = [node, *(made for border in cat.borders for made in border.nodes)]
     properties = [read for read in source.users if read.target is getattr]

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from torch import fx
 
+from ..core.decision import Decision, on_op
 from ..core.geometry import PadTable
 from ..core.ops import PaddedOp
 from ..core.plan import Crop, Plan
-from ..report import Row, describe_pads, site_row
+from ..core.wording import describe_pads
 from .arithmetic import Sizes
 from .crops import runs_of_crops
 from .dialects import Call, site_name
@@ -28,10 +29,10 @@ class Chomp(NamedTuple):
     op: PaddedOp  # with the pad that gives the same output
     as_written: Plan
 
-    def row(self) -> Row:
-        row = site_row(site_name(self.call.node), "output crop", self.op, self.as_written)
+    def decision(self) -> Decision:
+        decision = on_op(site_name(self.call.node), "output crop", self.op, self.as_written)
         pad = describe_pads(self.op.table) or 0
-        return replace(row, reason=f"with the op's padding, that is a pad of {pad}")
+        return replace(decision, reason=f"with the op's padding, that is a pad of {pad}")
 
 
 def find_chomp(call: Call, sizes: Sizes) -> Chomp | None:

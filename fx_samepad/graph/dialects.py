@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import fx, nn
 from torch.fx.node import Target
 
 from ..core.kinds import Kind, OpType
+from ..core.refusal import Location
 from ..nn.hooks import is_observed
 from .leaves import Settings, pad_module_mode, runs_as, window_module
 
@@ -24,6 +27,7 @@ aten = torch.ops.aten
 FIXED = "samepad_fixed"  # something outside the graph refers to its value
 NAME = "samepad_name"  # the path of the module that it was inlined from
 WAS = "samepad_was"  # what the report is to say that it was
+FROM_CAT = "samepad_from_cat"  # this pad stands for a `cat` in the model's code
 LEAST_RANK = "samepad_least_rank"  # the code that it was captured from rejects a lower rank
 UNTABLED = "samepad_untabled"  # why an axis of this pad is computed as the user's code did it
 SIZE_CHECK = "samepad_size_check"  # this assertion stands for a `raise` in the user's code
@@ -32,6 +36,13 @@ WITH_SYMBOLS = "samepad_with_symbols"  # its `args`, with symbols for the number
 
 # The submodule with which `ExportedProgram.module()` checks the sizes of its inputs.
 GUARD_MODULE = "_guards_fn"
+
+# torch's folder, this package's, and the names such as "<eval_with_key>" that generated code has.
+_NOT_THE_MODEL = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[1]}{os.sep}",
+    "<",
+)
 
 # Each op's parameters in order, with their defaults.
 _CONV = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}
@@ -183,6 +194,14 @@ def site_name(node: fx.Node) -> str:
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     path = re.sub(r"^L\['\w+'\]\.?", "", paths[-1]) if paths else ""
     return node.meta.get(NAME) or path or node.name
+
+
+def location_of(node: fx.Node) -> Location | None:
+    """The innermost line of the model's code. Export and Dynamo record it, and torch.fx does not."""
+    for file, line in reversed(re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")):
+        if not file.startswith(_NOT_THE_MODEL):
+            return Location(file, int(line))
+    return None
 
 
 def module_calls(graph: fx.Graph) -> dict[str, list[fx.Node]]:

@@ -12,12 +12,13 @@ from dataclasses import replace
 
 from torch import fx, nn
 
+from ..core.decision import Decision, Subject, refused
 from ..core.forms import Forms
 from ..core.geometry import PadTable, Window
 from ..core.ops import PaddedOp, bare_pad, padded_op
-from ..core.plan import make_plan, without_ceil_mode
+from ..core.plan import Outcome, make_plan, without_ceil_mode
+from ..core.refusal import Refusal
 from ..core.sizes import Unprovable
-from ..report import REFUSED, Row
 from .arithmetic import Sizes, is_size_arithmetic
 from .cats import read_cat
 from .chomps import find_chomp
@@ -28,13 +29,14 @@ from .dialects import (
     Call,
     PadCall,
     is_pinned,
+    location_of,
     module_calls,
     read_call,
     read_pad,
     site_name,
 )
 from .effects import Effects
-from .leftovers import obstacle_to_op, padding_mode_row, untabled
+from .leftovers import obstacle_to_op, padding_mode_decision, untabled
 from .lineage import TracedSizes
 from .recorded import RecordedSizes
 from .shapes import Shapes
@@ -83,7 +85,7 @@ class _Finder:
         self._calls = module_calls(graph)
         self._sites: dict[fx.Node, Site] = {}
         self._crops: set[fx.Node] = set()
-        self._refusals: dict[fx.Node, Row] = {}
+        self._unresolved: dict[fx.Node, Decision] = {}
         self._untabled: set[fx.Node] = set()
         self._left_out: dict[fx.Node, str] = {}  # why the op behind a pad did not take it in
 
@@ -102,25 +104,25 @@ class _Finder:
             if pad and pad.amounts and (node in self._left_out or node not in vanishing):
                 self._find_alone(pad)
         sites = [self._sites[node] for node in self._graph.nodes if node in self._sites]
-        return Findings(self._shapes, sites, self._refusals, self._as_written(), self._untabled)
+        return Findings(self._shapes, sites, self._unresolved, self._as_written(), self._untabled)
 
-    def _as_written(self) -> dict[fx.Node, Row]:
+    def _as_written(self) -> dict[fx.Node, Decision]:
         """Rows for the ops that are no site, and are padded all the same."""
-        rows = {}
+        decisions = {}
         traced = self._recorded or TracedSizes(self._shapes)
         for node in self._graph.nodes:
             if call := read_call(self._root, node):
                 if chomp := find_chomp(call, traced):
-                    rows[node] = chomp.row()
+                    decisions[node] = chomp.decision()
                 elif call.module is not None and (
-                    row := padding_mode_row(site_name(node), call.module)
+                    decision := padding_mode_decision(site_name(node), call.module)
                 ):
-                    rows[node] = row
+                    decisions[node] = decision
             if cat := read_cat(node, self._sizes, self._effects):
-                # A site's row covers the frames of a cache, but not a second pad.
+                # A site's decision covers the frames of a cache, but not a second pad.
                 is_second = cat.source is not None and cat.reader.node in self._sites
-                rows[node if is_second else cat.reader.node] = cat.row()
-        return {node: row for node, row in rows.items() if node not in self._sites}
+                decisions[node if is_second else cat.reader.node] = cat.decision()
+        return {node: decision for node, decision in decisions.items() if node not in self._sites}
 
     def _sites_with_pads(self) -> list[PaddedSite]:
         return [site for site in self._sites.values() if isinstance(site, PaddedSite) and site.pads]
@@ -167,7 +169,7 @@ class _Finder:
                 self._sites[call.node] = self._site(call, windows, ())
         except (Stays, Unprovable) as why:
             if unresolved:
-                self._refuse(call.node, call.type.name, _describe(call, (), computed), why)
+                self._refuse(call, _describe(call, (), computed), why)
 
     def _find_objected(self, call: Call) -> None:
         """An op that has to give its padding up again, for the sake of a runtime."""
@@ -264,8 +266,8 @@ class _Finder:
             table = tables.of_pad(pad)
         except Stays as why:
             if reason:
-                row = Row(site_name(pad.node), "pad", "pad", "constant pad", reason=str(why))
-                self._refusals[pad.node] = row
+                name, outcome = site_name(pad.node), Outcome.CONSTANT_PAD
+                self._unresolved[pad.node] = Decision(name, Subject.PAD, "pad", outcome, str(why))
             return
         except Unprovable as why:
             if reason:
@@ -278,17 +280,20 @@ class _Finder:
             self._sites[pad.node] = LonePad(pad, pad.input, bare_pad(table), was, reason, awkward)
 
     def _note_untabled(self, pad: fx.Node, verdict: Untabled) -> None:
-        """Where an op has taken in the other axes, its row speaks for this pad too."""
+        """Where an op has taken in the other axes, its decision speaks for this pad too."""
         sites = [site for site in self._sites_with_pads() if site.source is pad]
         for site in sites:
             self._sites[site.node] = replace(site, untabled=verdict)
         if not sites:
-            self._refusals[pad] = verdict.noted_in(Row(site_name(pad), "pad", "", ""))
+            alone = Decision(site_name(pad), Subject.PAD, "pad", verdict.outcome)
+            self._unresolved[pad] = verdict.noted_in(alone)
         if sites or verdict.is_expected:
             self._untabled.add(pad)
 
-    def _refuse(self, node: fx.Node, op: str, was: str, why: Exception) -> None:
-        self._refusals[node] = Row(site_name(node), op, was, REFUSED, reason=str(why))
+    def _refuse(self, call: Call, was: str, why: Exception) -> None:
+        remedy = "Give the op integer padding, and write the rest as F.pad in front of it"
+        refusal = Refusal(str(why), remedy, location_of(call.node))
+        self._unresolved[call.node] = refused(site_name(call.node), call.type, was, refusal)
 
 
 def _joined(first: PadTable, second: PadTable) -> PadTable:

@@ -6,16 +6,27 @@ from dataclasses import replace
 
 from torch import fx, nn
 
+from ..core.decision import COPIES_IN_MODE, Decision, on_op
 from ..core.expr import Expr, Size, Var, variables_in
 from ..core.geometry import windows_of
 from ..core.kinds import Kind
 from ..core.ops import padded_op
-from ..core.plan import Plan
+from ..core.plan import Outcome, Plan
+from ..core.refusal import Refusal
 from ..core.sizes import Unprovable, explore
-from ..report import CONSTANT, COPIES_IN_MODE, Row, site_row
 from .arithmetic import Sizes
-from .cats import CAT, cat_operands
-from .dialects import HOLDS_OP, WAS, PadCall, fetch, module_arguments, op_name, read_call, read_pad
+from .cats import cat_operands
+from .dialects import (
+    FROM_CAT,
+    HOLDS_OP,
+    PadCall,
+    fetch,
+    location_of,
+    module_arguments,
+    op_name,
+    read_call,
+    read_pad,
+)
 from .leaves import is_layer, layer_base, stored_pads
 from .shapes import ELEMENTWISE, Shapes
 from .site import Untabled
@@ -73,7 +84,7 @@ def _name_of(node: fx.Node, shapes: Shapes) -> str:
     return "a slice" if op_name(node) == "getitem" else f"`{op_name(node)}`"
 
 
-def padding_mode_row(name: str, conv: nn.Module) -> Row | None:
+def padding_mode_decision(name: str, conv: nn.Module) -> Decision | None:
     """torch pads a copy for such a convolution, even where that adds no cell."""
     mode = vars(conv).get("padding_mode", "zeros")
     if not isinstance(conv, nn.modules.conv._ConvNd) or mode == "zeros" or is_layer(conv):
@@ -81,16 +92,17 @@ def padding_mode_row(name: str, conv: nn.Module) -> Row | None:
     settings = module_arguments(conv)
     windows = windows_of(settings["kernel_size"], settings["stride"], settings["dilation"])
     table = stored_pads(conv)
-    row = site_row(name, "padding_mode", padded_op(Kind.CONV, windows, table), Plan((), table))
-    pads = row.pads or f"(0,0) {mode}"
-    return replace(row, becomes=CONSTANT, pads=pads, reason=COPIES_IN_MODE)
+    decision = on_op(name, "padding_mode", padded_op(Kind.CONV, windows, table), Plan((), table))
+    return replace(decision, outcome=Outcome.CONSTANT_PAD, reason=COPIES_IN_MODE)
 
 
 def untabled(pad: PadCall, shapes: Shapes, why: Unprovable) -> Untabled:
     if _tops_up_a_cache(pad, Sizes(shapes)):
-        return Untabled("it makes up for the length of a cache", is_expected=True)
-    # A `cat` traces and exports with any amount, and so does the pad that stands for it.
-    return Untabled(str(why), is_expected=pad.node.meta.get(WAS) == CAT)
+        return Untabled("it makes up for the length of a cache")
+    if FROM_CAT in pad.node.meta:  # a `cat` traces and exports with any amount, and so does this
+        return Untabled(str(why))
+    remedy = "Compute the amounts from remainders of its input's sizes, or pad before the model"
+    return Untabled(Refusal(str(why), remedy, location_of(pad.node)))
 
 
 def _tops_up_a_cache(pad: PadCall, sizes: Sizes) -> bool:

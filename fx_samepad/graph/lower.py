@@ -14,21 +14,28 @@ from typing import Any
 
 from torch import fx, nn
 
+from ..core.decision import Decision, Subject, refused
 from ..core.plan import Plan, make_plan
+from ..core.refusal import Refusal
 from ..nn import adjoint
 from ..nn.arguments import extended
 from ..nn.flat_plan import FlatPlan
 from ..nn.hooks import is_observed
-from ..report import REFUSED, Row
 from .dialects import NAME, WAS, fetch, is_pinned, module_calls, read_call
 from .emit import Emitter, Value
 from .leaves import become_torch, is_layer, layer_base, native_plan, own_copy, planner_of
 
-_HOOKED = "a hook on it would see a padded input, so it stays an fx_samepad.nn layer"
-_IN_A_LEAF = "a leaf of the graph may call it too, so it stays an fx_samepad.nn layer"
+_HOOKED = Refusal(
+    "a hook on it would see a padded input, so it stays an fx_samepad.nn layer",
+    "Register the hook after the conversion",
+)
+_IN_A_LEAF = Refusal(
+    "a leaf of the graph may call it too, so it stays an fx_samepad.nn layer",
+    "Trace through the module that holds it, or give that module a layer of its own",
+)
 
 
-def lower_layers(gm: fx.GraphModule) -> list[Row]:
+def lower_layers(gm: fx.GraphModule) -> list[Decision]:
     """Returns a refusal for each layer that has to stay."""
     calls = module_calls(gm.graph)
     refusals = []
@@ -41,8 +48,8 @@ def lower_layers(gm: fx.GraphModule) -> list[Row]:
         is_conv = isinstance(layer, nn.modules.conv._ConvNd)
         needs_nodes = _needs_nodes(layer, nodes)
         if needs_nodes and (pinned or is_observed(layer)):
-            reason = _IN_A_LEAF if pinned else _HOOKED
-            refusals.append(Row(path, type(layer).__name__, "layer", REFUSED, reason=reason))
+            refusal = _IN_A_LEAF if pinned else _HOOKED
+            refusals.append(refused(path, Subject.MODULE, type(layer).__name__, refusal))
         elif base is None or (needs_nodes and not is_conv):
             _inline(gm, layer, nodes)
             if not layer.state_dict():

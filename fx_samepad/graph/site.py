@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from torch import fx
 
+from ..core.decision import Decision, NoTable
 from ..core.ops import CroppedOp, PaddedOp
-from ..core.plan import Plan
-from ..report import COMPUTED, REFUSED, SIZE_DEPENDENT, Row
+from ..core.plan import Outcome, Plan
+from ..core.refusal import Refusal
 from .dialects import Call, PadCall
 from .leaves import Settings
 from .shapes import Shapes
 
+AnyDecision = TypeVar("AnyDecision", bound=Decision)
+
 
 class Untabled(NamedTuple):
-    """Why a pad stays as its code computes it. One that `is_expected` is no failure of the pass."""
+    """Why a pad stays as its code computes it. It is a `Refusal` unless that is to be expected."""
 
-    reason: str
-    is_expected: bool
+    reason: str | Refusal
 
-    def noted_in(self, row: Row) -> Row:
-        becomes = SIZE_DEPENDENT if self.is_expected else REFUSED
-        return replace(row, was="computed pad", becomes=becomes, pads=COMPUTED, reason=self.reason)
+    @property
+    def is_expected(self) -> bool:
+        return not isinstance(self.reason, Refusal)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.VARYING_PAD if self.is_expected else Outcome.UNCHANGED
+
+    def noted_in(self, decision: AnyDecision) -> AnyDecision:
+        noted = replace(decision, was="computed pad", pads=NoTable.COMPUTED)
+        return replace(noted, outcome=self.outcome, reason=self.reason)
 
 
 @dataclass(frozen=True)
@@ -124,7 +134,8 @@ def pads_of(site: Site) -> tuple[PadCall, ...]:
 class Findings:
     shapes: Shapes
     sites: list[Site] = field(default_factory=list)
-    refusals: dict[fx.Node, Row] = field(default_factory=dict)  # and other rows of what stays
-    as_written: dict[fx.Node, Row] = field(default_factory=dict)  # ops with a `cat` or a chomp
+    # On what is no site, and stays: ops and pads that could not be read, then cats and chomps.
+    unresolved: dict[fx.Node, Decision] = field(default_factory=dict)
+    as_written: dict[fx.Node, Decision] = field(default_factory=dict)
     # The pads with no table that are a site's `source`, or that are expected to have none.
     untabled: set[fx.Node] = field(default_factory=set)

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from torch import Tensor, fx, nn
 
 from ..core.cost import Workload, choose
+from ..core.decision import Planned, on_op, on_pad
 from ..core.expr import Var
 from ..core.forms import Forms
 from ..core.geometry import own_sizes
-from ..core.ops import PaddedOp, WindowOp
+from ..core.ops import PaddedOp
 from ..core.plan import Plan, make_plan
-from ..core.specialize import RemainderGuard, Residue, specialize
+from ..core.specialize import RemainderGuard, Residue, guard_for, specialize
 from ..core.spell import spell_pads
-from ..report import EVERY_SIZE, UNDER_GUARDS, Row, describe_residues, guard_for, pad_row, site_row
 from .arithmetic import Sizes
 from .dialects import Call, site_name
 from .recorded import RecordedSizes
@@ -45,14 +45,19 @@ class Context:
 
 @dataclass(frozen=True)
 class Step:
-    """`op` is the site's, as specialized. A `settled` site already reads as it is planned."""
+    """A decision with the nodes that it is about. A `settled` site already reads as planned."""
 
     site: Site
-    op: WindowOp
-    plan: Plan
-    guard: RemainderGuard | None
-    row: Row
+    decision: Planned
     settled: bool = False
+
+    @property
+    def plan(self) -> Plan:
+        return self.decision.plan
+
+    @property
+    def guard(self) -> RemainderGuard | None:
+        return self.decision.guard
 
 
 def plan_step(site: Site, shapes: Shapes, context: Context) -> Step:
@@ -65,13 +70,12 @@ def plan_step(site: Site, shapes: Shapes, context: Context) -> Step:
 
 def _plan_cropped(site: CroppedSite, context: Context) -> Step:
     op = context.forms.fitted(site.op)
-    chosen = make_plan(op)
-    holds_for = UNDER_GUARDS if context.recorded else EVERY_SIZE
-    row = site_row(context.name(site.node), site.was, op, chosen, holds_for)
-    row = replace(row, reason=context.forms.objection_to(op) or row.reason)
+    plan = make_plan(op)
+    decision = on_op(context.name(site.node), site.was, op, plan)
+    reason = context.forms.objection_to(op)
     settings = site.call.per_axis("padding"), site.call.per_axis("output_padding")
-    settled = bool(chosen.crops) and settings == (chosen.inner, chosen.output_padding)
-    return Step(site, op, chosen, None, row, settled)
+    settled = bool(plan.crops) and settings == (plan.inner, plan.output_padding)
+    return Step(site, replace(decision, reason=reason, under_guards=context.recorded), settled)
 
 
 def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
@@ -85,37 +89,31 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
         lengths = context.examples[0](site.source)[-call.rank :]
 
     op, residues = _specialized(site, context.examples)
-    guard = guard_for(name, residues) if residues else None
-    holds_for = UNDER_GUARDS if context.recorded and site.pads else EVERY_SIZE
-    if residues:
-        holds_for = describe_residues(residues)
-        known |= _window_counts_pinned_by(residues, op)
-
+    known |= _window_counts_pinned_by(residues, op)
     op = context.forms.fitted(op)
     croppable = site.kernel_known and not (site.needs_copy or call.arguments.get("return_indices"))
     # A crop is chosen by the size, which may differ between the calls of a module.
     uneven = context.uneven if croppable and site.node.target not in context.shared else "pad"
     ceil_mode = bool(call.arguments.get("ceil_mode"))
     chosen = choose(op, uneven, _workload(call, sizes, lengths), known, ceil_mode=ceil_mode)
-    row = site_row(name, site.was, op, chosen, holds_for)
-    row = replace(row, reason=context.forms.objection_to(op) or row.reason)
-    if not site.kernel_known:
-        row = replace(row, kernel=None, stride=None, dilation=None)
+    decision = on_op(name, site.was, op, chosen, guard_for(name, residues))
+    decision = replace(
+        decision,
+        reason=context.forms.objection_to(op) or decision.reason,
+        under_guards=context.recorded and bool(site.pads),
+        kernel_known=site.kernel_known,
+    )
     if site.untabled:
-        row = site.untabled.noted_in(row)
-    settled = guard is None and _reads_as(site, call, chosen, shapes)
-    return Step(site, op, chosen, guard, row, settled)
+        decision = site.untabled.noted_in(decision)
+    return Step(site, decision, settled=not residues and _reads_as(site, call, chosen, shapes))
 
 
 def _plan_pad(site: LonePad, context: Context) -> Step:
     name = context.name(site.node)
     op, residues = _specialized(site, context.examples if site.reason or site.awkward else ())
     reason = site.reason or "no convolution or pool follows it directly"
-    row = pad_row(name, site.was, op.table, reason)
-    if not residues:
-        return Step(site, op, Plan((), op.table), None, row, settled=not site.awkward)
-    row = replace(row, holds_for=describe_residues(residues))
-    return Step(site, op, Plan((), op.table), guard_for(name, residues), row)
+    decision = on_pad(name, site.was, op.table, reason, guard_for(name, residues))
+    return Step(site, decision, settled=not (residues or site.awkward))
 
 
 def _specialized(

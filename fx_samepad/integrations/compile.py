@@ -36,9 +36,9 @@ class Backend:
         context = Context(
             in_eager_calls(self.settings.uneven), recorded=True, mirror=self.settings.mirror
         )
-        rows = [row for part in parts for row in rewrite(part, context).values()]
-        self.settings.announce(rows)
-        if rows:
+        decisions = [decision for part in parts for decision in rewrite(part, context).values()]
+        self.settings.announce(decisions)
+        if decisions:
             refresh(gm)
             for part in parts:
                 part.recompile()

@@ -18,7 +18,9 @@ from dataclasses import replace
 
 from torch import fx
 
+from ..core.decision import BeforeAfter, Decision, Subject
 from ..core.orient import UPRIGHT, Mirroring, orient
+from ..core.plan import Outcome
 from ..graph.arithmetic import Sizes
 from ..graph.crops import find_all_crops
 from ..graph.dialects import fetch, op_name, read_call, site_name
@@ -28,7 +30,6 @@ from ..graph.recorded import RecordedSizes
 from ..graph.shared import modules_in_conflict
 from ..graph.site import LonePad, OpSite, PaddedSite, pads_of
 from ..graph.steps import Context, Step, plan_step
-from ..report import FLIP, Row
 from .facts import Facts, RecordedFacts
 from .flips import Flip, Flips
 from .inferred import InferredFacts
@@ -118,7 +119,8 @@ class Mirror:
         for step in self._upright.values():
             if isinstance(step.site, LonePad):  # it copies in any orientation
                 cells = self._facts.cells(step.site.source)
-                planned.append(replace(step, row=replace(step.row, copied=(cells, cells))))
+                decision = replace(step.decision, copied_cells=BeforeAfter(cells, cells))
+                planned.append(replace(step, decision=decision))
         taken = self._flips.insert()
 
         steps = []
@@ -142,22 +144,23 @@ class Mirror:
         if step is None:
             return None
         dims = tuple(sorted(-1 - axis for axis in mirroring))
-        copied = op.copied_cells(UPRIGHT), op.copied_cells(mirroring)
-        row = replace(step.row, mirrored=dims, copied=copied)
-        if row.has_pad and not mirroring:
-            row = row.advised(f"not mirrored: {op.why_upright()}")
-        return replace(step, row=row)
+        copied = BeforeAfter(op.copied_cells(UPRIGHT), op.copied_cells(mirroring))
+        decision = replace(step.decision, mirrored=dims, copied_cells=copied)
+        if decision.has_pad and not mirroring:
+            decision = decision.advised(f"not mirrored: {op.why_upright()}")
+        return replace(step, decision=decision)
 
-    def flip_rows(self) -> dict[fx.Node, Row]:
-        return {flip.node: self._flip_row(flip) for flip in self._flips.made}
+    def flip_decisions(self) -> dict[fx.Node, Decision]:
+        return {flip.node: self._flip_decision(flip) for flip in self._flips.made}
 
-    def _flip_row(self, flip: Flip) -> Row:
+    def _flip_decision(self, flip: Flip) -> Decision:
         name, reason = site_name(flip.tensor), "the kernel cannot be stored mirrored"
         if flip.tensor not in self._problem.kernels:
             reason = self._describe(flip.blocker)
         cells = self._facts.cells(flip.tensor)
         dims = tuple(sorted(flip.dims))
-        return Row(name, FLIP, "", FLIP, reason=reason, mirrored=dims, copied=(0, cells))
+        decision = Decision(name, Subject.FLIP, "", Outcome.FLIP, reason)
+        return replace(decision, mirrored=dims, copied_cells=BeforeAfter(0, cells))
 
     def _describe(self, blocker: fx.Node) -> str:
         if blocker.op == "output":

@@ -11,24 +11,23 @@ from ..core.expr import size_of
 from ..core.geometry import Window
 from ..core.mirror import mirrored, mirrored_crop
 from ..core.orient import UPRIGHT, Frame, Mirroring
-from ..core.plan import make_plan
-from ..core.specialize import Residue
+from ..core.plan import Outcome, make_plan
+from ..core.specialize import Residue, guard_for
 from ..graph.dialects import FIXED, Call
 from ..graph.recorded import RecordedSizes
 from ..graph.shapes import Shapes
 from ..graph.site import CroppedSite, OpSite, PaddedSite
 from ..graph.steps import Context, Step, plan_step
-from ..report import UNDER_GUARDS, describe_residues, guard_for
 from .facts import Facts
 from .uses import first_part
 
 # A mirror may not leave a site with a pad that is harder to export than the one it has.
 _DIFFICULTY = {
-    "symmetric": 0,
-    "ceil_mode": 0,
-    "crop": 1,
-    "constant pad": 1,
-    "size-dependent pad": 2,
+    Outcome.SYMMETRIC: 0,
+    Outcome.CEIL_MODE: 0,
+    Outcome.CROP: 1,
+    Outcome.CONSTANT_PAD: 1,
+    Outcome.VARYING_PAD: 2,
 }
 
 
@@ -109,7 +108,7 @@ class WindowCall:
             step = self._planned(mirroring)
             if step is None or (self.crops and step.plan.crops):
                 return None
-            before = self.upright.plan.outcome if self.upright else "symmetric"
+            before = self.upright.plan.outcome if self.upright else Outcome.SYMMETRIC
             if _DIFFICULTY[step.plan.outcome] > _DIFFICULTY[before]:
                 return None
         return self._price_of(self.step(mirroring), self.copied_cells(mirroring))
@@ -170,10 +169,11 @@ class WindowCall:
             return None
         step = self._plan_anew(replace(site, op=op, was=site.was or "padding"))
         residues = tuple(dict.fromkeys((*declared, *(step.guard.residues if step.guard else ()))))
-        if residues:
-            row = replace(step.row, holds_for=describe_residues(residues))
-            return replace(step, row=row, guard=guard_for(row.name, residues))
-        return replace(step, row=replace(step.row, holds_for=UNDER_GUARDS)) if known else step
+        guard = guard_for(step.decision.name, residues)
+        under_guards = step.decision.under_guards or bool(known)
+        return replace(
+            step, decision=replace(step.decision, guard=guard, under_guards=under_guards)
+        )
 
     def _declared(self, site: PaddedSite, dims: list[int]) -> tuple[Residue, ...]:
         residues = []

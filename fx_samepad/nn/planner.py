@@ -17,7 +17,7 @@ from ..core.periodic import Periodic
 from ..core.plan import make_plan
 from ..core.slabs import EagerCall, choose_eagerly
 from ..core.specialize import RemainderGuard, Residue
-from ..errors import SamePadError
+from ..errors import GuardFailed
 from .arguments import Extended, Geometry
 from .dynamo import constant_result, keep_every_guard
 from .flat_plan import FlatPlan, flatten
@@ -72,7 +72,7 @@ class Planner:
         if x.dim() < rank:
             return self.portable._replace(pads=(), required=())  # the op words the complaint
         if self.guard is not None and self.guard.mismatch(size):
-            raise SamePadError(f"{self.guard.complaint}. Its input has shape {tuple(x.shape)}.")
+            raise GuardFailed(f"{self.guard.complaint}. Its input has shape {tuple(x.shape)}.")
         sizes = tuple(x.shape[-rank:])
         workload = Workload(sizes=sizes)
         if weight is not None and x.dim() > rank:

@@ -9,9 +9,9 @@ import sympy
 from torch import nn
 from torch.export import ExportedProgram
 
+from ...core.decision import Decision
 from ...errors import SamePadError
 from ...graph.fakes import sizes_may_be_one
-from ...report import REFUSED, Row
 from ..sizes.declared import OpenSizes, Origin
 from ..sizes.guards import SizeGuards, Sizes
 from ..sizes.limits import admits_example, narrowed_in_torch, restore_ranges
@@ -26,7 +26,7 @@ def with_fewest_limits(
     target: Target,
     module: nn.Module,
     sizes: OpenSizes,
-    decisions: Iterable[Row],
+    decisions: Iterable[Decision],
     capture: Callable[[Any], ExportedProgram],
     finish: Callable[[ExportedProgram, Origin], Artefact],
 ) -> Artefact:
@@ -45,21 +45,21 @@ def with_fewest_limits(
     return finish(capture(sizes.shapes), Origin(module, sizes, is_as_declared=True))
 
 
-def _gains_without_limits(target: Target, sizes: OpenSizes, decisions: Iterable[Row]) -> bool:
+def _gains_without_limits(target: Target, sizes: OpenSizes, decisions: Iterable[Decision]) -> bool:
     if not sizes.declared or target.checks.ranges:
         return False
     return not (sizes.has_multiples and (target.forms.multiples or _needs_multiples(decisions)))
 
 
-def _needs_multiples(decisions: Iterable[Row]) -> bool:
+def _needs_multiples(decisions: Iterable[Decision]) -> bool:
     """Padding code that was refused can take minutes to export at sizes of any remainder."""
-    return any(row.becomes == REFUSED for row in decisions)
+    return any(decision.is_refusal for decision in decisions)
 
 
 def capture_for_torch(
     module: nn.Module,
     sizes: OpenSizes,
-    decisions: Iterable[Row],
+    decisions: Iterable[Decision],
     capture: Callable[[Any], ExportedProgram],
 ) -> tuple[ExportedProgram, list[str]]:
     """A program, with the limits by which it rejects sizes that were left open.
@@ -98,7 +98,7 @@ def _right_at_one(
     program: ExportedProgram,
     module: nn.Module,
     sizes: OpenSizes,
-    decisions: Iterable[Row],
+    decisions: Iterable[Decision],
     capture_warily: Callable[[Any], ExportedProgram],
 ) -> ExportedProgram:
     """The program, or one with a guard if the model takes another branch where a Dim is 1.

@@ -15,11 +15,13 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ... import pipeline
-from ...errors import SamePadError
+from ...core.combine import across_export
+from ...core.decision import Decision, refused_model
+from ...core.refusal import Refusal
+from ...errors import NotCopied
 from ...graph.recurrent import open_sequence_lengths
 from ...modules.copies import blaming_depth, check_convertible, is_compiled, twin
 from ...options import Options
-from ...report import REFUSED, Row, across_export
 from ..sizes.declared import Inputs, OpenSizes, Origin
 from .memory_formats import compact_examples
 from .stages import STAGES
@@ -35,12 +37,12 @@ _FOR_TORCH = {
     "preserve_module_call_signature": "preserve_module_call_signature",
     "prefer_deferred_runtime_asserts_over_guards": "prefer_deferred_runtime_asserts_over_guards",
 }
-COMPILED = "it is scripted or compiled already; export the original"
+COMPILED = Refusal("it is scripted or compiled already", "Export the original")
 
 
 class Exported(NamedTuple):
     program: ExportedProgram
-    decisions: list[Row]
+    decisions: list[Decision]
     notes: list[str]  # on what the runtime will reject
     translated: object  # as in `Job`
 
@@ -139,33 +141,28 @@ def _exported(job: Job) -> Exported:
 
 
 def converted_copy(
-    model: nn.Module, convert: Callable[[nn.Module], list[Row]]
-) -> tuple[nn.Module, list[Row]]:
+    model: nn.Module, convert: Callable[[nn.Module], list[Decision]]
+) -> tuple[nn.Module, list[Decision]]:
     """Where no copy can be made, the model itself and a refusal: torch can still export it."""
     if isinstance(model, nn.Module) and is_compiled(model):
-        return model, [refusal(model, COMPILED)]
+        return model, [refused_model(model, COMPILED)]
     check_convertible(model)
     with blaming_depth(model):
         try:
             module = twin(model)
-        except SamePadError as error:
-            cause = str(error).partition(". Pass inplace")[0]
-            advice = "Export transform(model, inplace=True) instead"
-            return model, [refusal(model, f"{cause}. {advice}")]
+        except NotCopied as error:
+            remedy = "Export transform(model, inplace=True) instead"
+            return model, [refused_model(model, Refusal(error.cause, remedy))]
         return module, convert(module)
 
 
-def refusal(model: object, reason: str) -> Row:
-    return Row(type(model).__name__, "model", "model", REFUSED, reason=reason)
-
-
 @contextlib.contextmanager
-def _blaming(decisions: Sequence[Row]) -> Iterator[None]:
+def _blaming(decisions: Sequence[Decision]) -> Iterator[None]:
     """Padding code that was refused is the likeliest cause of a failed export."""
     try:
         yield
     except Exception as error:
-        for row in decisions:
-            if row.becomes == REFUSED:
-                error.add_note(f"The padding code of {row.name} was not converted: {row.reason}.")
+        for each in decisions:
+            if each.is_refusal:
+                error.add_note(f"The padding code of {each.name} was not converted: {each.reason}")
         raise

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from torch import fx
 
+from ...core.decision import Planned
 from ...graph.dialects import Call, graphs_in, read_call, site_name
 from ...graph.fakes import refresh
 from ...graph.steps import Context
 from ...modules.copies import twin
 from ...options import in_graphs
-from ...report import Row
 from ...rewrite import prepare, rewrite
 from ..pt2e import record_origins
 from .divisors import spell_out_divisors
@@ -69,22 +69,23 @@ def _converted_ops(job: Job) -> dict[fx.Node, str]:
     The target may object to that padding. An op that the user padded so stays as it is.
     """
     kinds = job.target.forms.objections.keys()
-    folded = [row for row in job.of_module if row.op and not row.has_pad] if kinds else []
+    planned = [decision for decision in job.of_module if isinstance(decision, Planned)]
+    folded = [
+        decision for decision in planned if decision.op.kind in kinds and not decision.has_pad
+    ]
     converted = {}
     for part in graphs_in(job.gm) if folded else ():
         for call in filter(None, (read_call(part, node) for node in part.graph.nodes)):
-            matches = [row.name for row in folded if call.kind in kinds and _is_about(row, call)]
-            if matches:
-                converted[call.node] = matches[0]
+            if names := [decision.name for decision in folded if _is_about(decision, call)]:
+                converted[call.node] = names[0]
     return converted
 
 
-def _is_about(row: Row, call: Call) -> bool:
+def _is_about(decision: Planned, call: Call) -> bool:
     """An op that a parent's generated `forward` runs is named after that parent in the program."""
-    name = site_name(call.node)
-    is_in_root = name == call.node.name and "." not in row.name
-    is_there = is_in_root or name in (row.name, row.name.rpartition(".")[0])
-    return is_there and row.op is not None and row.op.kind == call.kind
+    name, parent = site_name(call.node), decision.name.rpartition(".")[0]
+    is_in_root = name == call.node.name and not parent
+    return decision.op.kind is call.kind and (is_in_root or name in (decision.name, parent))
 
 
 def spell_for_converter(job: Job) -> None:

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 from torch.export import ExportedProgram
 
+from ...core.decision import Decision
 from ...core.forms import Forms
+from ...core.plan import Outcome
 from ...graph.dialects import graphs_in
 from ...graph.fakes import refresh
 from ...options import Options
-from ...report import SIZE_DEPENDENT, Row
+from ...report import pads_in_words
 from ..sizes.declared import Origin
 
 
@@ -25,9 +27,9 @@ class Job:
     options: Options
     program: ExportedProgram
     origin: Origin | None  # None for a program that the user captured
-    of_module: Sequence[Row]  # on the module's sites, before it was captured
+    of_module: Sequence[Decision]  # on the module's sites, before it was captured
     gm: fx.GraphModule = field(init=False)  # the copy of the program's graph that is edited
-    decisions: dict[fx.Node, Row] = field(default_factory=dict)
+    decisions: dict[fx.Node, Decision] = field(default_factory=dict)
     inexpressible: list[str] = field(default_factory=list)  # sites that the converter will reject
     narrowed: list[str] = field(default_factory=list)  # limits on sizes that were left open
     translated: object = None  # the program in the target's own format, if it is made here
@@ -81,7 +83,7 @@ class Target:
             prices = prices._replace(constant_pad=prices.flip)
         return replace(self, mirror=mirror, forms=replace(self.forms, prices=prices))
 
-    def cannot_express(self, decisions: Iterable[Row]) -> list[str]:
+    def cannot_express(self, decisions: Iterable[Decision]) -> list[str]:
         """A sentence on each site that its converter will reject."""
         if self.takes_varying_pads:
             return []
@@ -91,9 +93,10 @@ class Target:
         if not self.mirror:
             way_out += ", or try mirror=True"
         return [
-            f"{self.title} takes no {row.becomes}, and {row.name} keeps one: {row.pads}. {way_out}."
-            for row in decisions
-            if row.becomes == SIZE_DEPENDENT
+            f"{self.title} takes no size-dependent pad, and {decision.name} keeps one: "
+            f"{pads_in_words(decision)}. {way_out}."
+            for decision in decisions
+            if decision.outcome is Outcome.VARYING_PAD
         ]
 
     def will_reject(self, limits: Sequence[str]) -> list[str]:

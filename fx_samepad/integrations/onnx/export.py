@@ -10,11 +10,11 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ... import pipeline
+from ...core.decision import Decision, refused_model
 from ...errors import SamePadError, describe, require
 from ...modules.copies import check_convertible, is_compiled
 from ...options import Options
-from ...report import Row
-from ..export.driver import COMPILED, converted_copy, export_for, refusal
+from ..export.driver import COMPILED, converted_copy, export_for
 from ..sizes.declared import Inputs
 from .capture import (
     Args,
@@ -35,7 +35,7 @@ File = str | os.PathLike[str] | IO[bytes] | None
 
 class Written(NamedTuple):
     program: ONNXProgram | None  # the TorchScript exporter returns none
-    decisions: list[Row]
+    decisions: list[Decision]
     notes: list[str]  # what the user has to be warned of, besides refusals
 
 
@@ -86,7 +86,7 @@ def write_onnx(
         )
         return _noting_unheeded_axes(written, settings, "the model is an ExportedProgram already")
     if _is_out_of_reach(model):
-        return Written(_stock(model, args, f, settings), [refusal(model, COMPILED)], [])
+        return Written(_stock(model, args, f, settings), [refused_model(model, COMPILED)], [])
     check_convertible(model)
     assert isinstance(model, nn.Module)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())

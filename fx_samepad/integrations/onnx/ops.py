@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from ...core.cost import sizes_by_axis
+from ...core.decision import NoTable
 from ...core.geometry import table_for
 from ...core.kinds import Kind
 from ...core.ops import PaddedOp
-from ...core.plan import Plan, make_plan, same_windows
+from ...core.plan import Outcome, Plan, make_plan, same_windows
 from ...graph.chomps import find_chomp
 from ...graph.dialects import FIXED, Call, aten, graphs_in, read_call, recorded
 from ...graph.emit import erase_orphans, redirect
@@ -25,7 +26,6 @@ from ...graph.find import find
 from ...graph.recorded import RecordedSizes
 from ...graph.site import PaddedSite
 from ...nn import functional
-from ...report import COMPUTED, describe_pads
 from ..export.target import Job
 
 _AUTO_PADS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
@@ -129,12 +129,9 @@ def fuse_sites(job: Job) -> None:
             if outcome is None:
                 continue
             erase_orphans(gm, replaced, also=replaced)
-            row = job.decisions.get(node)
-            if row and row.pads != COMPUTED:
-                pads = describe_pads((row.task or site.op).table)
-                job.decisions[node] = replace(
-                    row, becomes=outcome, padding=None, pads=pads, reason="", advice=""
-                )
+            decision = job.decisions.get(node)
+            if decision and decision.pads is not NoTable.COMPUTED:
+                job.decisions[node] = replace(decision, outcome=outcome, reason="", advice=())
         _fuse_shares(gm)
 
 
@@ -152,7 +149,7 @@ def _fusable_sites(gm: fx.GraphModule, job: Job) -> Iterator[_Fusable]:
             yield _Fusable(call, call.input, chomp.op, chomp.crops)
 
 
-def _fuse(site: _Fusable) -> str | None:
+def _fuse(site: _Fusable) -> Outcome | None:
     """Returns what the site has become, or None if it has to stay."""
     op, node, arguments = site.op, site.call.node, site.call.arguments
     groups = arguments.get("groups", 1)
@@ -170,7 +167,7 @@ def _fuse(site: _Fusable) -> str | None:
     new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
     for result in site.results:
         redirect(result, new)
-    return f"ONNX {'auto_pad' if padding[0] else 'pads'}"
+    return Outcome.ONNX_AUTO_PAD if padding[0] else Outcome.ONNX_PADS
 
 
 def _explicit(op: PaddedOp, planned: Plan) -> tuple[str, list[int]] | None:

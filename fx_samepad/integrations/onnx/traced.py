@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
+from ...core.decision import Decision
 from ...errors import SamePadError, describe
 from ...graph.recurrent import open_sequence_lengths
 from ...modules.copies import sandbox
-from ...report import Row, is_bounded
+from ...report import sizes_in_words
 from ...trees import leaves_of, map_leaves
 from ..export.divisors import SpellingOutDivisors
 from ..sizes.declared import OpenSizes, Origin
@@ -35,14 +36,14 @@ from .target import onnx_target
 
 
 def write_traced(
-    module: nn.Module, args: Args, f: Any, settings: dict[str, Any], rows: Sequence[Row]
+    module: nn.Module, args: Args, f: Any, settings: dict[str, Any], decisions: Sequence[Decision]
 ) -> list[str]:
     """Returns what the user has to be warned of."""
     if not settings.get("dynamic_axes"):
         _trace(module, args, f, settings)
         return []
     with open_sequence_lengths():
-        limits, origin = _limits(module, args, settings, rows)
+        limits, origin = _limits(module, args, settings, decisions)
     if origin is not None:
         refuse_if_they_vary(origin.module, origin.sizes, limits)
     # A model that is too large for one file has its weights beside it, so it is drafted in place.
@@ -82,7 +83,7 @@ def _trace(module: nn.Module, args: Any, f: Any, settings: dict[str, Any]) -> No
 
 
 def _limits(
-    module: nn.Module, args: Args, settings: dict[str, Any], rows: Sequence[Row]
+    module: nn.Module, args: Args, settings: dict[str, Any], decisions: Sequence[Decision]
 ) -> tuple[Limits, Origin | None]:
     """There is no origin if only TorchScript's exporter can read the arguments."""
     origin = None
@@ -94,10 +95,11 @@ def _limits(
         origin = Origin(trial, sizes, is_as_declared=False)
         program = capture_as_exporter(trial, request._replace(shapes=shapes))
     except Exception as error:
-        if row := next(filter(is_bounded, rows), None):
+        if bounded := next((decision for decision in decisions if decision.bounds), None):
             raise SamePadError(
-                f"{row.name} holds only for {row.holds_for}, and the file cannot check that, since "
-                f"torch.export fails on the model ({describe(error)}). Export at a fixed size."
+                f"{bounded.name} holds only for {sizes_in_words(bounded)}, and the file cannot "
+                f"check that, since torch.export fails on the model ({describe(error)}). "
+                "Export at a fixed size."
             ) from error
         return Limits(axes_of(origin.sizes.inputs) if origin else {}, {}), origin
     return limits_of_a_trace(program, origin), origin

@@ -1,0 +1,39 @@
+"""Pad tables and sizes in words, for the report and for errors."""
+
+from __future__ import annotations
+
+from .expr import Var
+from .geometry import AxisPad, PadTable
+
+_MOST_RESIDUES_SHOWN = 4
+
+
+def describe_pads(table: PadTable) -> str:
+    """For instance `n%2=0: (0,1), n%2=1: (1,1)`, once if every axis reads alike."""
+    if table.is_empty:
+        return ""
+    rank = len(table.axes)
+    axes = [_describe_axis(axis, dim - rank) for dim, axis in enumerate(table.axes)]
+    text = axes[0] if len(set(axes)) == 1 else " x ".join(axes)
+    if table.mode != "constant":
+        return f"{text} {table.mode}"
+    return f"{text} fill {table.fill:g}" if table.fill else text
+
+
+def describe_size(var: Var) -> str:
+    owner = "x" if var.owner is None else var.owner
+    if var.dim == "symbol":
+        return str(owner)
+    return f"{owner}.dim()" if var.dim == "rank" else f"{owner}.size({var.dim})"
+
+
+def _describe_axis(axis: AxisPad, dim: int) -> str:
+    def name(var: Var) -> str:
+        return "n" if (var.owner, var.dim) == (None, dim) else describe_size(var)
+
+    parts = []
+    for sizes, (left, right) in axis.entries():
+        when = " ".join(f"{name(var)}%{period}={sizes[var]}" for var, period in axis.cycles)
+        parts.append(f"{when}: ({left},{right})" if when else f"({left},{right})")
+    more = ", ..." if len(parts) > _MOST_RESIDUES_SHOWN else ""
+    return ", ".join(parts[:_MOST_RESIDUES_SHOWN]) + more
