@@ -33,6 +33,7 @@ def frozen_by_export():
     return Apply(lambda m, x: x + 1 if torch.compiler.is_exporting() else x)
 
 
+@pytest.mark.slow
 def test_the_demo_runs_as_a_module():
     done = subprocess.run(
         [sys.executable, "-m", "fx_samepad"], capture_output=True, text=True, check=True

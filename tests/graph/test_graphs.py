@@ -115,6 +115,7 @@ def sites(draw):
 
 @settings(max_examples=150)
 @given(sites(), st.sampled_from(["pad", "crop", "auto"]))
+@pytest.mark.slow
 def test_outputs_and_gradients_over_random_geometry(site, uneven):
     model, size = site
     x = torch.randn(2, 2, *size, dtype=torch.float64)

@@ -22,6 +22,7 @@ def net():
     )
 
 
+@pytest.mark.slow
 def test_the_backend_is_registered_without_an_import():
     code = (
         "import torch\n"
@@ -42,6 +43,7 @@ def test_inductor_matches_forward_and_backward():
 
 
 @pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.slow
 def test_it_adds_no_compile(dynamic):
     ours = compiled_graphs(net(), INPUTS, "auto", dynamic=dynamic)
     assert len(ours) <= len(compiled_graphs(net(), INPUTS, None, dynamic=dynamic))

@@ -51,6 +51,7 @@ def saved(program):
 @pytest.mark.parametrize("uneven", ["pad", "crop"])
 @pytest.mark.parametrize("dynamic", [DYNAMIC, None])
 @pytest.mark.parametrize("decompose", [False, True])
+@pytest.mark.slow
 def test_programs(decompose, dynamic, uneven):
     model, inputs = net(), past_an_exported_pool(INPUTS, INPUTS[0]) if dynamic else INPUTS[:1]
     program = export(model, inputs[0], dynamic)
@@ -148,6 +149,7 @@ def test_specializing_a_program():
             form.module()(INPUTS[1])
 
 
+@pytest.mark.slow
 def test_b0_exports_at_dynamic_size_with_short_shapes():
     model = zoo.build("tf_efficientnet_b0")
     inputs = images([(96, 96), (97, 130), (110, 75)], channels=3, batch=1)

@@ -126,6 +126,7 @@ def test_a_program_with_a_guard_warns(stored):
 
 
 @pytest.mark.parametrize("name", ["tf_efficientnet_b0", "mobilenet_v2"])
+@pytest.mark.slow
 def test_converted_classifiers_are_not_narrowed(name):
     model = fx_samepad.transform(zoo.build(name))
     assert constraints(model, ({0: "b", 2: "h", 3: "w"},), torch.randn(1, 3, 96, 96)) == []

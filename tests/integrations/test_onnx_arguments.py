@@ -68,6 +68,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("case", CALLS)
+@pytest.mark.slow
 def test_a_call_means_what_it_means_to_torch(case):
     args, keywords = CALLS[case]
     ours = fx_samepad.export_onnx(Two(), args, **keywords)

@@ -59,6 +59,7 @@ def test_output_padding_stays_below_the_stride(rank):
 
 @pytest.mark.parametrize("rank", [1, 2])
 @pytest.mark.parametrize("stem", ["MaxPool", "AvgPool"])
+@pytest.mark.slow
 def test_ceil_mode_is_used_only_where_onnx_counts_the_same_windows(stem, rank):
     kind = getattr(layers, f"{stem}{rank}d")
     counting = {"count_include_pad": False} if stem == "AvgPool" else {}

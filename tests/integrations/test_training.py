@@ -186,5 +186,6 @@ def train_one_step(rank, store):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_distributed_training(tmp_path):
     torch.multiprocessing.spawn(train_one_step, (tmp_path / "store",), nprocs=2)

@@ -118,6 +118,7 @@ NETS = {  # with their sizes, and the flips that they need
 
 @pytest.mark.parametrize("dialect", GRAPHS)
 @pytest.mark.parametrize("net", NETS)
+@pytest.mark.slow
 def test_no_pad_is_left(net, dialect):
     build, sizes, flips = NETS[net]
     model, batches, graphs = build().double().eval(), inputs(sizes), []

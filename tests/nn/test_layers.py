@@ -56,6 +56,7 @@ def forms_of(case):
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("op", CLASSES)
+@pytest.mark.slow
 def test_tensorflow_results(op, rank):
     cases = [case for case in RECORDED if (case["op"], len(case["kernel"])) == (op, rank)]
     assert len(cases) == 50
