@@ -105,7 +105,7 @@ def _spatial_sizes(module: nn.Module, runs: Sequence[Run]) -> list[Var]:
     sizes, rank = set(), 1
     for recorder, _ in runs:
         arguments = len(recorder.graph.find_nodes(op="placeholder"))
-        for size in recorder.questions.mentions:
+        for size in recorder.questions.used_sizes:
             if isinstance(size.dim, int) and size.owner < arguments:  # they are the first steps
                 sizes.add(size)
         for node in recorder.graph.nodes:

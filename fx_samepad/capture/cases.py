@@ -20,15 +20,12 @@ from . import bytecode
 from .arguments import Argument, Kind, Situation
 from .assumptions import SELF, Assumptions, Source
 from .children import Tree
-from .independence import Independence
 from .lender import Lender
 from .outlook import Outlook
 from .questions import Witness, evaluate
 from .record import TOO_MANY_CASES, Budget, Recorder, Stop
 from .sightings import Sightings
 
-# Up to this many runs, every case has one, and the proof rests on no reading of frames.
-_EXHAUSTIVE_RUNS = 24
 # A module that has shown no padding after this many runs and this much work is left alone.
 _GLANCE_RUNS, _GLANCE_UNITS = 8, 4000
 _MOST_REPLAYS = 12
@@ -132,38 +129,29 @@ def _sample(runs: list[Run]) -> list[Run]:
 
 
 def _explore(subject: Subject) -> list[Run]:
-    sightings, independence = subject.sightings, Independence()
+    sightings = subject.sightings
     pending: deque[Region] = deque([{}])
-    implied: list[Region] = []
     runs: list[Run] = []
     refusal, tried, start = "", 0, subject.budget.spent
     while pending:
-        region = pending.popleft()
-        if len(runs) >= _EXHAUSTIVE_RUNS and independence.implies(region):
-            implied.append(region)
-        else:
-            queue: list[Any] = []
-            run = subject.run(Case(dict(region), queue))
-            pending += queue
-            tried += 1
-            refusal = refusal or _refusal_in(run, sightings)
-            if not refusal and _is_possible(run.recorder):
-                runs.append(run)
-                independence.add(run.recorder, transcript(run.recorder), run.error is None)
+        queue: list[Any] = []
+        run = subject.run(Case(dict(pending.popleft()), queue))
+        pending += queue
+        tried += 1
+        refusal = refusal or _refusal_in(run, sightings)
+        if not refusal and _is_possible(run.recorder):
+            runs.append(run)
 
         glanced = tried >= _GLANCE_RUNS and subject.budget.spent - start > _GLANCE_UNITS
-        # Without a cut each pending case needs a run, so there is no use in starting on too many.
+        # Each pending case needs a run, so there is no use in starting on too many.
         foreseen = len(pending) * (subject.budget.spent - start) // tried
-        if subject.budget.spent + foreseen > subject.budget.units and not independence.has_cuts:
+        if subject.budget.spent + foreseen > subject.budget.units:
             refusal = refusal or TOO_MANY_CASES
         has_learnt_all = sightings.feeds_window or sightings.as_data or subject.budget.is_spent
         if refusal and (glanced or has_learnt_all):
             break
         if glanced and pending and not sightings.has_padding:
             raise Unprovable("it shows no padding in front of a convolution or pool")
-        if not pending:  # a later run may have spoiled the cut that implied a region
-            pending += (region for region in implied if not independence.implies(region))
-            implied = [region for region in implied if independence.implies(region)]
     if refusal:
         raise Unprovable(refusal)
     return runs

@@ -285,7 +285,7 @@ class Children:
         passed = {id(value): value for value, _ in reached if type(value) in (list, dict)}
         if not passed:
             return
-        live = [value for position in bytecode.positions() for value in position.live.values()]
+        live = [value for variables in bytecode.live_variables() for value in variables.values()]
         machinery = (Loan, type(self._lender), type(self._recorder))
         kept = [*self._lender.stand_ins(), *(value for value, _ in walk(live, ends=machinery))]
         for value in kept:

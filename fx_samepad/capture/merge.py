@@ -156,8 +156,6 @@ def merge(
     rejected: list[Run] = []
     for run in runs:
         region = at_least(run.region, least or {})
-        if region is None and run is runs[0]:  # the cases that had no run rest on this one
-            raise Unprovable(_VARIES)
         if region is None:
             continue
         if run.error is not None:

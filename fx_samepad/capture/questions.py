@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -42,7 +41,7 @@ class Questions:
         self.answers: list[Answer] = []  # to all questions about sizes, in order
         self.choices: list[Answer] = []  # to the comparisons that the case did not decide
         self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
-        self.mentions: dict[Var, set[int]] = defaultdict(set)  # by the number of marks so far
+        self.used_sizes: set[Var] = set()
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
         self._recorder, self._shapes, self._case = recorder, recorder.shapes, recorder.case
         kind = TracedSizes if recorder.outlook.traces_sizes else Sizes
@@ -101,8 +100,7 @@ class Questions:
         self._unpinned = None
 
     def mention(self, expr: Size) -> None:
-        for var in variables_in(expr):
-            self.mentions[var].add(len(self._recorder.marks))
+        self.used_sizes.update(variables_in(expr))
 
     def note_arithmetic(self, op: str, depth: int = 0) -> None:
         self._recorder.spend(

@@ -10,7 +10,7 @@ import contextlib
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
@@ -70,13 +70,6 @@ class Budget:
         return self.spent > self.units
 
 
-class Mark(NamedTuple):
-    """A call of a convolution or pool: the steps so far, and where the user's code stood."""
-
-    steps: int
-    positions: list[bytecode.Position]
-
-
 class Recorder(TorchFunctionMode):
     """With a `witness`, sizes are real numbers, and the run checks one that had symbols."""
 
@@ -98,7 +91,6 @@ class Recorder(TorchFunctionMode):
         self.case, self.witness, self.sightings = case, witness, sightings
         self.outlook = outlook
         self.refusal = ""
-        self.marks: list[Mark] = []
         self.inspected: set[fx.Node] = set()  # the values whose size or type was asked for
         self.has_wildcards = False  # there is a stand-in whose value may be None
         self.on_attribute_use: Callable[[Meaning], None] = lambda meaning: None
@@ -175,8 +167,8 @@ class Recorder(TorchFunctionMode):
         node = self._add(op, target, args, kwargs)
         with self.paused():
             window = read_call(self._module, node)
-        if window and self.witness is None:
-            self._mark(node)
+        if window and self.witness is None and not self.questions.rank_is_possible(node):
+            raise Stop
         if certainty is None:
             gives_tensor = window and not window.arguments.get("return_indices")
             certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None
@@ -212,11 +204,6 @@ class Recorder(TorchFunctionMode):
         vars(token)["samepad"] = meaning
         self.has_wildcards |= meaning.certainty is Certainty.ANYTHING
         return token
-
-    def _mark(self, window: fx.Node) -> None:
-        if not self.questions.rank_is_possible(window):
-            raise Stop
-        self.marks.append(Mark(len(self.steps), bytecode.positions()))
 
     def _add(
         self,
