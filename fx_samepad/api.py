@@ -17,9 +17,9 @@ from .explaining import report_on
 from .integrations.opacus import register_opacus
 from .integrations.programs import transform_program
 from .integrations.pt2e import record_origins
-from .modules.casts import part_on_cast
+from .modules.casts import unshare_on_cast
 from .modules.copies import blaming_depth, check_convertible, twin
-from .modules.sharing import undone_on_error
+from .modules.rollback import undone_on_error
 from .options import Options
 from .report import Report
 
@@ -136,7 +136,7 @@ def _finish(result: nn.Module, original: nn.Module, options: Options) -> None:
     if "opacus" in sys.modules:  # its own rule is wrong for some of the convs that we leave
         register_opacus()
     if not options.inplace:
-        part_on_cast(result, original)
+        unshare_on_cast(result, original)
 
 
 def _outline(gm: fx.GraphModule) -> list[object]:

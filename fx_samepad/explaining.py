@@ -17,7 +17,7 @@ from .core.mirror import mirrored
 from .core.plan import plan
 from .errors import Untraced
 from .integrations.programs import transform_program
-from .modules.copies import sketch
+from .modules.copies import lenient_copy
 from .options import Options
 from .report import COMPUTED, CONSTANT, FLIP, REFUSED, SIZE_DEPENDENT, SYMMETRIC, Report, Row
 from .watch import Copy, watch
@@ -46,13 +46,13 @@ def _convert(model: Model, options: Options) -> _Converted:
     refusals = []
     if options.mirror and not isinstance(model, fx.GraphModule):
         try:
-            return _Converted(*pipeline.trace(sketch(model), options, None))
+            return _Converted(*pipeline.trace(lenient_copy(model), options, None))
         except Untraced as error:
             cause = str(error).splitlines()[0].partition(". Move that code")[0]
             reason = f"mirror=True needs a graph, and {cause}. Explain an exported program instead"
             refusals = [Row(type(model).__name__, "model", "model", REFUSED, reason=reason)]
             options = replace(options, mirror=False)
-    module = sketch(model)
+    module = lenient_copy(model)
     return _Converted(module, pipeline.convert(module, options) + refusals)
 
 

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 # Only at this level do `padding='same'` and `padding_mode` show their pads.
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .capture import bytecode
+from .capture.introspection import bytecode
 from .graph.dialects import site_name
 from .modules.copies import sandbox
 from .modules.rehearsal import run_example

@@ -1,4 +1,4 @@
-"""The proof of one module: its graphs for each kind of call, and the assumptions behind them."""
+"""The proof of one module: its graphs for each kind of call, and their guards."""
 
 from __future__ import annotations
 
@@ -11,19 +11,25 @@ from dataclasses import dataclass, replace
 
 from torch import fx, nn
 
+from ..core.refusal import Refusal, Refused, refusal_of
 from ..core.sizes import Unprovable
 from ..graph.dialects import HOLDS_OP, UNTABLED
 from ..graph.find import find
 from ..graph.tidy import tidy
-from .arguments import Kind, Situation, situations, with_default_numbers
-from .assumptions import Assumptions, Check, Constants, Source
-from .bounds import Bound, merge_within_bounds
-from .cases import Rejected, Run, Subject, cover
-from .children import Tree, user_class
-from .merge import Choice
-from .outlook import Outlook
-from .record import HOLDS_DATA, Budget
-from .sightings import Padders, Sightings
+from . import refusals
+from .guards.checks import CheckFn, GuardSet
+from .guards.constants import Constants
+from .guards.sources import Source
+from .guards.tree import Tree
+from .introspection.user_code import forward_location, user_class
+from .merge.graphs import Choice
+from .merge.size_ranges import SizeRange, merge_within_ranges
+from .paths.arguments import CallKind, Kind, call_kinds, with_default_numbers
+from .paths.explore import AlwaysRaises, run_every_path
+from .paths.runner import Run, Runner
+from .symbolic.config import CaptureConfig
+from .symbolic.pad_usage import LOCATION, PadReturners, PadUsage
+from .symbolic.state import Budget
 
 # About three seconds of work. A unit is what it takes to read one value or to add two sizes.
 _BUDGET = 50_000
@@ -32,13 +38,13 @@ _DEEPEST_CHILD = 8  # how many modules deep a pad is followed
 
 @dataclass(frozen=True)
 class Proved:
-    """One situation. `choice` picks the graph for the modes that the modules are in."""
+    """One kind of call. `choice` picks the graph for the modes that the modules are in."""
 
-    situation: Situation
+    call_kind: CallKind
     graphs: tuple[fx.Graph, ...]
     choice: Choice
     untraceable: bool  # torch.fx would fail on the user's own code
-    bounds: tuple[Bound, ...]
+    size_ranges: tuple[SizeRange, ...]
 
 
 @dataclass(frozen=True)
@@ -46,138 +52,142 @@ class Proof:
     """With a `refusal` nothing is proved. Either way it serves any module that it `holds` for."""
 
     forward: types.FunctionType
-    holds: Check
-    sightings: Sightings
-    outlook: Outlook
+    holds: CheckFn
+    usage: PadUsage
+    config: CaptureConfig
     work: int  # the units of the budget that it took
-    refusal: str = ""
+    refusal: Refusal | None = None
     proved: tuple[Proved, ...] = ()
-    still_holds: Check | None = None  # what unseen children must not have changed during a call
-    covers_all: bool = False  # no situation is left to the user's code
+    still_holds: CheckFn | None = None  # what unseen children must not have changed during a call
+    covers_all: bool = False  # no kind of call is left to the user's code
 
     @property
     def graphs(self) -> list[fx.Graph]:
         return [graph for proved in self.proved for graph in proved.graphs]
 
 
-def forward_of(module: nn.Module) -> object:
-    """The function that the user wrote. One on the instance counts if it is bound to it."""
-    own = vars(module).get("forward")
-    if isinstance(own, types.MethodType) and own.__self__ is module:
-        return own.__func__
-    return own or inspect.getattr_static(user_class(module), "forward")
-
-
-def prove(module: nn.Module, forward: types.FunctionType, padders: Padders) -> Proof:
-    attempt = functools.partial(_attempt, Tree(module), forward, padders)
-    plain = attempt(Outlook())
-    closer = plain
+def prove(module: nn.Module, forward: types.FunctionType, pad_returners: PadReturners) -> Proof:
+    """Capture `forward` alone, and then with the children inlined that its pads go into."""
+    attempt = functools.partial(_attempt, Tree(module), forward, pad_returners)
+    plain = attempt(CaptureConfig())
+    inlining = plain
     for _ in range(_DEEPEST_CHILD):
-        outlook = _closer_outlook(closer)
-        if outlook == closer.outlook:
+        config = _inlining_config(inlining)
+        if config == inlining.config:
             break
-        closer = attempt(outlook)
-    if closer is plain:
+        inlining = attempt(config)
+    if inlining is plain:
         return plain
 
-    seen = closer.sightings
-    has_more_modes = len(closer.graphs) > len(plain.graphs) and not plain.refusal
-    has_found_more = seen.fed or seen.crops or seen.chomps_in_a_child or closer.outlook.traces_sizes
-    has_found_more = has_found_more or (seen.enters_padder and seen.feeds_window)
-    if not closer.refusal and has_found_more and not has_more_modes:
-        return closer
+    has_more_modes = len(inlining.graphs) > len(plain.graphs) and not plain.refusal
+    if not inlining.refusal and _gains_by_inlining(inlining) and not has_more_modes:
+        return inlining
     # The children are called after all, but now it is known where the pads end up.
-    plain.sightings.feeds_window |= bool(seen.fed)
+    plain.usage.feeds_window |= bool(inlining.usage.fed_children)
     for graph in plain.graphs:
         for node in graph.find_nodes(op="call_module"):
-            if node.target in seen.fed:
+            if node.target in inlining.usage.fed_children:
                 node.meta[HOLDS_OP] = True
-    return replace(plain, work=plain.work + closer.work)
+    return replace(plain, work=plain.work + inlining.work)
 
 
-def _closer_outlook(proof: Proof) -> Outlook:
-    """Enter the children that may hold a site's op, or whose results' sizes decide on a crop."""
-    outlook, seen = proof.outlook, proof.sightings
-    if proof.refusal and seen.compares_sizes and seen.slices_by_size:
-        return replace(outlook, entered=outlook.entered | seen.unseen, traces_sizes=True)
-    return replace(outlook, entered=outlook.entered | seen.promising)
+def _gains_by_inlining(proof: Proof) -> bool:
+    usage = proof.usage
+    finds_a_pad = bool(usage.fed_children) or (usage.inlines_pad_returner and usage.feeds_window)
+    finds_a_crop = usage.crops or usage.chomps_in_a_child or proof.config.propagates_sizes
+    return finds_a_pad or finds_a_crop
 
 
-def _attempt(tree: Tree, forward: types.FunctionType, padders: Padders, outlook: Outlook) -> Proof:
+def _inlining_config(proof: Proof) -> CaptureConfig:
+    """Inline the children that may hold a site's op, or whose results' sizes decide on a crop."""
+    config, usage = proof.config, proof.usage
+    if proof.refusal and usage.compares_sizes and usage.slices_by_size:
+        return replace(config, inlined=config.inlined | usage.unseen, propagates_sizes=True)
+    return replace(config, inlined=config.inlined | usage.worth_inlining)
+
+
+def _attempt(
+    tree: Tree, forward: types.FunctionType, pad_returners: PadReturners, config: CaptureConfig
+) -> Proof:
     """Integer tensors are taken for sizes, until they are seen to be something else."""
-    budget = Budget(_BUDGET // 2 if outlook.entered else _BUDGET)
-    first = proof = _prove(tree, forward, Sightings(tree.root, padders), outlook, budget)
-    while not proof.sightings.as_data <= outlook.as_data and not budget.is_spent:
-        outlook = replace(outlook, as_data=outlook.as_data | proof.sightings.as_data)
-        proof = _prove(tree, forward, Sightings(tree.root, padders), outlook, budget)
-    if proof.refusal and proof.sightings.asks_about_tracing and not outlook.is_untraced:
-        return _attempt(tree, forward, padders, replace(outlook, is_untraced=True))
-    if proof.refusal and first.refusal not in ("", HOLDS_DATA):
+    budget = Budget(_BUDGET // 2 if config.inlined else _BUDGET)
+    first = proof = _prove(tree, forward, PadUsage(tree.root, pad_returners), config, budget)
+    while not proof.usage.as_data <= config.as_data and not budget.is_spent:
+        config = replace(config, as_data=config.as_data | proof.usage.as_data)
+        proof = _prove(tree, forward, PadUsage(tree.root, pad_returners), config, budget)
+    if proof.refusal and proof.usage.queries_tracer and not config.is_eager_only:
+        return _attempt(tree, forward, pad_returners, replace(config, is_eager_only=True))
+    # The first refusal is nearer to the cause, unless it only asked for another attempt.
+    was_a_retry = isinstance(first.refusal, refusals.IntegerTensorIsData)
+    if proof.refusal and first.refusal and not was_a_retry:
         return replace(proof, refusal=first.refusal)
     return proof
 
 
 def _prove(
-    tree: Tree, forward: types.FunctionType, sightings: Sightings, outlook: Outlook, budget: Budget
+    tree: Tree, forward: types.FunctionType, usage: PadUsage, config: CaptureConfig, budget: Budget
 ) -> Proof:
     module = tree.root
     constants = Constants()
     source = None
     if "forward" not in vars(module):
         source = Source(None, constants.name(user_class(module))).attribute("forward")
-    every, covers_all = situations(forward)
-    assumptions = Assumptions(constants)
-    subject = Subject(tree, forward, source, (), assumptions, sightings, budget, outlook)
+    every, covers_all = call_kinds(forward)
+    guards = GuardSet(constants)
+    runner = Runner(tree, forward, source, (), guards, usage, budget, config)
 
     proved: list[Proved] = []
-    reasons = []
-    for situation in every:
-        attempt = replace(subject, situation=situation, assumptions=Assumptions(constants))
+    refusal = None
+    for call_kind in every:
+        attempt = replace(runner, call_kind=call_kind, guards=GuardSet(constants))
         try:
-            proved.append(_prove_situation(attempt))
+            proved.append(_prove_call_kind(attempt))
         except Unprovable as why:
-            reasons.append(str(why))
-            covers_all = covers_all and isinstance(why, Rejected) and not why.on_purpose
+            refusal = refusal_of(why)
+            covers_all = covers_all and isinstance(why, AlwaysRaises) and not why.on_purpose
             if proved:
                 continue  # such calls go to the user's code, whatever it reads
-            assumptions.update(attempt.assumptions)
-            if not isinstance(why, Rejected):
+            guards.update(attempt.guards)
+            if not isinstance(why, AlwaysRaises):
                 break  # the usual call cannot be converted
         else:
-            assumptions.update(attempt.assumptions)
+            guards.update(attempt.guards)
     if hasattr(forward, "__wrapped__") and _takes_anything(forward):
-        proved, reasons = [], ["its forward has a decorator that takes any arguments"]
-    proof = Proof(forward, assumptions.check(), sightings, outlook, budget.spent)
+        proved, refusal = [], refusals.VARIADIC_DECORATOR.at(forward_location(module))
+    proof = Proof(forward, guards.check(), usage, config, budget.spent)
     if not proved:
-        return replace(proof, refusal=reasons[-1])
-    still_holds = assumptions.late_check()
-    covers_all = covers_all and not outlook.is_untraced and not any(part.bounds for part in proved)
+        assert refusal is not None
+        location = usage.pad_location or forward_location(module)
+        return replace(proof, refusal=refusal.at(location))
+    still_holds = guards.late_check()
+    if config.is_eager_only or any(part.size_ranges for part in proved):
+        covers_all = False
     return replace(proof, proved=tuple(proved), still_holds=still_holds, covers_all=covers_all)
 
 
-def _prove_situation(subject: Subject) -> Proved:
-    pinned = with_default_numbers(subject.situation)
-    if any(new is not old for new, old in zip(pinned, subject.situation, strict=True)):
+def _prove_call_kind(runner: Runner) -> Proved:
+    specialized = with_default_numbers(runner.call_kind)
+    if any(new is not old for new, old in zip(specialized, runner.call_kind, strict=True)):
         with contextlib.suppress(Unprovable):
-            return _proved(subject)
-    return _proved(replace(subject, situation=pinned))
+            return _proved(runner)
+    return _proved(replace(runner, call_kind=specialized))
 
 
-def _proved(subject: Subject) -> Proved:
+def _proved(runner: Runner) -> Proved:
     try:
-        runs = cover(subject)
-        (graphs, choice, _), bounds = merge_within_bounds(subject.tree.root, runs)
+        runs = run_every_path(runner)
+        (graphs, choice, _), size_ranges = merge_within_ranges(runner.tree.root, runs)
         for graph in graphs:
-            tidy(subject.tree.root, graph, is_whole_model=False)
-            _check_open_axes(subject.tree.root, graph)
+            tidy(runner.tree.root, graph, is_whole_model=False)
+            _check_open_axes(runner.tree.root, graph)
     except RecursionError:
-        raise Unprovable("its arithmetic on sizes is nested too deeply") from None
-    situation = tuple(
+        raise Refused(refusals.DEEP_ARITHMETIC) from None
+    call_kind = tuple(
         argument._replace(kind=Kind.INDEXED) if _is_only_indexed(argument.name, runs) else argument
-        for argument in subject.situation
+        for argument in runner.call_kind
     )
-    untraceable = any(run.recorder.questions.untraceable for run in runs)
-    return Proved(situation, graphs, choice, untraceable, bounds)
+    untraceable = any(run.recorder.shape_env.untraceable for run in runs)
+    return Proved(call_kind, graphs, choice, untraceable, size_ranges)
 
 
 def _check_open_axes(module: nn.Module, graph: fx.Graph) -> None:
@@ -186,7 +196,8 @@ def _check_open_axes(module: nn.Module, graph: fx.Graph) -> None:
     accounted_for = find(module, graph).untabled if pads else set()
     for pad in pads:
         if pad not in accounted_for:
-            raise Unprovable(pad.meta[UNTABLED])
+            refusal = refusals.axis_without_table(pad.meta[UNTABLED])
+            raise Refused(refusal.at(pad.meta.get(LOCATION)))
 
 
 def _is_only_indexed(name: str, runs: list[Run]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..capture.references import walk
+from ..capture.introspection.references import walk
 from ..errors import describe, require
 from .usage import UsageError
 
@@ -24,7 +24,7 @@ _IN_OLD_FILES = (
     "numpy.core.multiarray.scalar",
     "numpy._core.multiarray.scalar",
 )
-_IS_STAND_IN = "_samepad_stand_in"
+_IS_PLACEHOLDER = "_samepad_placeholder"
 
 
 class _StandIn:
@@ -34,23 +34,23 @@ class _StandIn:
     """
 
     def __new__(cls, *_args: object) -> Any:
-        stand_in: OrderedDict[str, object] = OrderedDict()
-        setattr(stand_in, _IS_STAND_IN, True)
-        return stand_in
+        placeholder: OrderedDict[str, object] = OrderedDict()
+        setattr(placeholder, _IS_PLACEHOLDER, True)
+        return placeholder
 
 
 class _NumpyStandIn:
     """numpy's objects come with a tuple as their state, which an OrderedDict would not take."""
 
     def __init__(self, *_args: object) -> None:
-        setattr(self, _IS_STAND_IN, True)
+        setattr(self, _IS_PLACEHOLDER, True)
 
     def __setstate__(self, _state: object) -> None:
         pass
 
 
 def read_checkpoint(path: Path) -> object:
-    """Tensors, numbers, strings and containers come as they are. Any other object is a stand-in."""
+    """Tensors, numbers, strings and containers come as they are, other objects as placeholders."""
     if not path.is_file():
         raise UsageError(f"{path}: no such file")
     with path.open("rb") as file:  # safetensors begins with a length, and then JSON
@@ -76,15 +76,15 @@ def _read_pickle(path: Path) -> object:
     names: list[str] = list(_IN_OLD_FILES)
     if zipfile.is_zipfile(path):
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    stand_ins: list[Any] = [
+    placeholders: list[Any] = [
         (_NumpyStandIn if name.startswith("numpy.") else _StandIn, name) for name in names
     ]
-    with torch.serialization.safe_globals(stand_ins):
+    with torch.serialization.safe_globals(placeholders):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def holds_stand_in(value: object) -> bool:
-    return any(hasattr(part, _IS_STAND_IN) for part, _ in walk([value]))
+    return any(hasattr(part, _IS_PLACEHOLDER) for part, _ in walk([value]))
 
 
 def dicts_in(stored: object) -> Iterator[tuple[str, State]]:
@@ -105,11 +105,11 @@ def dicts_in(stored: object) -> Iterator[tuple[str, State]]:
         pending += [(f"{path}.{key}".removeprefix("."), member) for key, member in members]
 
 
-def _state_of_module(stand_in: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
-    unsaved = getattr(stand_in, "_non_persistent_buffers_set", ())
-    for name, tensor in (*stand_in._parameters.items(), *stand_in._buffers.items()):
+def _state_of_module(placeholder: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
+    unsaved = getattr(placeholder, "_non_persistent_buffers_set", ())
+    for name, tensor in (*placeholder._parameters.items(), *placeholder._buffers.items()):
         if tensor is not None and name not in unsaved:
             yield prefix + name, tensor
-    for name, child in stand_in._modules.items():
+    for name, child in placeholder._modules.items():
         if hasattr(child, "_modules"):
             yield from _state_of_module(child, f"{prefix}{name}.")

@@ -1,9 +1,9 @@
-"""Loading a module of format 1, which stored the source of a generated `forward`.
+"""Loading a module of format 1, which stored the code of a generated `forward`.
 
-That source never runs. It only shows what the first release did to the module, which is undone:
+That code never runs. It only shows what the first release did to the module, which is undone:
 
     class Block:  self.conv(F.pad(x, same(x)))       the user's code
-    source:       self.conv(x)                       conv.padding == "same" has taken the pad in
+    stored:       self.conv(x)                       conv.padding == "same" has taken the pad in
     loaded:       self.conv(F.pad(x, same(x)))       conv.padding == 0 again, and converted anew
 """
 
@@ -19,7 +19,7 @@ from ..errors import SamePadError
 from ..graph.dialects import fetch, module_calls
 from ..graph.leaves import layout_of, subclass
 from ..modules.generated import Recipe, new_module
-from ..modules.reach import Reach
+from ..modules.scan import CodeScan
 from .children import restore_children
 from .outline import is_helper, outline_of
 
@@ -71,7 +71,7 @@ def _undo_conversion(module: nn.Module, source: str) -> Recipe:
     restore_children(module, outline)
     for name in list(filter(is_helper, module._modules)):
         delattr(module, name)
-    return Recipe(type(module), uneven, Reach(module).pads)
+    return Recipe(type(module), uneven, CodeScan(module).pads)
 
 
 def _is_whole(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 A file has only the sum of the parent's pad and the child's own padding. So each child is tried as
 it was stored, and then with each smaller padding, until the user's code is proved to put the same
-windows over its input as the stored source did.
+windows over its input as the stored code did.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import fx, nn
 
-from ..capture.references import walk
+from ..capture.introspection.references import walk
 from ..core.geometry import PadTable
 from ..core.plan import task_for
 from ..core.sizes import Unprovable
@@ -33,7 +33,7 @@ from ..graph.site import Site
 from ..nn.arguments import integers
 from ..nn.base import Padded
 from .outline import is_helper
-from .trial import Trial, border_steps, has_windows_of, stand_in_for
+from .trial import Trial, border_steps, copy_for_proof, has_windows_of
 
 # Two stored parents may share a child, and their pad is to be taken out of it only once.
 _RESTORED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -59,10 +59,10 @@ def _may_hold_a_pad(child: nn.Module) -> bool:
 def _search(module: nn.Module, outline: fx.Graph, children: list[_Child]) -> Trial:
     """Leaves each child at the guess that fits, and returns the trial that showed it."""
     while True:
-        stand_in = stand_in_for(module, outline)
+        copy = copy_for_proof(module, outline)
         for child in children:
-            child.apply_guess(fetch(stand_in, child.path))
-        trial = Trial(stand_in, {child.path for child in children if child.guess is not None})
+            child.apply_guess(fetch(copy, child.path))
+        trial = Trial(copy, {child.path for child in children if child.guess is not None})
         misfits = [child for child in children if not child.fits(trial)]
         if not misfits:
             return trial
@@ -71,7 +71,8 @@ def _search(module: nn.Module, outline: fx.Graph, children: list[_Child]) -> Tri
         first = [c for c in misfits if (c.has_string if trial.refusal else c.crops)]
         for child in first or misfits:
             if not child.guess_again():
-                cause = trial.refusal or "the class or the child has changed since the conversion"
+                changed = "the class or the child has changed since the conversion"
+                cause = trial.refusal.cause if trial.refusal else changed
                 raise Unprovable(f"the padding of its child {child.path} is not known ({cause})")
 
 
@@ -90,7 +91,7 @@ def _own_child(module: nn.Module, path: str) -> nn.Module:
 
 
 class _Child:
-    """A conv or pool that the stored source calls. A `guess` of None leaves it as it was stored."""
+    """A conv or pool that the stored code calls. A `guess` of None leaves it as it was stored."""
 
     def __init__(self, module: nn.Module, path: str, calls: list[fx.Node]) -> None:
         self.path, self._stored = path, fetch(module, path)
@@ -115,7 +116,7 @@ class _Child:
             become_torch(child, torch_class(*self._layer), self.guess)
 
     def fits(self, trial: Trial) -> bool:
-        """Whether the user's code, with this guess, pads as the stored source did."""
+        """Whether the user's code, with this guess, pads as the stored code did."""
         calls = trial.calls(self.path)
         if not calls:
             return self.guess is None and not self.crops and self._is_unpadded()

@@ -1,6 +1,6 @@
-"""The source that format 1 stored, read as a graph that says which call feeds which.
+"""The code that format 1 stored, read as a graph that says which call feeds which.
 
-The source has one call or operator to a line. Its branches, for modes and optional arguments, use
+The code has one call or operator to a line. Its branches, for modes and optional arguments, use
 names of their own, so one graph holds them all. The graph is only read, and could not run.
 """
 

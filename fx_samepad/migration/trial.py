@@ -1,4 +1,4 @@
-"""What the user's code does with one guess of its children's padding, beside the stored source."""
+"""What the user's code does with one guess of its children's padding, beside the stored code."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from collections.abc import Container
 
 from torch import fx, nn
 
-from ..capture.library import is_library
-from ..capture.proof import forward_of, prove
+from ..capture.introspection.library import is_library
+from ..capture.introspection.user_code import forward_of
+from ..capture.proof import prove
 from ..core.guard import Guard
 from ..core.plan import Task, same_windows
+from ..core.refusal import Refusal
 from ..core.sizes import Unprovable
 from ..graph.dialects import fetch, module_calls, op_name, read_pad
 from ..graph.find import find
 from ..graph.leaves import family, layout_of
 from ..graph.site import Site
-from ..modules.copies import sketch
+from ..modules.copies import lenient_copy
+from ..modules.refusals import NOT_A_METHOD
 from ..nn.helpers import Pad
 from ..nn.hooks import carry_observers
 from .outline import is_helper
@@ -29,17 +32,17 @@ _PADDING_WORDS = ("conv", "pool", "pad", "narrow", "size", "dim", "sym_", "div",
 _ARITHMETIC = frozenset([*dir(operator), *dir(math), *dir(builtins)])
 
 
-def stand_in_for(module: nn.Module, outline: fx.Graph) -> nn.Module:
+def copy_for_proof(module: nn.Module, outline: fx.Graph) -> nn.Module:
     """A copy to prove, which shows a proof of today just what format 1 saw."""
-    stand_in = sketch(module)
-    for part in stand_in.modules():
+    copy = lenient_copy(module)
+    for part in copy.modules():
         carry_observers(nn.Identity(), part)  # drops them: a hook would keep a pad from its op
     for path in module_calls(outline):
-        child = fetch(stand_in, path)
+        child = fetch(copy, path)
         if family(child) is None:
-            # Format 1 never followed a call into a child, and no proof enters one that is hooked.
+            # Format 1 never followed a call into a child, and no proof inlines one that is hooked.
             child.register_forward_hook(lambda *_: None)
-    return stand_in
+    return copy
 
 
 class Trial:
@@ -48,7 +51,7 @@ class Trial:
     def __init__(self, module: nn.Module, guessed: Container[object]) -> None:
         self.module = module
         self._graphs: list[fx.Graph] = []
-        self.refusal = "its forward is not a method"
+        self.refusal: Refusal | None = NOT_A_METHOD
         forward = forward_of(module)
         if isinstance(forward, types.FunctionType):
             proof = prove(module, forward, {})
@@ -66,7 +69,7 @@ class Trial:
         return [call for graph in self._graphs for call in module_calls(graph).get(path, ())]
 
     def check_same_work(self, stored: nn.Module, outline: fx.Graph) -> None:
-        """Raise if the source was not written from this code.
+        """Raise if the stored code was not written from this code.
 
         Format 1 did not store a `forward` that was set on the instance, nor say that there was one.
         """

@@ -15,14 +15,13 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
-from ..capture.arguments import parameters_of
-from ..capture.bytecode import Access, Summary, summarize
-from ..capture.children import user_class
-from ..capture.library import is_library
-from ..capture.proof import forward_of
+from ..capture.introspection.bytecode import Access, Summary, summarize
+from ..capture.introspection.library import is_library
+from ..capture.introspection.user_code import forward_of, user_class
+from ..capture.paths.arguments import parameters_of
 from ..graph.leaves import WINDOW_MODULES
 from ..nn.hooks import hooks_of
-from .reach import Reach
+from .scan import CodeScan
 
 _PADDING = frozenset({"padding", "padding_mode", "ceil_mode", "count_include_pad", "_conv_forward"})
 _REPLACED_BY_A_LAYER = frozenset({"forward", "_conv_forward", "extra_repr", "__init__", "__repr__"})
@@ -51,14 +50,14 @@ class _Caller(_Mentions):
     """What one ancestor's `forward` mentions."""
 
     def __init__(self, module: nn.Module) -> None:
-        reach = Reach(module)
-        super().__init__(reach.summaries)
+        scan = CodeScan(module)
+        super().__init__(scan.summaries)
         self.asks_exact_types = any(read.attribute == "__class__" for read in self.reads)
-        self.asks_exact_types |= any("type" in summary.globals for summary in reach.summaries)
-        self.asks_type_names = self.asks_exact_types and "__name__" in reach.names
+        self.asks_exact_types |= any("type" in summary.globals for summary in scan.summaries)
+        self.asks_type_names = self.asks_exact_types and "__name__" in scan.names
         self.tested_classes: list[type] = []
-        if self.asks_exact_types or "isinstance" in reach.names:
-            classes = [value for value in reach.values.values() if issubclass(type(value), type)]
+        if self.asks_exact_types or "isinstance" in scan.names:
+            classes = [value for value in scan.values.values() if issubclass(type(value), type)]
             self.tested_classes = [kind for kind in classes if issubclass(kind, nn.Module)]
 
 

@@ -27,7 +27,7 @@ _RESULTS: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]] = (
 )
 
 
-def part_on_cast(result: nn.Module, original: nn.Module) -> None:
+def unshare_on_cast(result: nn.Module, original: nn.Module) -> None:
     own = weakref.WeakSet(_own_modules(result))
     _HOLDERS.update([*original.modules(), *own])
     for module in own:

@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from ..core.cost import Workload, choose
 from ..core.plan import Task
+from ..core.refusal import Refusal
 from ..graph.leaves import layout_of, native_plan
 from ..graph.leftovers import padding_mode_row
 from ..nn.helpers import Pad
@@ -33,9 +34,9 @@ class LayerOrigin(NamedTuple):
 @dataclass
 class Changes:
     layers: dict[nn.Module, LayerOrigin] = field(default_factory=dict)
-    refused: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
+    refused: dict[nn.Module, Refusal] = field(default_factory=dict)
     # Not proved either, but none of their pads was seen to reach a convolution or pool.
-    passed_over: dict[nn.Module, str] = field(default_factory=dict)
+    passed_over: dict[nn.Module, Refusal] = field(default_factory=dict)
     # Proved, and best as they are. The rows are named from the module.
     kept: dict[nn.Module, list[Row]] = field(default_factory=dict)
     returned: dict[nn.Module, list[Row]] = field(default_factory=dict)  # pads, for a parent's op
@@ -56,7 +57,7 @@ class Changes:
                 of_layers.append(_layer_row(name, module, self.layers[module]))
             elif module in self.refused:
                 kind = type(module).__name__
-                rows.append(Row(name, "module", kind, REFUSED, reason=self.refused[module]))
+                rows.append(Row(name, "module", kind, REFUSED, reason=str(self.refused[module])))
             else:
                 own = [row for row in self._rows_of_code(path, module) if row.name not in names]
                 rows += own

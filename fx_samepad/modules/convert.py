@@ -12,11 +12,13 @@ from dataclasses import replace
 
 from torch import fx, nn
 
-from ..capture.arguments import Kind
-from ..capture.library import is_library
-from ..capture.merge import SKIPS_PAD
-from ..capture.proof import Proof, forward_of
+from ..capture.introspection.library import is_library
+from ..capture.introspection.user_code import forward_location, forward_of
+from ..capture.paths.arguments import Kind
+from ..capture.proof import Proof
+from ..capture.refusals import SkipsPad
 from ..core.geometry import PadTable
+from ..core.refusal import Refusal, Refused, refusal_of
 from ..core.sizes import Unprovable
 from ..graph.cats import CAT
 from ..graph.dialects import WAS, fetch, read_pad
@@ -40,6 +42,7 @@ from ..nn.helpers import Pad
 from ..nn.layout import Layout
 from ..options import in_eager_calls, in_graphs
 from ..report import Row, pad_row, within
+from . import refusals
 from .callers import Callers
 from .changes import Changes, LayerOrigin
 from .copies import is_compiled
@@ -54,8 +57,8 @@ from .generated import (
     uninstall,
 )
 from .layers import adopt, become_layer, task_of_string
-from .proofs import Proofs
-from .reach import Reach, is_pad
+from .proof_cache import ProofCache
+from .scan import CodeScan, is_pad
 
 
 class Converter:
@@ -79,7 +82,7 @@ class Converter:
         self._root, self._defers = root, defers
         self._keeps_signature = root if by_keyword else None
         self._seen: set[nn.Module] = set()
-        self._proofs = Proofs()
+        self._proofs = ProofCache()
         self._returned: dict[nn.Module, list[Row]] = {}  # the rows of constant pads, if they matter
         self._planned: dict[tuple[int, bool], tuple[Conversion, type[nn.Module] | None]] = {}
 
@@ -99,7 +102,7 @@ class Converter:
             elif not self._convert_string(module) and not self._keep_converted(module):
                 self._convert_code(module)
         except Unprovable as why:
-            self.changes.refused[module] = str(why)
+            self.changes.refused[module] = refusal_of(why).at(forward_location(module))
         if self._defers:
             self._defer(module, self._uneven or (earlier.uneven if earlier else None))
 
@@ -113,11 +116,11 @@ class Converter:
         has_own_forward = "forward" in vars(module)
         if is_stock or has_own_forward or conversion_of(module) or _obstacle(module):
             return
-        reach = Reach(module)
-        holds_padders = not self._proofs.padders.keys().isdisjoint(reach.children)
-        feeds_no_op = self.changes.kept.get(module) == [] and not holds_padders
-        may_pad = (reach.pads or holds_padders) and not feeds_no_op
-        deferral = deferral_for(reach, in_eager_calls(uneven), may_pad)
+        scan = CodeScan(module)
+        gets_returned_pads = not self._proofs.pad_returners.keys().isdisjoint(scan.children)
+        feeds_no_op = self.changes.kept.get(module) == [] and not gets_returned_pads
+        may_pad = (scan.pads or gets_returned_pads) and not feeds_no_op
+        deferral = deferral_for(scan, in_eager_calls(uneven), may_pad)
         if deferral and not self.callers.test_exact_class(module):
             start_deferring(module, deferral)
 
@@ -176,7 +179,7 @@ class Converter:
         if conversion is None:
             return False
         if "forward" in vars(module):
-            raise Unprovable("its forward was replaced on the instance")
+            raise Refused(refusals.REPLACED_FORWARD)
         if not conversion.proof.holds(module):
             uninstall(module, conversion.recipe)
             return False
@@ -190,82 +193,85 @@ class Converter:
         is_stock = is_library(plain_class(module)) and "forward" not in vars(module)
         if is_pad(module) or (is_stock and not (_has_string(module) or _is_sequential(module))):
             return
-        reach = Reach(module)
-        padders = self._proofs.padders
-        holds_padders = not padders.keys().isdisjoint(reach.children)
-        pads = reach.pads or any(map(padders.get, reach.children))
-        if not (pads or reach.calls_windows or reach.may_crop or reach.sets_padding):
-            if (reach.joins_frames or reach.may_chomp) and not _obstacle(module):
-                self._convert_cats(module, reach)
-            if holds_padders and reach.has_windows and not _obstacle(module):
-                self._blame_padders(module, self._proofs.of(module))
+        scan = CodeScan(module)
+        pad_returners = self._proofs.pad_returners
+        gets_returned_pads = not pad_returners.keys().isdisjoint(scan.children)
+        pads = scan.pads or any(map(pad_returners.get, scan.children))
+        if not (pads or scan.calls_windows or scan.may_crop or scan.sets_padding):
+            if (scan.joins_frames or scan.may_chomp) and not _obstacle(module):
+                self._convert_cats(module, scan)
+            if gets_returned_pads and scan.has_windows and not _obstacle(module):
+                self._report_returned_pads(module, self._proofs.of(module))
             return
         if obstacle := _obstacle(module):
-            self._give_up(module, obstacle, matters=_may_have_sites(reach))
+            self._give_up(
+                module, obstacle.at(forward_location(module)), matters=_may_have_sites(scan)
+            )
             return
         proof = self._proofs.of(module)
-        self._blame_padders(module, proof)
-        seen = proof.sightings
+        self._report_returned_pads(module, proof)
+        usage = proof.usage
         try:
             if proof.refusal:
-                raise Unprovable(proof.refusal)
-            if not self._become_layer(module, proof, reach):
-                self._generate(module, proof, reach, pads or _has_cat_pads(proof))
+                raise Refused(proof.refusal)
+            if not self._become_layer(module, proof, scan):
+                self._generate(module, proof, scan, pads or _has_cat_pads(proof))
                 if rows := _returned_pads(module, proof):
                     self._returned[module] = rows
-                    padders[module] = False
-                elif seen.returns_pad and any(map(padders.get, reach.children)):
-                    padders[module] = not conversion_of(module)
+                    pad_returners[module] = False
+                elif usage.returns_pad and any(map(pad_returners.get, scan.children)):
+                    pad_returners[module] = not conversion_of(module)
         except Unprovable as why:
-            matters = seen.feeds_window or (seen.missed_code and _may_have_sites(reach))
-            self._give_up(module, str(why), matters or _has_string(module))
-            self._keep_as_written(proof, reach, str(why))
-            if seen.returns_pad and not matters:
-                padders[module] = proof.refusal == SKIPS_PAD
+            refusal = _located(why, module, proof)
+            matters = usage.feeds_window or (usage.missed_code and _may_have_sites(scan))
+            self._give_up(module, refusal, matters or _has_string(module))
+            self._keep_as_written(proof, scan, refusal)
+            if usage.returns_pad and not matters:
+                pad_returners[module] = isinstance(refusal, SkipsPad)
 
-    def _convert_cats(self, module: nn.Module, reach: Reach) -> None:
+    def _convert_cats(self, module: nn.Module, scan: CodeScan) -> None:
         """Code that pads only with `cat` or a chomp traces and exports, so no refusal matters."""
         proof = self._proofs.of(module)
         try:
             if proof.refusal:
-                raise Unprovable(proof.refusal)
-            if proof.sightings.joined or proof.sightings.chomped:
-                self._generate(module, proof, reach, _has_cat_pads(proof))
+                raise Refused(proof.refusal)
+            if proof.usage.joined or proof.usage.chomped:
+                self._generate(module, proof, scan, _has_cat_pads(proof))
         except Unprovable as why:
-            self._keep_as_written(proof, reach, str(why))
+            self._keep_as_written(proof, scan, _located(why, module, proof))
 
-    def _keep_as_written(self, proof: Proof, reach: Reach, why: str) -> None:
-        seen = proof.sightings
-        rows = seen.rows_without_proof(why)
-        if seen.missed_code and not rows:
+    def _keep_as_written(self, proof: Proof, scan: CodeScan, why: Refusal) -> None:
+        usage = proof.usage
+        rows = usage.rows_without_proof(why)
+        if usage.missed_code and not rows:
             reason = (
                 f"its padding adds outputs, and code that may trim them was not followed: {why}"
             )
-            for path, conv in reach.module.named_children():
-                if conv in reach.likely_chomped:
+            for path, conv in scan.module.named_children():
+                if conv in scan.likely_chomped:
                     op = f"conv{len(vars(conv)['stride'])}d"
                     rows.append(Row(path, op, "output crop", "crop", reason=reason))
         if rows:
-            self.changes.kept[reach.module] = rows
+            self.changes.kept[scan.module] = rows
 
-    def _give_up(self, module: nn.Module, reason: str, matters: bool) -> None:
-        (self.changes.refused if matters else self.changes.passed_over)[module] = reason
+    def _give_up(self, module: nn.Module, refusal: Refusal, matters: bool) -> None:
+        (self.changes.refused if matters else self.changes.passed_over)[module] = refusal
 
-    def _blame_padders(self, module: nn.Module, proof: Proof) -> None:
+    def _report_returned_pads(self, module: nn.Module, proof: Proof) -> None:
         """A pad that a child returns matters after all if it goes on to a convolution or pool."""
-        for path in proof.sightings.feeding_padders:
-            padder = fetch(module, path)
-            if padder in self.changes.passed_over:
-                self.changes.refused[padder] = self.changes.passed_over.pop(padder)
-            if padder in self._returned:
-                self.changes.returned[padder] = self._returned[padder]
+        for path in proof.usage.feeding_pad_returners:
+            child = fetch(module, path)
+            if child in self.changes.passed_over:
+                self.changes.refused[child] = self.changes.passed_over.pop(child)
+            if child in self._returned:
+                self.changes.returned[child] = self._returned[child]
 
-    def _become_layer(self, module: nn.Module, proof: Proof, reach: Reach) -> bool:
+    def _become_layer(self, module: nn.Module, proof: Proof, scan: CodeScan) -> bool:
         (first, *_), callers = proof.proved, self.callers
-        takes_one_tensor = [argument.kind for argument in first.situation] == [Kind.TENSOR]
+        takes_one_tensor = [argument.kind for argument in first.call_kind] == [Kind.TENSOR]
         if len(proof.graphs) > 1 or not (takes_one_tensor and proof.covers_all):
             return False
-        if proof.outlook.entered or proof.sightings.reads_integers:  # a layer would check neither
+        if proof.config.inlined or proof.usage.reads_integers:  # a layer would check neither
             return False
         if is_library(plain_class(module)) or callers.need_class(module):
             return False
@@ -274,49 +280,52 @@ class Converter:
         if module is self._keeps_signature:
             return False
         was = type(module).__name__
-        task = become_layer(module, proof.graphs[0], in_eager_calls(self._uneven), reach.pads)
+        task = become_layer(module, proof.graphs[0], in_eager_calls(self._uneven), scan.pads)
         if task is not None:
             self.changes.layers[module] = LayerOrigin(was, task, in_graphs(self._uneven))
             self._forget_inlined_pads(module, proof)
         return task is not None
 
-    def _generate(self, module: nn.Module, proof: Proof, reach: Reach, pads: bool) -> None:
+    def _generate(self, module: nn.Module, proof: Proof, scan: CodeScan, pads: bool) -> None:
         key = id(proof), pads
         if key not in self._planned or self._planned[key][0].proof is not proof:
             own_forward = proof.forward if "forward" in vars(module) else None
             recipe = Recipe(plain_class(module), self._uneven, pads, own_forward)
             conversion = plan_conversion(module, proof, recipe)
-            is_needed = self._is_needed(conversion, reach)
+            is_needed = self._is_needed(conversion, scan)
             self._planned[key] = conversion, generate_class(conversion) if is_needed else None
         conversion, generated = self._planned[key]
         if generated is None:
-            pads_matter = proof.sightings.feeds_window or proof.sightings.joined
+            pads_matter = proof.usage.feeds_window or proof.usage.joined
             feeds_an_op = [row for row in conversion.rows if row.op != "pad" or pads_matter]
             self.changes.kept[module] = feeds_an_op
             return
         if self.callers.test_exact_class(module):
-            raise Unprovable("the model tests for its exact class, which a conversion would change")
+            raise Refused(refusals.EXACT_CLASS_TESTED)
         install(module, generated)
         if not proof.holds(module):
             uninstall(module, conversion.recipe)
-            raise Unprovable(
-                "it looks at its own class or forward, which a conversion would change"
-            )
+            raise Refused(refusals.READS_OWN_CLASS)
         self._forget_inlined_pads(module, proof)
 
-    def _is_needed(self, conversion: Conversion, reach: Reach) -> bool:
-        seen = conversion.proof.sightings
-        is_about_padding = reach.has_windows or seen.has_padding
-        is_about_padding |= conversion.proof.outlook.traces_sizes
-        if conversion.hides_from_tracing and (is_about_padding or not reach.children):
+    def _is_needed(self, conversion: Conversion, scan: CodeScan) -> bool:
+        usage = conversion.proof.usage
+        is_about_padding = scan.has_windows or usage.has_padding
+        is_about_padding |= conversion.proof.config.propagates_sizes
+        if conversion.hides_from_tracing and (is_about_padding or not scan.children):
             return True
-        has_string = _has_string(reach.module)  # torch's class would be a leaf, string and all
+        has_string = _has_string(scan.module)  # torch's class would be a leaf, string and all
         return conversion.gains and (has_string or not self._for_tracing)
 
     def _forget_inlined_pads(self, module: nn.Module, proof: Proof) -> None:
         """The module's own rows speak for the pad layers that it no longer calls."""
-        for path in proof.sightings.pad_layers:
+        for path in proof.usage.pad_layers:
             self.changes.layers.pop(fetch(module, path), None)
+
+
+def _located(why: Unprovable, module: nn.Module, proof: Proof) -> Refusal:
+    """A refusal with no line of its own gets that of the pad, or else that of `def forward`."""
+    return refusal_of(why).at(proof.usage.pad_location or forward_location(module))
 
 
 def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
@@ -327,7 +336,7 @@ def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
         if pad and any(pad.amounts) and not is_computed(pad.amounts) and len(result.users) == 1:
             table = PadTable.of_amounts(pad.amounts, pad.mode, pad.fill)
             row = pad_row("", "pad", table, "its op is outside the module that pads")
-            rows.append(within(row, proof.proved[0].bounds))
+            rows.append(within(row, proof.proved[0].size_ranges))
     return rows
 
 
@@ -353,21 +362,21 @@ def _is_lazy(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, module.parameters()))
 
 
-def _obstacle(module: nn.Module) -> str:
-    """Why no proof can be tried; empty if one can."""
+def _obstacle(module: nn.Module) -> Refusal | None:
+    """Why no proof can be tried, if none can."""
     if not isinstance(forward_of(module), types.FunctionType):
-        return "its forward was replaced by something that is not a method"
+        return refusals.NOT_A_METHOD
     if "forward" in vars(module) and not isinstance(module.forward, types.MethodType):
-        return "its forward was replaced on the instance"
+        return refusals.REPLACED_FORWARD
     if _is_lazy(module):
-        return "it has lazy parameters; run it once first"
-    return ""
+        return refusals.LAZY_PARAMETERS
+    return None
 
 
-def _may_have_sites(reach: Reach) -> bool:
+def _may_have_sites(scan: CodeScan) -> bool:
     """What the scan says, for a module whose code could not be followed."""
-    pads_an_op = reach.pads and reach.has_windows
-    if hasattr(forward_of(reach.module), "__wrapped__"):  # a decorator leads the scan far afield
-        pads_an_op = pads_an_op and reach.pads_beside_an_op
-    suspect = pads_an_op or reach.spells_padding or reach.sets_padding
-    return _has_string(reach.module) or (suspect and reach.is_complete)
+    pads_an_op = scan.pads and scan.has_windows
+    if hasattr(forward_of(scan.module), "__wrapped__"):  # a decorator leads the scan far afield
+        pads_an_op = pads_an_op and scan.pads_beside_an_op
+    suspect = pads_an_op or scan.spells_padding or scan.sets_padding
+    return _has_string(scan.module) or (suspect and scan.is_complete)

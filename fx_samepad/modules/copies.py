@@ -23,8 +23,8 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
-from ..capture.library import home_of, is_library
-from ..capture.references import globals_named, own_attributes, referents, walk
+from ..capture.introspection.library import home_of, is_library
+from ..capture.introspection.references import globals_named, own_attributes, referents, walk
 from ..errors import SamePadError, describe
 from ..graph.leaves import change_class, plain_class
 
@@ -40,8 +40,8 @@ def twin(module: M) -> M:
     return _Copier(module, own_state=False, strict=True).copy(module)
 
 
-def sketch(module: M) -> M:
-    """A twin that is only to be looked at, so it shares what cannot be taken along."""
+def lenient_copy(module: M) -> M:
+    """The same for a copy that is only looked at. It shares what cannot be taken along."""
     return _Copier(module, own_state=False, strict=False).copy(module)
 
 

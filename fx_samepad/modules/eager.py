@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
-from ..capture.assumptions import define
-from ..capture.children import ONLY_DEFERS, USER_CLASS, user_class
-from ..capture.library import home_of, is_library
+from ..capture.guards.checks import define
+from ..capture.introspection.library import home_of, is_library
+from ..capture.introspection.user_code import ONLY_DEFERS, USER_CLASS, user_class
 from ..graph.leaves import WINDOW_MODULES, change_class, own_copy, plain_class, subclass
 from ..nn import deferring
-from .reach import Reach
+from .scan import CodeScan
 
 # What a call of `interpolate` is taken to do to the size of a tensor.
 _INTERPOLATED = 8
@@ -43,22 +43,22 @@ class Deferral(NamedTuple):
     growth: int  # how many times larger than its input a tensor inside the module may be
 
 
-def deferral_for(reach: Reach, uneven: str, may_pad: bool) -> Deferral | None:
+def deferral_for(scan: CodeScan, uneven: str, may_pad: bool) -> Deferral | None:
     """None for a module with no pad in front of an op. `may_pad` is about calls of `F.pad`."""
-    module = reach.module
-    modes = [vars(child).get("padding_mode", "zeros") for child in reach.children]
-    pads = may_pad or reach.joins_frames or set(modes) - {"zeros"}
+    module = scan.module
+    modes = [vars(child).get("padding_mode", "zeros") for child in scan.children]
+    pads = may_pad or scan.joins_frames or set(modes) - {"zeros"}
     parts = list(module.modules())
-    has_op = reach.calls_windows or any(isinstance(part, tuple(WINDOW_MODULES)) for part in parts)
-    if not (pads and has_op) or _needs_plain_tensors(reach):
+    has_op = scan.calls_windows or any(isinstance(part, tuple(WINDOW_MODULES)) for part in parts)
+    if not (pads and has_op) or _needs_plain_tensors(scan):
         return None
-    return Deferral(uneven, _growth(reach, parts))
+    return Deferral(uneven, _growth(scan, parts))
 
 
-def _needs_plain_tensors(reach: Reach) -> bool:
+def _needs_plain_tensors(scan: CodeScan) -> bool:
     """Whether the code may hand a tensor to something that no mode sees, or tap its gradient."""
-    others = [part for part in reach.module.modules() if not is_library(user_class(part))]
-    for found in [reach, *map(Reach, {user_class(part): part for part in others}.values())]:
+    others = [part for part in scan.module.modules() if not is_library(user_class(part))]
+    for found in [scan, *map(CodeScan, {user_class(part): part for part in others}.values())]:
         if found.names & _TIED_TO_THE_OBJECT or any(map(_bypasses_modes, found.values.values())):
             return True
     return False
@@ -75,11 +75,11 @@ def _bypasses_modes(value: Any) -> bool:
     return kind is torch.jit.ScriptFunction
 
 
-def _growth(reach: Reach, parts: list[nn.Module]) -> int:
+def _growth(scan: CodeScan, parts: list[nn.Module]) -> int:
     convs = [part for part in parts if isinstance(part, _ConvNd)]
     rank = len(convs[0].stride) if convs else 2
     widths = [max(1, conv.in_channels) for conv in convs] or [1]
-    growth = max(widths) / widths[0] * (_INTERPOLATED if id(F.interpolate) in reach.values else 1)
+    growth = max(widths) / widths[0] * (_INTERPOLATED if id(F.interpolate) in scan.values else 1)
     for part in parts[1:]:
         if isinstance(part, _ConvTransposeNd):
             growth *= math.prod(part.stride)
@@ -99,7 +99,7 @@ def deferring_forward(owner: Any, deferral: Deferral | None) -> Any:
         return lambda *args, **kwargs: owner.forward(*args, **kwargs)
     bare = [part.replace(default=part.empty, annotation=part.empty) for part in parameters]
     first = parameters[0]
-    source = _TEMPLATE.format(
+    code = _TEMPLATE.format(
         signature=str(inspect.Signature(bare))[1:-1],
         values="".join(f"{part.name}, " for part in parameters if part.name != "self"),
         receiver=f"{first.name}[0]" if first.kind is first.VAR_POSITIONAL else first.name,
@@ -111,7 +111,7 @@ def deferring_forward(owner: Any, deferral: Deferral | None) -> Any:
         "samepad_is_worthwhile": deferring.is_worthwhile,
         "samepad_deferring": deferring.deferring,
     }
-    forward = define(source, names)["forward"]
+    forward = define(code, names)["forward"]
     forward.__defaults__, forward.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return functools.wraps(function)(forward)
 

@@ -16,19 +16,19 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ..capture.bytecode import caller_package
-from ..capture.library import is_library, tracing_question
-from ..capture.references import own_attributes
+from ..capture.introspection.bytecode import caller_package
+from ..capture.introspection.library import is_library, tracer_query
+from ..capture.introspection.references import own_attributes
 from ..graph import checks
 from ..graph.dialects import module_calls
 from ..graph.trace import Fixed, Frozen, IsLeaf, Recording, Untraceable, record, to_module
 from ..graph.writes import may_be_tensor
-from .backwards import functions_in, has_plain_gradient
-from .reach import Reach
+from .autograd_functions import functions_in, has_plain_gradient
 from .rehearsal import RandomState
-from .sharing import State, buffers_put_back
+from .rollback import State, buffers_put_back
+from .scan import CodeScan
 
-_GRAD_QUESTIONS = (
+_GRAD_QUERIES = (
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
     torch.is_autocast_enabled,
@@ -48,11 +48,11 @@ class Tracing:
 
     def graph(self) -> fx.GraphModule:
         self._recording = self._first_recording()
-        reaches = [Reach(module) for module in self._recording.entered]
-        self._check_backwards(reaches)
-        self._check_questions(reaches)
-        self._check_type_tests(reaches)
-        modes = self._modes_that_matter(reaches)
+        scans = [CodeScan(module) for module in self._recording.entered]
+        self._check_backwards(scans)
+        self._check_queries(scans)
+        self._check_type_tests(scans)
+        modes = self._modes_that_matter(scans)
         needed = self._needed_arguments()
 
         gm = to_module(self._model, self._recording)
@@ -161,14 +161,14 @@ class Tracing:
         with self._state.put_back():
             return not self._differs(self._recording, fixed)
 
-    def _modes_that_matter(self, reaches: list[Reach]) -> dict[str, bool]:
+    def _modes_that_matter(self, scans: list[CodeScan]) -> dict[str, bool]:
         readers = [self._model]
-        for reach in reaches:
-            if "training" in reach.names or any("training" in s.strings for s in reach.summaries):
-                reads = [read for summary in reach.summaries for read in summary.reads]
+        for scan in scans:
+            if "training" in scan.names or any("training" in s.strings for s in scan.summaries):
+                reads = [read for summary in scan.summaries for read in summary.reads]
                 holders = {read.holder for read in reads if read.attribute == "training"}
-                named = [child for name, child in reach.module.named_children() if name in holders]
-                readers += [reach.module, *named]
+                named = [child for name, child in scan.module.named_children() if name in holders]
+                readers += [scan.module, *named]
         if len(readers) == 1:
             return {}
         others = {not module.training for module in readers}
@@ -176,36 +176,34 @@ class Tracing:
             return {}
         return {self._paths[module]: module.training for module in readers}
 
-    def _check_backwards(self, reaches: list[Reach]) -> None:
+    def _check_backwards(self, scans: list[CodeScan]) -> None:
         is_plain = functools.cache(has_plain_gradient)
-        for reach in reaches:
-            if reach.module in self._recording.run_functions:
-                functions = list(functions_in(reach))
+        for scan in scans:
+            if scan.module in self._recording.run_functions:
+                functions = list(functions_in(scan))
                 if not functions or not all(map(is_plain, functions)):
-                    raise Frozen(
-                        reach.module, "it calls an autograd.Function with its own backward"
-                    )
+                    raise Frozen(scan.module, "it calls an autograd.Function with its own backward")
 
-    def _check_questions(self, reaches: list[Reach]) -> None:
-        askers: dict[Callable[..., bool], list[Reach]] = {}
-        for reach in reaches:
-            for question in filter(_is_question, reach.values.values()):
-                askers.setdefault(question, []).append(reach)
-        trials = [[question] for question in askers] + [list(askers)] * (len(askers) > 1)
-        for questions in trials:
-            involved = [reach for question in questions for reach in askers[question]]
-            if self._matters(_answering_otherwise(questions, involved)):
+    def _check_queries(self, scans: list[CodeScan]) -> None:
+        askers: dict[Callable[..., bool], list[CodeScan]] = {}
+        for scan in scans:
+            for query in filter(_is_query, scan.values.values()):
+                askers.setdefault(query, []).append(scan)
+        trials = [[query] for query in askers] + [list(askers)] * (len(askers) > 1)
+        for queries in trials:
+            involved = [scan for query in queries for scan in askers[query]]
+            if self._matters(_answering_otherwise(queries, involved)):
                 # A module comes after its ancestors, so this is the least that can stay whole.
-                innermost = max(involved, key=reaches.index).module
-                raise Frozen(innermost, f"it branches on {questions[0].__name__}()")
+                innermost = max(involved, key=scans.index).module
+                raise Frozen(innermost, f"it branches on {queries[0].__name__}()")
 
-    def _check_type_tests(self, reaches: list[Reach]) -> None:
+    def _check_type_tests(self, scans: list[CodeScan]) -> None:
         """A proxy is no tensor to `isinstance`."""
-        involved = [reach for reach in reaches if _tests_for_tensors(reach)]
+        involved = [scan for scan in scans if _tests_for_tensors(scan)]
         if involved and self._matters(_taking_proxies_for_tensors(involved)):
-            for reach in reversed(involved):
-                if self._matters(_taking_proxies_for_tensors([reach])):
-                    raise Frozen(reach.module, "it tests whether a value is a tensor")
+            for scan in reversed(involved):
+                if self._matters(_taking_proxies_for_tensors([scan])):
+                    raise Frozen(scan.module, "it tests whether a value is a tensor")
 
     def _check_stored_values(self, gm: fx.GraphModule) -> None:
         for path, tensor in self._model.state_dict(keep_vars=True).items():
@@ -216,10 +214,10 @@ class Tracing:
                 checks.check_values(gm, path, tensor)
 
 
-def _is_question(value: object) -> bool:
+def _is_query(value: object) -> bool:
     """Code that asks `is_scripting()` only spells its work for TorchScript, as a graph does too."""
-    is_about_grad = any(value is question for question in _GRAD_QUESTIONS)
-    return is_about_grad or (bool(tracing_question(value)) and value is not torch.jit.is_scripting)
+    is_about_grad = any(value is query for query in _GRAD_QUERIES)
+    return is_about_grad or (bool(tracer_query(value)) and value is not torch.jit.is_scripting)
 
 
 @contextlib.contextmanager
@@ -237,31 +235,31 @@ def _in_mode(modules: Collection[nn.Module], training: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _answering_otherwise(
-    questions: list[Callable[..., bool]], reaches: list[Reach]
+    queries: list[Callable[..., bool]], scans: list[CodeScan]
 ) -> Iterator[None]:
     """As torch.fx does with `math`, this swaps the functions wherever the code finds them."""
     with contextlib.ExitStack() as patches:
-        for reach in reaches:
-            for names in _namespaces(reach):
-                for name in reach.names & names.keys():
-                    if any(names[name] is question for question in questions):
+        for scan in scans:
+            for names in _namespaces(scan):
+                for name in scan.names & names.keys():
+                    if any(names[name] is query for query in queries):
                         patches.callback(names.__setitem__, name, names[name])
                         names[name] = _opposite(names[name])
         yield
 
 
-def _tests_for_tensors(reach: Reach) -> bool:
-    by_class = "isinstance" in reach.names and id(torch.Tensor) in reach.values
-    return by_class or id(torch.is_tensor) in reach.values
+def _tests_for_tensors(scan: CodeScan) -> bool:
+    by_class = "isinstance" in scan.names and id(torch.Tensor) in scan.values
+    return by_class or id(torch.is_tensor) in scan.values
 
 
 @contextlib.contextmanager
-def _taking_proxies_for_tensors(reaches: list[Reach]) -> Iterator[None]:
+def _taking_proxies_for_tensors(scans: list[CodeScan]) -> Iterator[None]:
     def is_instance(value: object, kinds: Any) -> bool:
         is_tensor = isinstance(value, fx.Proxy) and may_be_tensor(value.node)
         return isinstance(value, kinds) or (is_tensor and isinstance(torch.empty(0), kinds))
 
-    functions = [value for reach in reaches for value in reach.values.values()]
+    functions = [value for scan in scans for value in scan.values.values()]
     homes = [value.__globals__ for value in functions if _is_users_function(value)]
     with contextlib.ExitStack() as patches:
         for names in [*homes, torch.is_tensor.__globals__]:
@@ -275,19 +273,19 @@ def _is_users_function(value: object) -> bool:
     return type(value) is types.FunctionType and not is_library(value)
 
 
-def _namespaces(reach: Reach) -> Iterator[dict[str, Any]]:
-    for value in reach.values.values():
+def _namespaces(scan: CodeScan) -> Iterator[dict[str, Any]]:
+    for value in scan.values.values():
         if issubclass(type(value), types.ModuleType):
             yield own_attributes(value)
         elif _is_users_function(value):
             yield value.__globals__
 
 
-def _opposite(question: Callable[..., bool]) -> Callable[..., bool]:
+def _opposite(query: Callable[..., bool]) -> Callable[..., bool]:
     thread = threading.get_ident()
 
     def answer(*args: object) -> bool:
         is_users = caller_package() not in ("torch", "fx_samepad")
-        return question(*args) != (is_users and threading.get_ident() == thread)
+        return query(*args) != (is_users and threading.get_ident() == thread)
 
     return answer

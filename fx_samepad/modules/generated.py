@@ -1,7 +1,7 @@
 """A subclass whose `forward` is written from a proof. The module keeps its state and its children.
 
-That `forward` is for tracers. It checks what the proof assumed, and on a miss calls the user's own,
-as an eager call always does.
+That `forward` is for tracers. It checks the proof's guards, and on a miss calls the user's own, as
+an eager call always does.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from ..capture.assumptions import define
-from ..capture.children import USER_CLASS
-from ..capture.merge import conditions_in
-from ..capture.proof import Proof, forward_of, prove
+from ..capture.guards.checks import define
+from ..capture.introspection.user_code import USER_CLASS, forward_of
+from ..capture.merge.graphs import conditions_in
+from ..capture.proof import Proof, prove
 from ..core.sizes import Unprovable
 from ..errors import SamePadError
 from ..graph.leaves import change_class, own_copy, plain_class, subclass
@@ -36,11 +36,11 @@ from ..nn.hooks import are_all_observed
 from ..nn.state import is_recorded
 from ..options import in_eager_calls, in_graphs
 from ..report import COMPUTED, REFUSED, Row, within
-from . import entry
+from . import argument_guards
+from .codegen import Writer
 from .eager import Deferral, Subclass, deferral_for, deferring_forward
 from .folds import Rewritten, rewrite_proved
-from .reach import Reach
-from .source import Writer
+from .scan import CodeScan
 
 # The shape of each tensor in one call of one graph, by the name of its node.
 Shapes = dict[str, tuple[int, ...]]
@@ -55,16 +55,16 @@ _SCOPE = {
     "operator": operator,
     "Optional": typing.Optional,
     "samepad_all_observed": are_all_observed,
-    "samepad_is_tensor": entry.is_tensor,
-    "samepad_holds_tensors": entry.holds_tensors,
-    "samepad_is_number": entry.is_number,
-    "samepad_is_empty": entry.is_empty,
-    "samepad_is_within": entry.is_within,
-    "samepad_is_traced": entry.is_traced,
+    "samepad_is_tensor": argument_guards.is_tensor,
+    "samepad_holds_tensors": argument_guards.holds_tensors,
+    "samepad_is_number": argument_guards.is_number,
+    "samepad_is_empty": argument_guards.is_empty,
+    "samepad_is_within": argument_guards.is_within,
+    "samepad_is_traced": argument_guards.is_traced,
     "samepad_keep_every_guard": keep_every_guard,
     "samepad_is_recorded": is_recorded,
     "samepad_is_small_call": is_small_call,
-    "samepad_passes": entry.passes,
+    "samepad_passes": argument_guards.passes,
 }
 
 
@@ -79,7 +79,7 @@ class Recipe:
     uneven: str | None
     own_pads: bool  # it has padding code of its own, beyond a `padding_mode`
     own_forward: types.FunctionType | None = None  # one that was set on the instance
-    path: str = ""  # which the guards of `specialize_for` name
+    path: str = ""  # which the checks of `specialize_for` name
     examples: dict[int, list[Shapes]] = field(default_factory=dict)  # by the number of the graph
 
 
@@ -98,28 +98,28 @@ class Conversion:
     @property
     def hides_from_tracing(self) -> bool:
         """Whether the user's code works its pads out from sizes, or else stops torch.fx."""
-        seen, graphs = self.proof.sightings, self.proof.graphs
+        usage, graphs = self.proof.usage, self.proof.graphs
         pads = [
             pad for graph in graphs for pad in graph.find_nodes(op="call_function", target=F.pad)
         ]
         # Then whatever stops torch.fx has nothing to do with them.
         only_fixed_modules = (
-            pads and not seen.calls_pad and all(len(pad.all_input_nodes) == 1 for pad in pads)
+            pads and not usage.calls_pad and all(len(pad.all_input_nodes) == 1 for pad in pads)
         )
         untraceable = any(proved.untraceable for proved in self.proof.proved)
-        if untraceable and (seen.crops or self.proof.outlook.traces_sizes):
+        if untraceable and (usage.crops or self.proof.config.propagates_sizes):
             return True
         return self.recipe.own_pads and (
-            seen.computes_pads or (untraceable and not only_fixed_modules)
+            usage.computes_pads or (untraceable and not only_fixed_modules)
         )
 
     @property
     def has_least_size(self) -> bool:
-        return any(bound.least for proved in self.proof.proved for bound in proved.bounds)
+        return any(sizes.least for proved in self.proof.proved for sizes in proved.size_ranges)
 
     @property
     def conditions(self) -> set[str]:
-        """What the choice between its graphs depends on, as source."""
+        """What the choice between its graphs depends on, as code."""
         return {text for proved in self.proof.proved for text in conditions_in(proved.choice)}
 
     @property
@@ -128,8 +128,8 @@ class Conversion:
 
     @property
     def is_scriptable(self) -> bool:
-        """A script cannot fall back, nor ask every question about other tracers."""
-        if not self.proof.covers_all or self.proof.sightings.reads_state_dict:
+        """A script cannot fall back, nor ask whether each other tracer is running."""
+        if not self.proof.covers_all or self.proof.usage.reads_state_dict:
             return False
         return all(condition.endswith(".training") for condition in self.conditions)
 
@@ -160,7 +160,7 @@ def plan_conversion(module: nn.Module, proof: Proof, recipe: Recipe) -> Conversi
         folded=[part.folded for part in rewritten],
         rows=_rows(proof, rewritten),
         gains=any(part.gains for part in rewritten),
-        deferral=deferral_for(Reach(module), in_eager_calls(recipe.uneven), recipe.own_pads),
+        deferral=deferral_for(CodeScan(module), in_eager_calls(recipe.uneven), recipe.own_pads),
     )
 
 
@@ -171,14 +171,14 @@ def _rows(proof: Proof, rewritten: list[Rewritten]) -> list[Row]:
     for proved in proof.proved:
         by_mode = [Counter(next(parts).rows) for _ in proved.graphs]
         sites = functools.reduce(operator.or_, by_mode).elements()
-        if proved.bounds and not any(by_mode) and proof.sightings.feeds_window:
+        if proved.size_ranges and not any(by_mode) and proof.usage.feeds_window:
             sites = iter([Row("", "pad", "computed pad", "symmetric", reason=_ONLY_SHORT)])
         known = {row.name for row in rows}
         has_rows = bool(rows)
         for row in sites:
             is_the_same_pad = row.name in known or (has_rows and row.pads == COMPUTED)
             if not is_the_same_pad or row.becomes == REFUSED:
-                rows.append(within(row, proved.bounds))
+                rows.append(within(row, proved.size_ranges))
     return rows
 
 
@@ -194,7 +194,7 @@ def generate_class(conversion: Conversion, is_measuring: bool = False) -> type[n
         if recipe.own_forward
         else recipe.user_class
     )
-    source = writer.write(
+    code = writer.write(
         conversion.spelled,
         conversion.folded,
         conversion.deferral.growth if conversion.deferral else 0,
@@ -208,7 +208,7 @@ def generate_class(conversion: Conversion, is_measuring: bool = False) -> type[n
         "samepad_holds": proof.holds,
         "samepad_checked": _final_check(proof),
     }
-    forward = define(source, scope)["forward"]
+    forward = define(code, scope)["forward"]
     forward.__module__, forward.__doc__ = __name__, proof.forward.__doc__
     members = {
         "forward": forward,
@@ -252,7 +252,7 @@ def _subclass(mixin: type, base: type[nn.Module], members: dict[str, object]) ->
 
 class _Generated(Subclass):
     def __reduce_ex__(self: Any, _protocol: object) -> tuple[object, ...]:
-        return new_module, (_Ticket(plain_class(self)),), self.__getstate__()
+        return new_module, (_ClassRef(plain_class(self)),), self.__getstate__()
 
     def __prepare_scriptable__(self: Any) -> nn.Module:
         """A script cannot fall back, so it gets the user's class wherever that might be needed."""
@@ -266,12 +266,12 @@ class _Generated(Subclass):
 
 
 @dataclass(frozen=True)
-class _Ticket:
+class _ClassRef:
     """A generated class on its way into a copy. `deepcopy` keeps it, and `pickle` its recipe."""
 
     generated: type[nn.Module]
 
-    def __deepcopy__(self, _memo: object) -> _Ticket:
+    def __deepcopy__(self, _memo: object) -> _ClassRef:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -279,11 +279,11 @@ class _Ticket:
         return Recipe, tuple(vars(recipe).values())
 
 
-def new_module(ticket: _Ticket | Recipe) -> nn.Module:
+def new_module(ref: _ClassRef | Recipe) -> nn.Module:
     """Stored models name this function. Keep its path and its argument."""
-    if isinstance(ticket, _Ticket):
-        return object.__new__(ticket.generated)
-    return object.__new__(_subclass(_Loading, ticket.user_class, {"_samepad_recipe": ticket}))
+    if isinstance(ref, _ClassRef):
+        return object.__new__(ref.generated)
+    return object.__new__(_subclass(_Loading, ref.user_class, {"_samepad_recipe": ref}))
 
 
 class _Loading(Subclass):

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from ..core.geometry import CONVENTIONS, PadTable, table_for, windows_of
 from ..core.plan import Plan, Task, bare_pad, same_windows, task_for
-from ..core.sizes import Unprovable
+from ..core.refusal import Refused
 from ..graph.arithmetic import is_size_arithmetic
 from ..graph.dialects import PadCall, module_arguments, read_pad
 from ..graph.find import find
@@ -28,6 +28,7 @@ from ..nn.arguments import Extended
 from ..nn.base import Padded
 from ..nn.helpers import Pad
 from ..nn.layout import Custom, Layout
+from . import refusals
 
 # What a layer sets for itself, whatever the wrapper kept under the name.
 _REPLACED = ("padding", "padding_mode", "ceil_mode", "count_include_pad")
@@ -69,7 +70,7 @@ def _padding_for(module: nn.Module, layout: Layout) -> Extended:
 def task_of_string(conv: nn.modules.conv._ConvNd) -> Task:
     """What torch's own `padding="same"` or `"valid"` does."""
     if conv.padding != "valid" and (conv.padding != "same" or max(conv.stride) > 1):
-        raise Unprovable(f"torch itself rejects padding={conv.padding!r} here")
+        raise Refused(refusals.invalid_string(conv.padding))
     windows = windows_of(module_arguments(conv)["kernel_size"], conv.stride, conv.dilation)
     if conv.padding_mode != "zeros":
         return task_for("conv", windows, stored_pads(conv))

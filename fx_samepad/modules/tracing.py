@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ..capture.references import walk
+from ..capture.introspection.references import walk
+from ..capture.introspection.user_code import forward_location
+from ..core.refusal import Refusal
 from ..errors import Untraced, describe
 from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
@@ -18,10 +20,13 @@ from ..nn.hooks import hooks_of
 from .convert import Converter
 from .frozen import Tracing
 from .generated import READS_TRAINING, conversion_of
-from .reach import Reach
+from .scan import CodeScan
 
 # What leads from a hook to the objects that it was given.
 _CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple, dict)
+_MAKE_A_LEAF = (
+    "Move that code into a child module, which stays a leaf, or use fx_samepad.transform(model)"
+)
 
 
 def is_leaf(converter: Converter, module: nn.Module) -> bool:
@@ -64,9 +69,9 @@ def trace_model(
             module = why.module
             is_no_help = type(module) in frozen or converter.callers.set_attributes(module)
             if module is model or is_no_help:
+                refusal = Refusal(str(why), _MAKE_A_LEAF, forward_location(module))
                 raise Untraced(
-                    f"a trace of {_describe(model, module)} would be wrong: {why}. Move that code "
-                    "into a child module, which stays a leaf, or use fx_samepad.transform(model)."
+                    f"a trace of {_describe(model, module)} would be wrong: {refusal}."
                 ) from None
             frozen.add(type(module))
         else:
@@ -81,7 +86,7 @@ def _describe(model: nn.Module, module: nn.Module) -> str:
 
 def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> Untraced:
     module = failure.module
-    reach = Reach(module)
+    reach = CodeScan(module)
     # Of code that pads or crops, nothing says which part stopped the trace.
     cause = "" if reach.pads or reach.may_crop else "This has nothing to do with padding. "
     if module in converter.changes.refused:
@@ -141,10 +146,10 @@ def _is_changeable(leaf: nn.Module) -> bool:
     """Whether its code follows a mode, a tracer or a buffer's values. Inlining would fix those."""
     for conversion in filter(None, map(conversion_of, leaf.modules())):
         proof = conversion.proof
-        if conversion.conditions or proof.outlook.is_untraced or proof.sightings.reads_state_dict:
+        if conversion.conditions or proof.config.is_eager_only or proof.usage.reads_state_dict:
             return True
     return any(
-        "training" in Reach(part).names for part in leaf.modules() if not conversion_of(part)
+        "training" in CodeScan(part).names for part in leaf.modules() if not conversion_of(part)
     )
 
 

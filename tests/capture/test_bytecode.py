@@ -5,8 +5,8 @@ import types
 
 import pytest
 
-from fx_samepad.capture import bytecode
-from fx_samepad.capture.bytecode import Access, Operand
+from fx_samepad.capture.introspection import bytecode
+from fx_samepad.capture.introspection.bytecode import Access, Operand
 
 LIMIT = 3
 

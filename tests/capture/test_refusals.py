@@ -3,6 +3,7 @@
 import collections
 import os
 import random
+import re
 import time
 import types
 import warnings
@@ -200,6 +201,7 @@ def test_unproven_means_unchanged(case):
     with pytest.warns(SamePadWarning, match="  0: it") as caught:
         converted = fx_samepad.transform(model)
     assert len(caught) == 1
+    assert re.search(r"[/\\]tests[/\\].*\.py:\d+\)\. [A-Z]", str(caught[0].message))
     assert conversion_of(converted[0]) is None
     assert converted[0].conv.padding == (0, 0)
     assert type(converted[1]) is nn.Conv2d

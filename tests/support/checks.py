@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fx_samepad
-from fx_samepad.capture.children import ONLY_DEFERS
+from fx_samepad.capture.introspection.user_code import ONLY_DEFERS
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 SIZES = [(8, 12), (9, 12), (10, 7), (11, 13), (13, 14), (15, 17)]
@@ -258,11 +258,11 @@ DIALECTS = {
 @contextlib.contextmanager
 def proofs_made():
     """The proofs that the pass makes in the block. Their `work` is counted, and not timed."""
-    proofs, prove = [], fx_samepad.modules.proofs.prove
+    proofs, prove = [], fx_samepad.modules.proof_cache.prove
 
     def noting(*args):
         proofs.append(prove(*args))
         return proofs[-1]
 
-    with mock.patch.object(fx_samepad.modules.proofs, "prove", noting):
+    with mock.patch.object(fx_samepad.modules.proof_cache, "prove", noting):
         yield proofs

@@ -1,0 +1,8 @@
+"""Merging the runs of all paths into one graph, or into one for each mode such as `training`.
+
+Start at `graphs`.
+
+    size_ranges  leaves out short inputs, where the paths do not merge with them
+    graphs       the merge itself, which turns pads that differ between paths into tables
+    size_checks  turns the paths that raise into assertions
+"""

@@ -1,0 +1,110 @@
+"""The sizes at which the user's code raises, as conditions that a graph can check.
+
+    if n % 2: raise ValueError(...)      ->      torch._assert(n % 2 == 0, ...)
+
+A run that raised made some decisions on its way. The fewest of those that no accepted run could
+have made give one check.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...core.expr import Expr, Size, flag, variables_in
+from ...core.refusal import Location, Refusal, Refused
+from ...core.sizes import Case, Region, Undecidable, explore
+from ...errors import describe
+from .. import refusals
+from ..introspection import bytecode
+from ..paths.runner import Run
+from ..symbolic.shape_env import Decision
+
+_OPPOSITES = {"gt": "le", "lt": "ge", "ge": "lt", "le": "gt", "eq": "ne", "ne": "eq"}
+
+
+class SizeCheck(NamedTuple):
+    """The code raises wherever all of the decisions hold."""
+
+    decisions: tuple[Decision, ...]
+    complaint: str
+    location: Location | None  # of the `raise`
+
+    @property
+    def last_step(self) -> int:
+        """The latest step whose result it measures."""
+        return max(
+            var.owner for decision in self.decisions for var in variables_in(decision.condition)
+        )
+
+    @property
+    def ways_out(self) -> list[Expr]:
+        """Comparisons, of which an accepted input meets at least one."""
+        return [_comparison(condition, not truth) for condition, truth in self.decisions]
+
+
+def size_checks(rejected: Sequence[Run], accepted: Sequence[Region]) -> list[SizeCheck]:
+    """In the order in which the code checks, since a size may exist only at a checked rank."""
+    found: list[SizeCheck] = []
+    for run in sorted(filter(_is_a_check, rejected), key=_decision_count):
+        decisions = run.recorder.shape_env.decisions
+        if not any(set(known.decisions) <= set(decisions) for known in found):
+            assert run.error is not None
+            location = bytecode.location_of(run.error)
+            found.append(SizeCheck(_decisive(run, accepted), describe(run.error), location))
+    return found
+
+
+def one_mode_only(run: Run) -> Refusal:
+    assert run.error is not None
+    return refusals.CHECK_IN_ONE_MODE.at(bytecode.location_of(run.error))
+
+
+def _decision_count(run: Run) -> int:
+    return len(run.recorder.shape_env.decisions)
+
+
+def _is_a_check(run: Run) -> bool:
+    """Code also trips over ranks that it was not written for. The ops are left to judge those."""
+    shape_env = run.recorder.shape_env
+    if shape_env.has_wrong_rank:
+        return False
+    assert run.error is not None
+    asked = [var for decision in shape_env.decisions for var in variables_in(decision.condition)]
+    return bytecode.was_raised_on_purpose(run.error) or any(var.dim != "rank" for var in asked)
+
+
+def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[Decision, ...]:
+    decisions = run.recorder.shape_env.decisions
+
+    def rule_out_accepted(some: Sequence[Decision]) -> bool:
+        return not any(_admits(region, some) for region in accepted)
+
+    # After the first decision that sets it apart, a run may measure steps that no graph has.
+    starts = (list(decisions[:count]) for count in range(1, len(decisions) + 1))
+    decisive = next(filter(rule_out_accepted, starts), None)
+    if decisive is None:
+        raise Refused(one_mode_only(run))
+    for decision in decisive[:-1]:
+        fewer = [other for other in decisive if other != decision]
+        if rule_out_accepted(fewer):
+            decisive = fewer
+    return tuple(decisive)
+
+
+def _admits(region: Region, decisions: Sequence[Decision]) -> bool:
+    return any(all(map(functools.partial(_gives, prover), decisions)) for prover in explore(region))
+
+
+def _gives(prover: Case, decision: Decision) -> bool:
+    try:
+        return prover.truth(decision.condition) == decision.truth
+    except Undecidable:
+        return prover.truth(flag(decision.condition)) == decision.truth
+
+
+def _comparison(condition: Size, truth: bool) -> Expr:
+    if not (isinstance(condition, Expr) and condition.op in _OPPOSITES):
+        condition = Expr("ne", (condition, 0))
+    return condition if truth else Expr(_OPPOSITES[condition.op], condition.args)

@@ -1,0 +1,334 @@
+"""One run of a `forward` on proxies, recorded as a graph. No tensor op is executed."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx, nn
+from torch.fx.node import Target
+from torch.overrides import TorchFunctionMode
+
+from ...core.expr import is_symbolic, value_of
+from ...core.refusal import Refusal
+from ...graph.dialects import PAD_OPS, WINDOW_OPS, WITH_SYMBOLS, read_call, read_pad
+from ...graph.shapes import Shapes
+from .. import refusals
+from ..introspection import bytecode
+from ..introspection.library import path_of
+from .integers import IntegerTensors
+from .pad_usage import LOCATION
+from .shape_env import ShapeEnv, SizeHints
+from .sizes import SymbolicShape, SymbolicSize, symbolic
+from .state import RunState, Stop
+from .tensors import (
+    Certainty,
+    KnownValues,
+    MetadataProxy,
+    TensorInfo,
+    TensorProxy,
+    UnknownValue,
+    known_values,
+)
+
+_MEASURES = frozenset("shape size dim ndim ndimension __len__".split())
+# What a run goes on with when its code reads a tensor's values. None stands for a yes or a no.
+_READS_DATA: dict[str, object] = {
+    **dict.fromkeys("__bool__ __contains__ is_nonzero equal allclose".split()),
+    **{"__int__": 1, "__index__": 1, "item": 1, "__float__": 1.0, "__complex__": 1j},
+    **dict.fromkeys("__array__ tolist numpy".split(), (1,)),
+}
+_AS_NUMBER: dict[str, Callable[[Any], object]] = {
+    "item": lambda number: number,
+    "__bool__": bool,
+    "__int__": int,
+    "__index__": operator.index,
+    "__float__": float,
+}
+_TAKE_SIZES = frozenset("narrow view reshape expand".split())
+_OP_UNITS = 5
+_TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag")
+_CONSTANTS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.device)
+_CONSTANTS += (torch.memory_format, torch.layout)  # type: ignore[assignment]
+
+
+class Recorder(TorchFunctionMode):
+    """It hears of torch's functions as a mode, and of operators and modules through `call`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        state: RunState,
+        hints: SizeHints | None = None,
+        replayed: Sequence[fx.Node] = (),
+    ) -> None:
+        """With `hints` the run has real sizes, and should take the steps in `replayed`."""
+        super().__init__()
+        self.state = state
+        self.graph = fx.Graph()
+        self.shapes = Shapes(module, self.graph)
+        self.steps: dict[fx.Node, int] = {}  # all nodes but pads and plain attributes
+        self.shape_env = ShapeEnv(state, self.shapes, self.steps, hints)
+        self.integers = IntegerTensors(self)
+        self.inspected: set[fx.Node] = set()  # the values whose size or type was asked for
+        self.has_optional_values = False  # there is a proxy whose value may be None
+        self.on_attribute_use: Callable[[TensorInfo], None] = lambda info: None
+        self._module, self._replayed = module, replayed
+
+    # The graph.
+
+    def argument(self, name: str) -> TensorProxy:
+        return self.proxy(TensorInfo(self, self._add("placeholder", name), Certainty.TENSOR))
+
+    def number(self, name: str, example: float) -> SymbolicSize | float:
+        """An argument of the same type as `example`, with any value."""
+        value = value_of(self.steps[self._add("placeholder", name)])
+        return example if self.shape_env.hints else SymbolicSize(self, value, type(example))
+
+    def call(
+        self,
+        op: str,
+        target: Target,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+        certainty: Certainty | None = None,
+    ) -> TensorProxy:
+        self.shape_env.check_context()
+        self.state.spend(_OP_UNITS)
+        with self.state.paused():
+            computed = self.integers.compute(op, target, args, kwargs or {})
+            if computed is not NotImplemented:
+                return computed
+            args, kwargs = self._with_integers(op, target, args, kwargs or {})
+        node = self._add(op, target, args, kwargs)
+        with self.state.paused():
+            window = read_call(self._module, node)
+        if window and self.shape_env.hints is None and not self.shape_env.rank_is_possible(node):
+            raise Stop
+        if certainty is None:
+            gives_tensor = window and not window.arguments.get("return_indices")
+            certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None
+        return self.proxy(TensorInfo(self, node, certainty or _least_certain(args)))
+
+    def _with_integers(
+        self, op: str, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[Sequence[object], Mapping[str, object]]:
+        """Numbers in place of integer tensors, in the ops whose further arguments are sizes."""
+        name = target if op == "call_method" else getattr(target, "__name__", "")
+        if target is operator.getitem and not any(map(known_values, _indices(args[1]))):
+            name = "narrow"  # only the ends of its slices are tensors
+        if target not in PAD_OPS and target not in WINDOW_OPS and name not in _TAKE_SIZES:
+            return args, kwargs
+        as_numbers = self.integers.as_numbers
+        args = [*args[:1], *map(as_numbers, args[1:])]
+        return args, {key: as_numbers(value) for key, value in kwargs.items()}
+
+    def computed_attribute(self, path: str) -> TensorProxy:
+        """A parametrized tensor, each read of which runs code and so is a step."""
+        node = self._add("get_attr", path)
+        self.steps[node] = len(self.steps)
+        return self.proxy(TensorInfo(self, node, Certainty.TENSOR))
+
+    def unknown(self, refusal: Refusal, *operands: object) -> TensorProxy:
+        """Refuse, and give a value that anything can be done with."""
+        self.state.refuse(refusal)
+        tensors = tuple(value for value in operands if isinstance(value, TensorProxy))
+        node = self._add("call_method", "guess", tensors)
+        return self.proxy(TensorInfo(self, node, Certainty.ANYTHING), UnknownValue)
+
+    def finish(self, result: object) -> None:
+        self._add("output", "output", (result,))
+
+    def proxy(self, info: TensorInfo, kind: type[Any] = TensorProxy) -> Any:
+        with self.state.paused():
+            # torch's argument parser takes only the right kind of tensor for an integer.
+            like = info.known.example if info.known else torch.empty(0)
+            tensor = torch.empty_like(like, device="meta").as_subclass(kind)
+        vars(tensor)["samepad"] = info
+        self.has_optional_values |= info.certainty is Certainty.ANYTHING
+        return tensor
+
+    def _add(
+        self,
+        op: str,
+        target: Target,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> fx.Node:
+        with self.state.paused():
+            plain_args, plain_kwargs = self._plain(tuple(args)), self._plain(dict(kwargs or {}))
+            node = self.graph.create_node(op, target, plain_args, plain_kwargs)
+            is_pad = op == "call_function" and read_pad(self._module, node)
+            if not is_pad and op != "get_attr":
+                self._recall_symbols(node)
+                self.steps[node] = len(self.steps)
+            self.shapes.update()
+            if is_pad:
+                node.meta[LOCATION] = bytecode.current_location()
+            self.state.usage.see(node, self.shapes)
+        return node
+
+    def _recall_symbols(self, node: fx.Node) -> None:
+        """A replay's sizes are plain numbers, which a reshape would seem to fix for every input."""
+        for original in self._replayed[len(self.steps) :][:1]:
+            operands: list[object] = []
+            fx.node.map_aggregate((original.args, original.kwargs), operands.append)
+            if any(map(is_symbolic, operands)):
+                node.meta[WITH_SYMBOLS] = original.args
+
+    def _why_read(self, value: object) -> Refusal:
+        """An argument with no annotation is taken for a tensor, though it may be a number."""
+        pending = [value.samepad.node] if isinstance(value, TensorProxy) else []
+        seen: set[fx.Node] = set()
+        while pending:
+            node = pending.pop()
+            if isinstance(node, fx.Node) and node not in seen:
+                seen.add(node)
+                pending += node.all_input_nodes
+        arguments = self.graph.find_nodes(op="placeholder")
+        read = [argument for argument in arguments if argument in seen]
+        if len(read) == 1 and read[0] is not arguments[0]:
+            return refusals.branches_on_argument(read[0].target)
+        return refusals.READS_VALUES
+
+    def _plain(self, value: Any) -> Any:
+        """An operand as the graph holds it: with nodes for tensors, and `Expr`s for sizes."""
+        kind = type(value)
+        if isinstance(value, TensorProxy):
+            return self._node_of(value.samepad)
+        if kind in (tuple, list, torch.Size):
+            items = [self._plain(item) for item in value]
+            return items if kind is list else tuple(items)
+        if kind is dict and all(type(key) in (str, int) for key in value):
+            return {key: self._plain(item) for key, item in value.items()}
+        if kind is slice:
+            return slice(*map(self._plain, (value.start, value.stop, value.step)))
+        if kind is SymbolicShape:
+            whole = self._add("call_function", getattr, (value.tensor, "shape"))
+            part = slice(value.start, value.stop)
+            return self._add("call_function", operator.getitem, (whole, part))
+        if kind is SymbolicSize:
+            self.shape_env.note_use(value.expr)
+            return value.expr
+        if kind is MetadataProxy:
+            return value.node
+        if kind in _CONSTANTS or kind is fx.Node:
+            return value
+        if issubclass(kind, numbers.Real):
+            return int(value) if issubclass(kind, numbers.Integral) else float(value)
+        self.state.refuse(refusals.unsupported_operand(kind))
+        return None
+
+    def _node_of(self, info: TensorInfo) -> fx.Node:
+        if isinstance(info.node, fx.Node):
+            return info.node
+        if info.known:
+            self._use_as_data(info.known)
+        if info.node is None:
+            return self._node_of(self.unknown(refusals.FOREIGN_TENSOR).samepad)
+        self.on_attribute_use(info)
+        return self._add("get_attr", info.node)
+
+    # What torch reports.
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.state.is_paused:
+            return func(*args, **kwargs)
+        self.shape_env.excuse_unspecialized()
+        name = getattr(func, "__name__", "")
+        is_property = name == "__get__"
+        name = func.__self__.__name__ if is_property else name
+        known = known_values(args[0]) if args else None
+        if known and (name in _MEASURES or name in _READS_DATA or is_property):
+            return self._read_known(known, name, func, args, kwargs)
+        if name in _MEASURES:
+            return self._measure(name, *args, **kwargs)
+        if func is torch._assert and args and isinstance(args[0], SymbolicSize | bool):
+            return self._assert(*args, **kwargs)
+        if name in _READS_DATA:
+            answer = self.state.guess(self._why_read(args[0]))
+            return _READS_DATA[name] or answer
+        if is_property:
+            return self._property(args[0], name)
+        if path_of(func):
+            return self.call("call_function", func, args, kwargs)
+        if args and hasattr(torch.Tensor, name):
+            return self.call("call_method", name, args, kwargs)
+        return self.unknown(refusals.unknown_op(name), *args)
+
+    def _read_known(
+        self, known: KnownValues, name: str, func: Any, args: Any, kwargs: Any
+    ) -> object:
+        self.shape_env.check_context()
+        if name in _AS_NUMBER and len(known.items) == 1:
+            return _AS_NUMBER[name](*self.integers.numbers(known))
+        if name == "tolist":
+            numbers = self.integers.numbers(known)
+            return numbers if known.example.dim() else numbers[0]
+        if name in _MEASURES or name == "dtype":
+            known.on_use()
+            with self.state.paused():
+                return func(known.example, *args[1:], **kwargs)
+        path = args[0].samepad.node
+        if name == "device" and isinstance(path, str):
+            stored = self._add("get_attr", path)
+            return MetadataProxy(self, self._add("call_function", getattr, (stored, name)), name)
+        self._use_as_data(known)
+
+    def _use_as_data(self, known: KnownValues) -> NoReturn:
+        """The next attempt at the proof takes those tensors as any others."""
+        self.state.usage.as_data |= known.origins
+        self.state.give_up(refusals.HOLDS_DATA)
+
+    def _assert(self, condition: SymbolicSize | bool, message: str) -> None:
+        """An assertion on sizes like any other, except that it does not stop tracing."""
+        before = self.shape_env.untraceable
+        holds = bool(condition)
+        self.shape_env.untraceable = before
+        if not holds:
+            raise AssertionError(message)
+
+    def _measure(
+        self, name: str, tensor: TensorProxy, dim: SymbolicSize | int | None = None
+    ) -> object:
+        self.shape_env.check_context()
+        node = self._node_of(tensor.samepad)
+        self.inspected.add(node)
+        if name == "__len__":
+            return operator.index(self.length(tensor))
+        if name not in ("shape", "size"):
+            return symbolic(self, self.shape_env.rank(node))
+        if dim is None:
+            return SymbolicShape(self, node)
+        return symbolic(self, self.shape_env.size(node, operator.index(dim)))
+
+    def length(self, tensor: TensorProxy) -> SymbolicSize | int:
+        if tensor.samepad.known:
+            return len(tensor)
+        if tensor.samepad.certainty is not Certainty.TENSOR:
+            self.state.refuse(refusals.UNKNOWN_LENGTH)
+        node = self._node_of(tensor.samepad)
+        self.inspected.add(node)
+        return symbolic(self, self.shape_env.size(node, 0))
+
+    def _property(self, tensor: TensorProxy, name: str) -> TensorProxy | MetadataProxy:
+        if name in _TENSOR_PROPERTIES:
+            return self.call("call_function", getattr, (tensor, name))
+        self.has_optional_values = True  # `x.grad` may be None
+        return MetadataProxy(self, self._add("call_function", getattr, (tensor, name)), name)
+
+
+def _indices(index: object) -> Sequence[object]:
+    return index if type(index) is tuple else [index]
+
+
+def _least_certain(operands: Sequence[object]) -> Certainty:
+    """An item or a method's result of an unknown object is as unknown."""
+    first = operands[0] if operands else None
+    if isinstance(first, TensorProxy) and first.samepad.certainty is Certainty.ANYTHING:
+        return Certainty.ANYTHING
+    return Certainty.SOMETHING

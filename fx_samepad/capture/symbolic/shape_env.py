@@ -1,0 +1,210 @@
+"""The symbolic sizes of one run, and the branches that its code takes on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from ...core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_in
+from ...core.refusal import Refusal, Refused
+from ...core.sizes import Undecidable, Unprovable, span
+from ...graph.arithmetic import FUNCTIONS, PORTABLE, Sizes
+from ...graph.lineage import TracedSizes
+from ...graph.shapes import Shapes
+from .. import refusals
+from ..introspection import bytecode
+from .state import RunState
+
+# A real size for each symbolic one.
+SizeHints = Callable[[Var], Size]
+
+_DEEPEST_ARITHMETIC = 100
+
+
+class Decision(NamedTuple):
+    """Which way a run went at a condition on sizes."""
+
+    condition: Size
+    truth: bool
+
+
+class _Unspecialized(NamedTuple):
+    """The code wanted a size as a number, and it has no single value."""
+
+    instruction: tuple[int, int] | None
+    refusal: Refusal
+
+
+class _OwnedByPad(Exception):
+    """A pad may be missing from other runs, so no size may be named after one."""
+
+
+class ShapeEnv:
+    """A condition that the run's region of sizes leaves open splits that region, or refuses."""
+
+    def __init__(
+        self, state: RunState, shapes: Shapes, steps: Mapping[fx.Node, int], hints: SizeHints | None
+    ) -> None:
+        self.hints = hints
+        self.decisions: list[Decision] = []  # all of them, in order
+        self.unproved: list[Decision] = []  # those that the region does not imply
+        self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
+        self.used_sizes: set[Var] = set()
+        self.untraceable = False  # torch.fx would fail on what the code did with sizes
+        self._state, self._shapes, self._steps = state, shapes, steps
+        kind = TracedSizes if state.config.propagates_sizes else Sizes
+        self._sizes = kind(shapes, name=self._step_of)
+        self._unspecialized: _Unspecialized | None = None
+
+    # Branches.
+
+    def mode(self, condition: str) -> bool:
+        """Decide a condition, given as code, that sizes do not determine."""
+        return self._state.prover.truth(flag(condition))
+
+    def decide(self, condition: Size) -> bool:
+        self.check_context()
+        self.note_use(condition)
+        self.untraceable = True
+        prover = self._state.prover
+        try:
+            decision = Decision(condition, prover.truth(condition))
+        except Undecidable:
+            # Such as `h == w`. Follow both ways; they have to agree or fail.
+            self._state.usage.compares_sizes = True
+            decision = Decision(condition, prover.truth(flag(condition)))
+            self.unproved.append(decision)
+        except Unprovable as why:
+            return self._state.guess(refusals.endless_branching(why))
+        self.decisions.append(decision)
+        return decision.truth
+
+    def specialize(self, expr: Size) -> Size:
+        """The value of `expr` as a number. Other values get runs of their own."""
+        self.check_context()
+        self.note_use(expr)
+        try:
+            value = self._state.prover.constant(expr)
+        except Unprovable as why:
+            # torch's argument parser tries a size as an integer, then reports the call all the
+            # same. So this refuses only if no such report comes from the same instruction.
+            refusal = refusals.needs_concrete_size(why).at(bytecode.current_location())
+            self._unspecialized = _Unspecialized(bytecode.current_instruction(), refusal)
+            return 1
+        self.untraceable = True
+        self.decisions.append(Decision(Expr("eq", (expr, value)), True))
+        return value
+
+    def refuse_unspecialized(self) -> None:
+        """Refuse if the code has moved on with a made-up number from `specialize`."""
+        if self._unspecialized is not None:
+            instruction, refusal = self._unspecialized
+            if instruction is None or instruction != bytecode.current_instruction():
+                self._unspecialized = None
+                self._state.refuse(refusal)
+
+    def excuse_unspecialized(self) -> None:
+        """torch has reported a call, so it was torch that asked for the size's value."""
+        self.refuse_unspecialized()
+        self._unspecialized = None
+
+    def check_context(self) -> None:
+        """Comes before each op and each branch."""
+        self._state.spend()
+        self.refuse_unspecialized()
+        # The ops are not run, so the errors that a handler is there for never come.
+        if bytecode.inside_handler():
+            self._state.refuse(refusals.HANDLES_ERRORS)
+
+    def note_use(self, expr: Size) -> None:
+        self.used_sizes.update(variables_in(expr))
+
+    def note_arithmetic(self, op: str, depth: int = 0) -> None:
+        self._state.spend(1 + depth // 8)  # each branch on the result goes through all of it
+        if depth > _DEEPEST_ARITHMETIC:
+            self._state.give_up(refusals.DEEP_ARITHMETIC)
+        self.untraceable |= op not in PORTABLE
+
+    # Sizes and ranks. Each is an expression, or a number where it is known.
+
+    def size(self, tensor: fx.Node, dim: int) -> Size:
+        self._learn_rank(tensor)
+        ranks = self._shapes.ranks(tensor)
+        if not ranks or not -ranks[-1] <= dim < ranks[-1]:
+            self.has_wrong_rank = True
+            raise IndexError("tuple index out of range")
+        self._shapes.narrow_ranks(tensor, dim + 1 if dim >= 0 else -dim)
+        try:
+            with self._state.paused():
+                return self._hinted(self._sizes.of(tensor, dim))
+        except _OwnedByPad:
+            if dim >= 0:
+                return self.size(tensor, dim - self.specialize_rank(tensor))
+            self._state.refuse(refusals.SIZE_OF_A_PAD)
+            return 1
+
+    def rank(self, tensor: fx.Node) -> Size:
+        with self._state.paused():
+            value = self._shapes.fixed_value(tensor)
+            if isinstance(value, torch.Tensor):
+                return value.dim()
+        return self._shapes.rank(tensor) or self._hinted(self._rank_var(tensor))
+
+    def specialize_rank(self, tensor: fx.Node) -> int:
+        rank = self.rank(tensor)
+        if is_symbolic(rank):
+            self.note_arithmetic("int")
+            rank = int(self.specialize(rank))
+        self.require_rank(tensor, rank)
+        return rank
+
+    def require_rank(self, tensor: fx.Node, rank: int) -> None:
+        if rank not in self._shapes.ranks(tensor):
+            self.has_wrong_rank = True
+            raise ValueError("wrong number of values to unpack")
+        self._shapes.narrow_ranks(tensor, rank, rank)
+
+    def rank_is_possible(self, tensor: fx.Node) -> bool:
+        """A region may suppose a rank that a later convolution rejects."""
+        if self._shapes.family(tensor) not in self._steps:
+            return True
+        supposed = span(self._state.region, self._rank_var(tensor))
+        allowed = self._shapes.ranks(tensor)
+        return any(supposed.member(index) in allowed for index in range(supposed.length or 1))
+
+    def _learn_rank(self, tensor: fx.Node) -> None:
+        """Where the region has one rank, axes are named from the back, as in its other ranks."""
+        if self._shapes.family(tensor) in self._steps:
+            supposed = span(self._state.region, self._rank_var(tensor))
+            if supposed.length == 1 and supposed.start in self._shapes.ranks(tensor):
+                self._shapes.narrow_ranks(tensor, supposed.start, supposed.start)
+                # The axes in later decisions mean what they do only at this rank.
+                decision = Decision(Expr("eq", (self._rank_var(tensor), supposed.start)), True)
+                if decision not in self.decisions:
+                    self.decisions.append(decision)
+
+    def _rank_var(self, tensor: fx.Node) -> Var:
+        return rank_of(self._step_of(self._shapes.family(tensor)))
+
+    def _hinted(self, expr: Size) -> Size:
+        return expr if self.hints is None else evaluate(expr, self.hints)
+
+    def _step_of(self, node: fx.Node) -> int:
+        if node not in self._steps:
+            raise _OwnedByPad
+        return self._steps[node]
+
+
+def evaluate(value: object, hints: SizeHints, memo: dict[int, Size] | None = None) -> Size:
+    """What plain Python makes of an expression."""
+    if not isinstance(value, Expr):
+        return hints(value) if isinstance(value, Var) else value
+    memo = {} if memo is None else memo
+    if id(value) not in memo:
+        if value.op not in FUNCTIONS:
+            raise Refused(refusals.RESHAPES_IN_PLACE)
+        memo[id(value)] = FUNCTIONS[value.op](*(evaluate(a, hints, memo) for a in value.args))
+    return memo[id(value)]

@@ -1,0 +1,223 @@
+"""All that captured code can touch comes from here, so nothing is read unnoticed or written at all.
+
+Plain data is handed over as it is, a container as a copy, and a tensor or any other object as a
+proxy. Each value that is wrapped adds the guard that it is the same when the module is called.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import functools
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from .. import refusals
+from ..guards.builder import GuardBuilder
+from ..guards.checks import GuardSet
+from ..guards.constants import is_plain
+from ..guards.sources import Source, then
+from ..guards.tree import Tree
+from ..introspection.bytecode import IdentityWatch
+from ..introspection.library import is_harmless, is_library, tracer_query
+from ..symbolic.recorder import Recorder
+from . import polyfills
+from .attributes import Attributes
+from .calls import Calls
+from .children import Children
+from .objects import ProxyTarget, class_attribute, proxy_for, written_to
+from .side_effects import SideEffects
+
+_SEQUENCES = (list, tuple, collections.deque)
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+class _Variable(NamedTuple):
+    real: object  # kept alive, so that its id stays its own
+    source: Source | None  # by which it was first reached
+    wrapped: object
+
+
+class VariableBuilder:
+    """Serves one run. A `source` of None means that the value needs no guard."""
+
+    def __init__(self, tree: Tree, recorder: Recorder, guards: GuardSet) -> None:
+        self.recorder = recorder
+        self.guards = GuardBuilder(guards)
+        self.side_effects = SideEffects(tree, recorder.state, self.guards)
+        self.identity_watch = IdentityWatch(functools.partial(polyfills.check_identity, recorder))
+        self._children = Children(self, tree)
+        self._attributes = Attributes(self, self._children)
+        self._calls = Calls(self, self._children)
+        self._variables: dict[int, _Variable] = {}
+        self._polyfills: dict[int, object] = {
+            id(isinstance): polyfills.is_instance,
+            id(issubclass): polyfills.is_subclass,
+            id(torch.is_tensor): polyfills.is_tensor,
+            id(type): self.type_of,
+            id(super): self._attributes.super_view,
+            **(polyfills.FOR_SYMBOLIC_SIZES if recorder.shape_env.hints is None else {}),
+        }
+        recorder.on_attribute_use = self.side_effects.note_tensor_use
+
+    # What the proxies ask.
+
+    def read(self, proxy: object, target: ProxyTarget, name: str) -> object:
+        return self._attributes.read(proxy, target, name)
+
+    def method(self, proxy: object, target: ProxyTarget, name: str) -> Any:
+        return self._attributes.method(proxy, target, name)
+
+    def call(
+        self,
+        proxy: object,
+        target: ProxyTarget,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        return self._calls.call(proxy, target, args, kwargs)
+
+    def type_of(self, value: object) -> object:
+        return self._attributes.type_of(value)
+
+    def note_write(self, target: ProxyTarget) -> None:
+        if target.source is not None:
+            self.side_effects.note_write()
+
+    # Wrapping.
+
+    def wrap(self, value: Any, source: Source | None) -> Any:
+        self.recorder.state.spend()
+        kind = type(value)
+        if is_plain(value):
+            self.guards.equal(value, source)
+            return value
+        if _is_fixed(value):
+            if not (kind is types.ModuleType and is_library(value)):
+                self.guards.add(self.guards.constants.identity(value), source)
+            source = self.guards.constant(value)
+        if id(value) not in self._variables:
+            self._variables[id(value)] = _Variable(value, source, None)  # it may hold itself
+            self._variables[id(value)] = _Variable(value, source, self._wrap_once(value, source))
+        variable = self._variables[id(value)]
+        if source != variable.source:
+            self.guards.add("{0} is {1}", source, variable.source)
+        return variable.wrapped
+
+    def wrapped_values(self) -> list[object]:
+        return [variable.wrapped for variable in self._variables.values()]
+
+    def wrap_root(self, module: nn.Module, source: Source) -> Any:
+        """The module's own class is about to change, so it gets no guard."""
+        self._variables[id(module)] = _Variable(module, source, self.proxy(module, source))
+        return self.wrap(module, source)
+
+    def _wrap_once(self, value: Any, source: Source | None) -> object:
+        kind = type(value)
+        if id(value) in self._polyfills:
+            return self._polyfills[id(value)]
+        if condition := tracer_query(value):
+            return functools.partial(self._is_traced, value, condition)
+        if issubclass(kind, torch.Tensor):
+            return self._children.tensor(value, source)
+        if kind in (*_SEQUENCES, *_MAPPINGS, set, np.ndarray) or hasattr(kind, "_fields"):
+            return self.copy(value, source)
+        if kind is types.MethodType:
+            function = self.wrap(value.__func__, then(source, "{}.__func__"))
+            return types.MethodType(
+                function, self.wrap(value.__self__, then(source, "{}.__self__"))
+            )
+        if kind is functools.partial:
+            parts = ("func", "args", "keywords")
+            function, args, keywords = (self.field(value, source, name) for name in parts)
+            return functools.partial(function, *args, **keywords)
+        if _is_fixed(value):
+            return value if _needs_no_watching(value) else self.proxy(value, source)
+        if kind is types.FunctionType:  # a closure, which a copy of the model may hold a copy of
+            self.guards.add(
+                f"{{0}}.__code__ is {self.guards.constants.name(value.__code__)}", source
+            )
+        else:
+            self.guards.same_class(value, source)
+        return self.proxy(value, source)
+
+    def _is_traced(self, query: object, condition: str) -> bool:
+        """A tracer is a mode like `training`, unless the code that it leads to has no proof."""
+        self.recorder.state.usage.queries_tracer = True
+        if not self.recorder.state.config.is_eager_only:
+            return self.recorder.shape_env.mode(condition)
+        self.guards.add("not {0}()", self.guards.constant(query))
+        return False
+
+    def field(self, holder: object, source: Source | None, name: str) -> Any:
+        return self.wrap(getattr(holder, name), source and source.attribute(name))
+
+    def proxy(self, value: object, source: Source | None) -> object:
+        proxy = proxy_for(ProxyTarget(self, value, source or self.guards.constant(value)))
+        self.side_effects.expect(lambda: not written_to(proxy))
+        return proxy
+
+    def copy(self, container: Any, source: Source | None) -> object:
+        name, kind = self.guards.constants.name, type(container)
+        if not isinstance(container, tuple):
+            self.side_effects.note_container(container)
+        if kind is np.ndarray or kind is set:
+            if container.dtype.hasobject if kind is np.ndarray else not is_plain(tuple(container)):
+                self.recorder.state.refuse(refusals.container_of_objects(kind))
+            same = np.array_equal if kind is np.ndarray else set.__eq__
+            self.guards.add(
+                f"{name(same)}({{0}}, {self.guards.constants.snapshot(container)})", source
+            )
+            private = container.copy()
+            self.side_effects.expect(lambda: bool(same(private, container)))
+            return private
+
+        self.guards.add(f"type({{0}}) is {name(kind)} and len({{0}}) == {len(container)}", source)
+        keys = tuple(container) if kind in _MAPPINGS else tuple(range(len(container)))
+        items = [self.wrap(container[key], then(source, f"{{}}[{name(key)}]")) for key in keys]
+        if isinstance(container, tuple):
+            return tuple(items) if kind is tuple else kind._make(items)
+        private = copy.copy(container)
+        private.clear()
+        if kind in _MAPPINGS:
+            self.guards.add(
+                f"tuple({{0}}) == {self.guards.constants.snapshot(container, tuple)}", source
+            )
+            private.update(zip((self.wrap(key, None) for key in keys), items, strict=True))
+        else:
+            private.extend(items)
+        before = copy.copy(private)
+        self.side_effects.expect(lambda: _identities(private) == _identities(before))
+        return private
+
+
+def _is_fixed(value: object) -> bool:
+    """Whether the value is code, which copies of a model share, so that its identity says all."""
+    kind = type(value)
+    if type(value) is types.FunctionType:
+        return is_library(value) or set(value.__code__.co_freevars) <= {"__class__"}
+    if issubclass(kind, type | types.ModuleType):
+        return True
+    is_callable = class_attribute(kind, "__call__") is not None
+    binds = issubclass(kind, (types.MethodType, functools.partial, nn.Module))
+    return is_callable and is_library(kind) and not binds
+
+
+def _needs_no_watching(value: object) -> bool:
+    if isinstance(value, type) and issubclass(value, BaseException | enum.Enum | tuple):
+        return True
+    if isinstance(value, types.ModuleType) or hasattr(type(value), "cache_info"):
+        return False
+    is_users = isinstance(value, type | types.FunctionType) and not is_library(value)
+    return not is_users and is_harmless(value)
+
+
+def _identities(container: Any) -> list[int]:
+    values = container.values() if isinstance(container, dict) else ()
+    return [*map(id, container), *map(id, values)]

@@ -1,0 +1,263 @@
+"""What captured code does with the module's tree: the children that it calls, the tensors it uses.
+
+A pad module is run, so that its pad is seen, and so is a child that the config inlines. A call of
+any other child is recorded. Of torch's own layers the proof knows what they return; any other child
+is unseen code, which may return anything and may change whatever it can reach.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+from torch.nn.utils import parametrize
+
+from ...core.spell import spell_pads
+from ...graph.dialects import MODULE_SETTINGS, fetch
+from ...graph.leaves import (
+    CALL_PATH,
+    family,
+    is_layer,
+    layout_of,
+    pad_module_mode,
+    plain_class,
+    runs_as,
+)
+from ...nn.helpers import Pad
+from ...nn.hooks import hooks_of, is_intercepted, is_observed
+from ...nn.layout import measure
+from .. import refusals
+from ..guards.checks import is_not_replaced
+from ..guards.sources import Source, expression_for
+from ..guards.tree import STORES, Place, Tree
+from ..introspection import bytecode
+from ..introspection.library import is_library
+from ..introspection.references import walk
+from ..introspection.user_code import ONLY_DEFERS, user_class
+from ..symbolic.config import MADE_IN_CODE
+from ..symbolic.integers import may_hold_sizes
+from ..symbolic.recorder import Recorder
+from ..symbolic.tensors import Certainty, TensorInfo, TensorProxy
+from .base import Builder
+from .objects import ProxyTarget
+
+# The layers that return one tensor and change nothing but their own tensors.
+_KNOWN_FAMILIES = frozenset(
+    "activation batchnorm channelshuffle conv dropout flatten instancenorm linear normalization "
+    "padding pixelshuffle pooling upsampling".split()
+)
+# What the graph pass reads of such a layer.
+_SETTINGS = (*MODULE_SETTINGS, "inplace")
+
+
+class Children:
+    def __init__(self, builder: Builder, tree: Tree) -> None:
+        self._builder, self._tree, self._recorder = builder, tree, builder.recorder
+        self._guards, self._side_effects = builder.guards, builder.side_effects
+        self._state = builder.recorder.state
+        self._recorder.integers.on_floats = self._guard_default_dtype
+
+    def tensor(self, tensor: torch.Tensor, source: Source | None) -> TensorProxy:
+        place = self._tree.places.get(id(tensor))
+        if place is None:
+            return self._recorder.proxy(TensorInfo(self._recorder, None, Certainty.TENSOR))
+        self._guard_shape(tensor, source)
+        if source != place.source:
+            self._guards.add("{0} is {1}", source, place.source)
+        info = TensorInfo(self._recorder, place.path, Certainty.TENSOR, place.holder)
+        with self._state.paused():
+            holds_sizes = may_hold_sizes(tensor) and not self._is_data(tensor)
+        if holds_sizes:
+            on_use = functools.partial(self._guard_values, tensor, place)
+            return self._recorder.integers.stored(tensor, info, on_use)
+        return self._recorder.proxy(info)
+
+    def _is_data(self, tensor: torch.Tensor) -> bool:
+        """Whether the code uses it, or a tensor with the same memory, as more than numbers."""
+        paths = self._state.config.as_data - {MADE_IN_CODE}
+        memory = {fetch(self._tree.root, path).untyped_storage().data_ptr() for path in paths}
+        return tensor.untyped_storage().data_ptr() in memory
+
+    def _guard_values(self, tensor: torch.Tensor, place: Place) -> None:
+        self._side_effects.note_read(place.holder, place.path)
+        self._side_effects.note_read(tensor, place.path)
+        self._state.usage.reads_integers = True
+        holder, name = place.holder, place.path.rpartition(".")[2]
+        is_stored = name not in vars(holder).keys() | holder._non_persistent_buffers_set
+        self._state.usage.reads_state_dict |= is_stored
+        if self._guards.is_first_time(("values", place.source)):
+            with self._state.paused():
+                dtype, values = tensor.dtype, tuple(tensor.flatten().tolist())
+            test = f"has_values({{0}}, {self._guards.constants.name(dtype)}, {values}, {is_stored})"
+            self._guards.add(test, place.source)
+
+    def _guard_default_dtype(self) -> None:
+        """Dividing integer tensors gives floats of that dtype."""
+        source = self._guards.constant(torch.get_default_dtype).then("{}()")
+        self._guards.equal(torch.get_default_dtype(), source)
+
+    def _guard_shape(self, tensor: torch.Tensor, source: Source | None) -> None:
+        with self._state.paused():
+            self._guards.add(f"shape_of({{0}}) == {tuple(tensor.shape)}", source)
+
+    def attribute(self, module: nn.Module, source: Source, name: str) -> Any:
+        """One of the attributes that `nn.Module` adds; NotImplemented for any other."""
+        place = self._tree.places.get(id(module))
+        if place and name == "training":
+            self._builder.wrap(module, place.source)
+            return self._recorder.shape_env.mode(f"{expression_for(place.path)}.training")
+        if place and parametrize.is_parametrized(module, name):
+            return self._parametrized(module, place, name)
+        if name in vars(module) or hasattr(type(module), name):
+            return NotImplemented
+        for store in STORES:
+            members = vars(module).get(store)
+            if type(members) is dict and name in members:
+                self._side_effects.note_read(module, name)
+                return self._builder.wrap(members[name], source.member(store, name))
+        return NotImplemented
+
+    def _parametrized(self, module: nn.Module, place: Place, name: str) -> TensorProxy:
+        self._builder.wrap(module, place.source)
+        chain = self._guard_parametrization(module, place.source, name)
+        path = f"{place.path}.{name}".lstrip(".")
+        # weight_norm gives the same tensor at each read. spectral_norm does not, nor may a user's.
+        if all(is_library(type(part)) for part in chain) and next(chain.buffers(), None) is None:
+            return self._recorder.proxy(TensorInfo(self._recorder, path, Certainty.TENSOR, module))
+        return self._recorder.computed_attribute(path)
+
+    def _guard_parametrization(self, module: nn.Module, source: Source, name: str) -> Any:
+        chain = vars(module)["_modules"]["parametrizations"][name]
+        chain_source = source.member("_modules", "parametrizations").member("_modules", name)
+        self._guards.add(f"len({{0}}) == {len(chain)}", chain_source)
+        for original, tensor in chain._parameters.items():
+            self._guard_shape(tensor, chain_source.member("_parameters", original))
+        return chain
+
+    def call(
+        self, proxy: Any, target: ProxyTarget, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        module, place = target.real, self._tree.places.get(id(target.real))
+        if target.source is None:  # the captured code has just made it
+            return proxy.forward(*args, **kwargs)
+        if place is None or module is self._tree.root:
+            # Generated code could not name it, so its code is run here.
+            if hooks_of(module) or type(module).__call__ is not nn.Module.__call__:
+                self._state.refuse(refusals.HOOKED_OUTSIDE_MODULE)
+            self._guards.add("not is_observed({0})", target.source)
+            return proxy.forward(*args, **kwargs)
+
+        self._builder.wrap(module, place.source)
+        # The child may have been read before an earlier call.
+        self._side_effects.note_read(place.holder, place.path)
+        if place.path in self._state.config.inlined:
+            return self._inline(proxy, module, place, args, kwargs)
+        self._refuse_shared_containers(place.path, [*args, *kwargs.values()])
+        if not _is_known(module):
+            return self._call_unseen(module, place.path, args, kwargs)
+        self._guard_known(module, place.source)
+        if hooks_of(module):
+            self._side_effects.note_hooked_call(module)
+        layout = layout_of(module)
+        if runs_as(module, Pad) and layout is not None and layout.guard is None:
+            with self._state.usage.inside_pad_module():
+                return self._run_pad_layer(module, place, *args, *kwargs.values())
+        if pad_module_mode(module):
+            with self._state.usage.inside_pad_module():
+                return proxy.forward(*args, **kwargs)
+        # An Identity returns whatever it is given.
+        certainty = None if runs_as(module, nn.Identity) else Certainty.TENSOR
+        if vars(module).get("return_indices"):
+            certainty = Certainty.SOMETHING
+        return self._recorder.call("call_module", place.path, args, kwargs, certainty)
+
+    def _inline(
+        self,
+        proxy: Any,
+        module: nn.Module,
+        place: Place,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        """Run a child's code here. Where its call must stay, the run still shows what it does."""
+        is_converted = user_class(module) is not plain_class(module)
+        only_defers = ONLY_DEFERS in vars(plain_class(module))
+        has_own_call = type(module).__call__ is not nn.Module.__call__
+        if (
+            (is_converted and not only_defers)
+            or has_own_call
+            or is_intercepted(module)
+            or isinstance(module, fx.GraphModule)
+        ):
+            self._state.refuse(refusals.cannot_inline(place.path))
+        self._guards.add("not is_intercepted({0})", place.source)
+        with self._state.usage.inside_child(place.path):
+            if is_converted:
+                return self._users_forward(module, place.source)(proxy, *args, **kwargs)
+            return proxy.forward(*args, **kwargs)
+
+    def _users_forward(self, converted: nn.Module, source: Source) -> Any:
+        kind = user_class(converted)
+        self._guards.add(f"type({{0}}) is {self._guards.constants.name(type(converted))}", source)
+        self._guards.add(is_not_replaced("forward"), source)
+        return self._builder.field(kind, self._guards.constant(kind), "forward")
+
+    def _refuse_shared_containers(self, path: str, operands: list[object]) -> None:
+        """Generated code builds a list or dict anew for each call, so it shares no changes."""
+        reached = walk(operands, through=(list, tuple, dict))
+        passed = {id(value): value for value, _ in reached if type(value) in (list, dict)}
+        if not passed:
+            return
+        live = [value for variables in bytecode.live_variables() for value in variables.values()]
+        machinery = (ProxyTarget, Children, type(self._builder), Recorder)
+        held_by_code = [value for value, _ in walk(live, ends=machinery)]
+        for value in (*self._builder.wrapped_values(), *held_by_code):
+            if id(value) in passed:
+                self._state.refuse(refusals.shares_container(type(value), path))
+
+    def _call_unseen(
+        self, module: nn.Module, path: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> TensorProxy:
+        result = self._recorder.call("call_module", path, args, kwargs, Certainty.ANYTHING)
+        self._side_effects.note_unseen_call(module, path)
+        return result
+
+    def _guard_known(self, module: nn.Module, source: Source) -> None:
+        """That the child is still the layer of torch's that it is now, with no hook."""
+        if not self._guards.is_first_time(source):
+            return
+        self._guards.add("not is_observed({0})", source)
+        for name in CALL_PATH[1:]:
+            if hasattr(type(module), name):
+                self._guards.add(is_not_replaced(name), source)
+                method = self._guards.constants.name(getattr(type(module), name))
+                self._guards.add(f"{{0}} is {method}", source.then("type({})").attribute(name))
+        # The graph pass looks into none of our own layers.
+        settings = ["return_indices"] if is_layer(module) else list(_SETTINGS)
+        if vars(module).get("padding_mode", "zeros") != "zeros":
+            settings.append("_reversed_padding_repeated_twice")
+        for name in settings:
+            if name in vars(module):
+                self._guards.equal(vars(module)[name], source.attribute(name))
+        weight = module._parameters.get("weight")
+        if weight is not None and isinstance(module, nn.modules.conv._ConvNd):
+            self._guard_shape(weight, source.member("_parameters", "weight"))
+
+    def _run_pad_layer(self, layer: nn.Module, place: Place, x: Any) -> object:
+        layout = layout_of(layer)
+        assert layout is not None
+        self._guards.equal(layout.portable, place.source.attribute("_route"))
+        table = layout.task.table
+        self._state.usage.pad_layers.add(place.path)
+        amounts = spell_pads(table.axes, functools.partial(measure, x))
+        return F.pad(x, amounts, table.mode, table.fill)
+
+
+def _is_known(module: nn.Module) -> bool:
+    if isinstance(module, nn.MultiheadAttention) or is_observed(module):
+        return False
+    return family(module) in _KNOWN_FAMILIES

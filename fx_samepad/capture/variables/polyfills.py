@@ -1,0 +1,163 @@
+"""The builtins that captured code gets in place of Python's, which a proxy cannot intercept.
+
+`int()`, `float()` and `len()` must return real numbers, and `isinstance` and `type` ask no object
+for its opinion. Python's own builtins are never patched.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ...core.refusal import Location
+from .. import refusals
+from ..introspection.bytecode import IdentityTest
+from ..symbolic.recorder import Recorder
+from ..symbolic.sizes import SymbolicShape, SymbolicSize
+from ..symbolic.tensors import Certainty, MetadataProxy, TensorProxy, known_values
+from .objects import is_guarded, real_of
+
+
+class _NumberType(type):
+    """A class that is called in place of the builtin `real`, and checks instances as it does."""
+
+    real: type
+
+    def __call__(cls, *args: object, **kwargs: object) -> object:
+        args = tuple(map(_as_number, args))
+        if len(args) == 1 and isinstance(args[0], SymbolicSize):
+            return args[0].apply(cls.real.__name__, args[0])
+        return cls.real(*args, **kwargs)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.real
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if known_values(value) else value
+
+
+def _rounding(real: Callable[[Any], int]) -> Callable[[Any], int]:
+    """`math.ceil` would take a tensor's value with `float`, which cannot stay symbolic."""
+    return lambda value: real(_as_number(value))
+
+
+def _extreme(real: Callable[..., object]) -> Callable[..., object]:
+    """Comparing would work too, but each comparison would multiply the paths."""
+
+    def pair(first: object, second: object) -> object:
+        for value in (first, second):
+            if isinstance(value, SymbolicSize):
+                lazy = value.apply(real.__name__, first, second)
+                if lazy is not NotImplemented:
+                    return lazy
+        return real(first, second)
+
+    def extreme(*args: Any, **kwargs: object) -> object:
+        values = list(args[0]) if len(args) == 1 else args
+        return real(values, **kwargs) if kwargs or not values else functools.reduce(pair, values)
+
+    return extreme
+
+
+def _length(value: Any) -> SymbolicSize | int:
+    if isinstance(value, TensorProxy):
+        return value.samepad.recorder.length(value)
+    return value.length() if isinstance(value, SymbolicShape) else len(value)
+
+
+# By the id of the builtin. A run on real sizes keeps Python's own, and so checks these.
+FOR_SYMBOLIC_SIZES: dict[int, object] = {
+    id(int): _NumberType("int", (), {"real": int}),
+    id(float): _NumberType("float", (), {"real": float}),
+    id(max): _extreme(max),
+    id(min): _extreme(min),
+    id(len): _length,
+    id(math.ceil): _rounding(math.ceil),
+    id(math.floor): _rounding(math.floor),
+}
+
+
+def real_type(value: object) -> type:
+    """The type of the value behind a proxy, or else of `value` itself."""
+    if isinstance(value, TensorProxy):
+        recorder, node = value.samepad.recorder, value.samepad.node
+        if value.samepad.certainty is not Certainty.TENSOR:
+            recorder.state.refuse(refusals.UNKNOWN_TYPE)
+        if isinstance(node, str):  # it may be a Parameter or not
+            recorder.state.refuse(refusals.type_of_stored_tensor(node))
+        elif node is not None:
+            recorder.inspected.add(node)
+        return torch.Tensor
+    if type(value) is MetadataProxy:
+        value.refuse()
+    if type(value) is SymbolicSize:
+        return value.kind
+    return torch.Size if type(value) is SymbolicShape else type(real_of(value))
+
+
+def is_instance(value: object, kinds: object) -> bool:
+    classes = tuple(_classes_in(kinds))
+    if not isinstance(value, TensorProxy):
+        return issubclass(real_type(value), classes)
+    info = value.samepad
+    if any(kind is not torch.Tensor and issubclass(kind, torch.Tensor) for kind in classes):
+        info.recorder.state.refuse(refusals.TENSOR_SUBCLASS)
+    kind = torch.Tensor if isinstance(info.node, str) else real_type(value)
+    return issubclass(kind, classes)
+
+
+def is_subclass(kind: object, kinds: object) -> bool:
+    return issubclass(next(_classes_in(kind)), tuple(_classes_in(kinds)))
+
+
+def is_tensor(value: object) -> bool:
+    return is_instance(value, torch.Tensor)
+
+
+def _classes_in(kinds: Any) -> Iterator[type]:
+    if type(kinds) is tuple or typing.get_origin(kinds) in (types.UnionType, typing.Union):
+        for kind in typing.get_args(kinds) or kinds:
+            yield from _classes_in(kind)
+    elif type(kinds) is _NumberType:
+        yield kinds.real
+    else:
+        yield typing.get_origin(kinds) or real_of(kinds)  # `typing.List` stands for `list`
+
+
+def check_identity(recorder: Recorder, test: IdentityTest, variables: Mapping[str, object]) -> None:
+    """Refuse if a proxy may have given an `is` another answer than the real value would."""
+    with_none = test.constant is None
+    for operand in test.operands:
+        value = variables.get(operand.variable)
+        if operand.is_bare:
+            doubtful = _may_be_none(value) if with_none else _is_proxy(value)
+        elif is_guarded(value) and not hasattr(torch.Tensor, operand.attributes[-1]):
+            doubtful = False  # an attribute of the module, whose value is guarded
+        else:
+            # The value cannot be seen. A size is no global, but it may be True or another size.
+            compares_values = isinstance(test.constant, int) or len(test.operands) > 1
+            doubtful = recorder.has_optional_values or compares_values
+        if doubtful:
+            name = ".".join((operand.variable, *operand.attributes)).strip(".") or "a value"
+            location = Location(test.file, test.line) if test.line else None
+            recorder.state.refuse(refusals.identity_test(name).at(location))
+
+
+def _may_be_none(value: object) -> bool:
+    if isinstance(value, TensorProxy):
+        return value.samepad.certainty is Certainty.ANYTHING
+    return type(value) is MetadataProxy
+
+
+def _is_proxy(value: object) -> bool:
+    return issubclass(type(value), TensorProxy | SymbolicSize | SymbolicShape | MetadataProxy)

@@ -1,0 +1,30 @@
+"""The reasons for which a module stays as it is, besides those of a failed capture."""
+
+from __future__ import annotations
+
+from ..core.refusal import Refusal
+
+_OVERRIDE = "Override `forward` in a subclass instead"
+
+NOT_A_METHOD = Refusal("its forward was replaced by something that is not a method", _OVERRIDE)
+REPLACED_FORWARD = Refusal("its forward was replaced on the instance", _OVERRIDE)
+LAZY_PARAMETERS = Refusal("it has lazy parameters", "Run it once first, and then convert it")
+EXACT_CLASS_TESTED = Refusal(
+    "the model tests for its exact class, which a conversion would change",
+    "Test with `isinstance`, and not with `type(...)`",
+)
+READS_OWN_CLASS = Refusal(
+    "it looks at its own class or forward, which a conversion would change",
+    "Keep what it needs to know in an attribute",
+)
+
+
+def invalid_string(padding: object) -> Refusal:
+    return Refusal(
+        f"torch itself rejects padding={padding!r} here",
+        "Use the conv from fx_samepad.nn, which takes 'same' at any stride",
+    )
+
+
+def reserved_name(name: str) -> Refusal:
+    return Refusal(f"its argument `{name}` hides a name that Python needs", "Rename the argument")
