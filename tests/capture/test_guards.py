@@ -116,7 +116,7 @@ def test_an_edited_module_is_proved_again_by_the_next_call_of_the_pass(edit):
     assert_same(converted, fx.symbolic_trace(fx_samepad.transform(converted, strict=True)))
 
 
-def test_globals_and_classes_are_among_the_assumptions(monkeypatch):
+def test_globals_and_classes_are_guarded(monkeypatch):
     model = Configured()
     converted = fx_samepad.transform(model, strict=True)
     for holder, name, value in [
@@ -307,7 +307,7 @@ def exported(model, strict):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-def test_the_assumptions_hold_under_every_tracer():
+def test_the_guards_hold_under_every_tracer():
     """A miss there would be silent: the result would be right, with the pads back in it."""
     shared = Configured()
     model = nn.Sequential(shared, shared, Masked()).eval()
@@ -356,7 +356,7 @@ def test_dynamo_notices_each_edit_of_a_child(edit):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_is_converted_too_and_has_assumptions_of_its_own(duplicate):
+def test_a_copy_is_converted_too_and_has_guards_of_its_own(duplicate):
     converted = fx_samepad.transform(nn.Sequential(Configured(), Block(3, 1)))
     copied = duplicate(converted)
     copied[0].pad.value = 1.0
