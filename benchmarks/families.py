@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram
 
 import fx_samepad
 from fx_samepad.core import slabs
-from fx_samepad.explaining import row_of
+from fx_samepad.explaining import site_of
 from fx_samepad.watch import watch
 
 from .family_zoo import FAMILIES, Family
@@ -104,7 +104,7 @@ def examine(name: str) -> dict[str, Any]:
         after = _largest(converted, large)
         errors = [_eager_error(model, converted, each) for each in (x, family.example(1), large)]
     exports, export_error = _export(model, family, x)
-    rows = [row_of(made, report.rows, type(model).__name__) for made in copies]
+    rows = [site_of(made, report.rows, type(model).__name__) for made in copies]
     return {
         "family": name,
         "sites": len(report),

@@ -1,13 +1,12 @@
 """A torch.fx pass that turns "same" padding into plain convolution padding."""
 
-from . import nn
+from . import migration, nn
 from .api import SamePadPass, explain, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
 from .integrations.compile import backend
 from .integrations.export.driver import export
 from .integrations.onnx.export import export_onnx
 from .integrations.opacus import register_opacus
-from .migration import alias_former_paths
 from .mirror.copy_back import copy_back
 from .verify import verify
 
@@ -27,4 +26,4 @@ __all__ = [
     "verify",
 ]
 
-alias_former_paths()
+migration.install()

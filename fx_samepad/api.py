@@ -14,11 +14,11 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
 from .explaining import report_on
+from .integrations.export.driver import transform_program
 from .integrations.opacus import register_opacus
-from .integrations.programs import transform_program
 from .integrations.pt2e import record_origins
 from .modules.casts import unshare_on_cast
-from .modules.copies import blaming_depth, check_convertible, twin
+from .modules.copies import blaming_depth, check_convertible, shared_copy
 from .modules.rollback import undone_on_error
 from .options import Options
 from .report import Report
@@ -85,8 +85,8 @@ def symbolic_trace(
     if isinstance(model, ExportedProgram):
         raise TypeError("an ExportedProgram is traced already; pass it to fx_samepad.transform")
     with _editable(model, settings) as module:
-        gm, rows = pipeline.trace(module, settings, concrete_args)
-        settings.announce(rows)
+        gm, decisions = pipeline.trace(module, settings, concrete_args)
+        settings.announce(decisions)
     _finish(gm, model, settings)
     return gm
 
@@ -109,9 +109,9 @@ def _transform(x: Any, options: Options) -> Any:
     if isinstance(x, ExportedProgram):
         if options.inplace:
             raise ValueError("inplace=True takes a module or a GraphModule, not an ExportedProgram")
-        program, rows = transform_program(x, options)
-        options.announce(rows, depth=2)
-        return program
+        exported = transform_program(x, options)
+        options.announce(exported.decisions, depth=2)
+        return exported.program
     with _editable(x, options) as module:
         options.announce(pipeline.convert(module, options), depth=2)
     _finish(module, x, options)
@@ -126,7 +126,7 @@ def _editable(model: nn.Module, options: Options) -> Iterator[nn.Module]:
             with undone_on_error(model):
                 yield model
         else:
-            yield twin(model)
+            yield shared_copy(model)
 
 
 def _finish(result: nn.Module, original: nn.Module, options: Options) -> None:

@@ -9,8 +9,23 @@ class SamePadError(RuntimeError):
     """Padding code could not be converted, or a model failed a check. The model is unchanged."""
 
 
-class Untraced(SamePadError):
+class _Advising(SamePadError):
+    """A caller that goes on without the failed step reports `cause`, with advice of its own."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause.removesuffix('.')}. {self.advice}"
+
+
+class Untraced(_Advising):
     """torch.fx cannot trace the model, or its trace would be wrong."""
+
+
+class NotCopied(_Advising):
+    """Something that refers to the model would go on referring to it, and not to its copy."""
 
 
 class GuardFailed(SamePadError):

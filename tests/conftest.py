@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from fx_samepad.nn.layout import layout_for
 from hypothesis import HealthCheck, settings
 
 from fx_samepad.core import slabs
 from fx_samepad.modules import generated
+from fx_samepad.nn.planner import planner_for
 
 settings.register_profile(
     "seeded",
@@ -41,9 +41,9 @@ def every_pad_is_worth_avoiding(monkeypatch):
 def tiny_slabs(every_pad_is_worth_avoiding, monkeypatch):
     monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(cropped=0, avoided=0, sliced=0, slab=256))
     monkeypatch.setattr(slabs, "_WEIGHTS_PER_SLAB", 0)
-    layout_for.cache_clear()  # its layouts remember their routes
+    planner_for.cache_clear()  # its layouts remember their routes
     yield
-    layout_for.cache_clear()
+    planner_for.cache_clear()
 
 
 @pytest.fixture

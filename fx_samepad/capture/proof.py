@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from torch import fx, nn
 
+from ..core.decision import Bound
 from ..core.refusal import Refusal, Refused, refusal_of
 from ..core.sizes import Unprovable
 from ..graph.dialects import HOLDS_OP, UNTABLED
@@ -22,9 +23,9 @@ from .guards.constants import Constants
 from .guards.sources import Source
 from .guards.tree import Tree
 from .introspection.user_code import forward_location, user_class
+from .merge.bounds import merge_within_bounds
 from .merge.graphs import Choice
-from .merge.size_ranges import SizeRange, merge_within_ranges
-from .paths.arguments import CallKind, Kind, call_kinds, with_default_numbers
+from .paths.arguments import ArgumentKind, CallKind, call_kinds, with_default_numbers
 from .paths.explore import AlwaysRaises, run_every_path
 from .paths.runner import Run, Runner
 from .symbolic.config import CaptureConfig
@@ -44,7 +45,7 @@ class Proved:
     graphs: tuple[fx.Graph, ...]
     choice: Choice
     untraceable: bool  # torch.fx would fail on the user's own code
-    size_ranges: tuple[SizeRange, ...]
+    bounds: tuple[Bound, ...]
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ def _prove(
         location = usage.pad_location or forward_location(module)
         return replace(proof, refusal=refusal.at(location))
     still_holds = guards.late_check()
-    if config.is_eager_only or any(part.size_ranges for part in proved):
+    if config.is_eager_only or any(part.bounds for part in proved):
         covers_all = False
     return replace(proof, proved=tuple(proved), still_holds=still_holds, covers_all=covers_all)
 
@@ -176,18 +177,20 @@ def _prove_call_kind(runner: Runner) -> Proved:
 def _proved(runner: Runner) -> Proved:
     try:
         runs = run_every_path(runner)
-        (graphs, choice, _), size_ranges = merge_within_ranges(runner.tree.root, runs)
+        (graphs, choice, _), bounds = merge_within_bounds(runner.tree.root, runs)
         for graph in graphs:
             tidy(runner.tree.root, graph, is_whole_model=False)
             _check_open_axes(runner.tree.root, graph)
     except RecursionError:
         raise Refused(refusals.DEEP_ARITHMETIC) from None
     call_kind = tuple(
-        argument._replace(kind=Kind.INDEXED) if _is_only_indexed(argument.name, runs) else argument
+        argument._replace(kind=ArgumentKind.INDEXED)
+        if _is_only_indexed(argument.name, runs)
+        else argument
         for argument in runner.call_kind
     )
     untraceable = any(run.recorder.shape_env.untraceable for run in runs)
-    return Proved(call_kind, graphs, choice, untraceable, size_ranges)
+    return Proved(call_kind, graphs, choice, untraceable, bounds)
 
 
 def _check_open_axes(module: nn.Module, graph: fx.Graph) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from .. import pipeline
+from ..core.decision import Decision
 from ..errors import SamePadError, require
 from ..explaining import measured, with_advice
 from ..graph.fakes import sizes_may_be_one
@@ -22,10 +23,10 @@ from ..integrations.export.driver import export_for, transform_program
 from ..integrations.export.target import Target
 from ..integrations.onnx.export import write_onnx
 from ..integrations.sizes.declared import Inputs
-from ..modules.copies import check_convertible, sandbox, twin
+from ..modules.copies import check_convertible, sandbox, shared_copy
 from ..modules.rehearsal import run_example
 from ..options import Options
-from ..report import Report, Row
+from ..report import Report
 from ..trees import map_leaves
 from ..variations import Axis, open_axes_of
 from ..verify import Coverage, Terms, compare
@@ -38,8 +39,13 @@ _FATAL = 4
 
 class Result(NamedTuple):
     run: Callable[..., Any] | None  # on all the examples' values
-    report: Report
+    decisions: list[Decision]
     notes: list[str]
+    flipped_bytes: int = 0
+
+    @property
+    def report(self) -> Report:
+        return Report.of(self.decisions, self.flipped_bytes)
 
 
 @dataclass(frozen=True)
@@ -67,19 +73,20 @@ class Job:
             return self._to_program(self.examples, self.target, path)
         if self.examples and path:
             return self._to_onnx(self.examples, path)
-        converted, rows = self._transformed()
-        rows = with_advice(rows, self.options)
+        converted, decisions = self._transformed()
+        decisions = with_advice(decisions, self.options)
         if self.examples is None:
-            return Result(None, Report.of(rows), [])
-        report = measured(rows, self.model, converted, self.examples.split(self.examples.values))
-        return Result(self.examples.caller(converted), report, [])
+            return Result(None, decisions, [])
+        inputs = self.examples.split(self.examples.values)
+        decisions, flipped_bytes = measured(decisions, self.model, converted, inputs)
+        return Result(self.examples.caller(converted), decisions, [], flipped_bytes)
 
-    def _transformed(self) -> tuple[Model, list[Row]]:
+    def _transformed(self) -> tuple[Model, list[Decision]]:
         if isinstance(self.model, ExportedProgram):
             exported = transform_program(self.model, self.options)
             return exported.program, exported.decisions
         check_convertible(self.model)
-        module = twin(self.model)
+        module = shared_copy(self.model)
         if self.options.mirror and not isinstance(module, fx.GraphModule):
             return pipeline.trace(module, self.options, None)
         return module, pipeline.convert(module, self.options)
@@ -99,7 +106,7 @@ class Job:
         if path:
             torch.export.save(program, path)
             program = torch.export.load(path)
-        return Result(examples.caller(program), Report.of(exported.decisions), exported.notes)
+        return Result(examples.caller(program), exported.decisions, exported.notes)
 
     def _to_onnx(self, examples: Examples, path: Path) -> Result:
         require("onnx", "onnxruntime")
@@ -127,13 +134,13 @@ class Job:
             feed = {entry.name: x.numpy() for entry, x in entries}
             return [torch.as_tensor(y) for y in session.run(None, feed)]
 
-        return Result(run, Report.of(written.decisions), written.notes)
+        return Result(run, written.decisions, written.notes)
 
     def _checked(
         self, result: Result, on_result: Callable[[Result], None], is_exported: bool
     ) -> Coverage:
         on_result(result)
-        self.options.announce(result.report)
+        self.options.announce(result.decisions)
         self.options.caution(result.notes)
         examples = self.examples
         if examples is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from .decision import Decision, NoTable
+from .decision import Decision, NoTable, Planned
 from .geometry import PadTable
 from .plan import Outcome
 
@@ -15,6 +16,27 @@ def merged(earlier: Sequence[Decision], later: Sequence[Decision]) -> list[Decis
     superseded = {decision.name for decision in later if not decision.is_flip}
     kept = [decision for decision in earlier if decision.name not in superseded]
     return kept + with_origins(later, earlier)
+
+
+def union(of_graphs: Sequence[Sequence[Decision]]) -> list[Decision]:
+    """The sites of graphs that stand for one `forward`. One that they share counts once."""
+    decisions: list[Decision] = []
+    for of_graph in of_graphs:
+        unmatched = Counter(map(_likeness, decisions))
+        for decision in of_graph:
+            unmatched[_likeness(decision)] -= 1
+            if unmatched[_likeness(decision)] < 0:
+                decisions.append(decision)
+    return decisions
+
+
+def _likeness(decision: Decision) -> Hashable:
+    """A table names the nodes whose sizes it follows, and those differ from graph to graph."""
+    site = decision.name, decision.subject, decision.outcome, decision.reason
+    if not isinstance(decision, Planned):
+        return site
+    table = decision.op.table
+    return site, decision.op.windows, table.mode, tuple(axis.values for axis in table.axes)
 
 
 def across_export(of_module: Sequence[Decision], of_program: Sequence[Decision]) -> list[Decision]:

@@ -28,10 +28,8 @@ def mirrored(op: PaddedOp, dims: Collection[int], known: Mapping[Var, int]) -> P
     if table is None:
         return None
     # What is known goes into the table, since a later plan may not be told of it.
-    axes, tidy = (
-        list(table.axes),
-        make_plan(replace(op, table=table, fold="none"), known).outer.axes,
-    )
+    axes = list(table.axes)
+    tidy = make_plan(replace(op, table=table, fold="none"), known).outer.axes
     for dim in dims:
         if own_sizes(len(axes))[dim] in known:
             axes[dim] = tidy[dim]
@@ -41,7 +39,7 @@ def mirrored(op: PaddedOp, dims: Collection[int], known: Mapping[Var, int]) -> P
 def mirrored_crop(op: CroppedOp, dims: Collection[int]) -> CroppedOp | None:
     """None if the mirrored op would have to put cells in front of its output."""
     table = _swapped(op.table, op.table.axes, dims)
-    return table and replace(op, table=table)
+    return None if table is None else replace(op, table=table)
 
 
 def _swapped(table: PadTable, sides: Sequence[AxisPad], dims: Collection[int]) -> PadTable | None:

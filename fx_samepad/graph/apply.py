@@ -25,7 +25,7 @@ from torch import fx, nn
 from .dialects import fetch, is_pinned, module_calls, set_input, write_call
 from .emit import emitter_at, erase_orphans, redirect
 from .leaves import Settings, configure, own_copy
-from .site import CroppedSite, LonePad, PaddedSite
+from .site import LonePad, PaddedSite, crops_of
 from .steps import Step
 
 # A caller's own way to write a site. It returns False to leave that one to the usual way.
@@ -44,7 +44,7 @@ def apply(
     for step in sorted(steps, key=lambda step: -position[step.site.node]):
         site = step.site
         orphans += [site.node] if isinstance(site, LonePad) else site.node.all_input_nodes
-        crops += site.crops if isinstance(site, CroppedSite) else ()
+        crops += crops_of(site)
         if claim and claim(step):
             continue
         _emit(step)

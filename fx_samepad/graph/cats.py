@@ -54,6 +54,10 @@ class Reader(NamedTuple):
     rank: int
     is_torchs: bool  # and not a subclass with code of its own
 
+    @property
+    def type(self) -> OpType:
+        return OpType(self.kind, self.rank)
+
 
 @dataclass(frozen=True)
 class Cat:
@@ -70,7 +74,7 @@ class Cat:
         return self.front + self.back
 
     def decision(self) -> Decision:
-        name, op = site_name(self.reader.node), OpType(self.reader.kind, self.reader.rank)
+        name, op = site_name(self.reader.node), self.reader.type
         reason = f"it stays a cat: {self.obstacle}" if self.obstacle else ""
         return Decision(name, op, CAT, Outcome.CONSTANT_PAD, reason, self._pads())
 

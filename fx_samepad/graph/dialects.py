@@ -197,7 +197,7 @@ def site_name(node: fx.Node) -> str:
 
 
 def location_of(node: fx.Node) -> Location | None:
-    """The innermost line of the model's code. Export and Dynamo record it, and torch.fx does not."""
+    """The innermost line of the model's code. Export and Dynamo record it; torch.fx does not."""
     for file, line in reversed(re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")):
         if not file.startswith(_NOT_THE_MODEL):
             return Location(file, int(line))

@@ -18,7 +18,7 @@ from ..core.ops import PaddedOp
 from ..core.plan import Plan, make_plan
 from ..core.spell import both_sides
 from ..nn.base import Replanned
-from ..nn.helpers import Pad
+from ..nn.pad import Pad
 from ..nn.planner import Planner
 
 # An op's arguments or a layer's attributes, by name.

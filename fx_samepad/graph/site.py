@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import fx
 
@@ -86,7 +86,7 @@ class CroppedSite:
     source: fx.Node
     op: CroppedOp
     crops: tuple[fx.Node, ...] = ()
-    was: ClassVar[str] = "output crop"
+    was: str = "output crop"
 
     @property
     def node(self) -> fx.Node:
@@ -128,6 +128,10 @@ def pads_of(site: Site) -> tuple[PadCall, ...]:
     if isinstance(site, PaddedSite):
         return site.pads
     return (site.pad,) if isinstance(site, LonePad) else ()
+
+
+def crops_of(site: Site) -> tuple[fx.Node, ...]:
+    return site.crops if isinstance(site, CroppedSite) else ()
 
 
 @dataclass

@@ -1,84 +1,41 @@
-"""Loading a module of format 1, which stored the code of a generated `forward`.
+"""All that stored models of earlier formats need. Nothing else in the package knows of those.
 
-That code never runs. It only shows what the first release did to the module, which is undone:
-
-    class Block:  self.conv(F.pad(x, same(x)))       the user's code
-    stored:       self.conv(x)                       conv.padding == "same" has taken the pad in
-    loaded:       self.conv(F.pad(x, same(x)))       conv.padding == 0 again, and converted anew
+Formats 1 and 2 name modules that have moved, and keep a layer's planner under another key. Format 1
+also stored the code of a generated `forward`, which `format_1` undoes.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+import types
 
-from torch import fx, nn
+from ..nn import planner
+from ..nn.base import STATE_UPGRADES, State
+from ..nn.pad import Pad
+from . import format_1
 
-from ..core.sizes import Unprovable
-from ..errors import SamePadError
-from ..graph.dialects import fetch, module_calls
-from ..graph.leaves import layout_of, subclass
-from ..modules.generated import Recipe, new_module
-from ..modules.scan import CodeScan
-from .children import restore_children
-from .outline import is_helper, outline_of
-
-# The modules that files of format 1 name, and that are gone. This one stands in for them.
-_FORMER_PATHS = ("fx_samepad.wrappers", "fx_samepad.wrappers.rebuild")
+_FORMER_PATHS: dict[str, dict[str, object]] = {
+    "fx_samepad.nn.helpers": {"Pad": Pad, "Convolve": format_1.Convolve},
+    "fx_samepad.nn.layout": {"revive": planner.revive, "Custom": planner.Custom},
+    "fx_samepad.wrappers": {},
+    "fx_samepad.wrappers.rebuild": {"revive": format_1.revive},
+}
+# Format 1 stored these beside the attributes that it derived them from.
+_DERIVED = ("_script", "_windows", "_plans", "_pads", "_native", "_route")
 
 
-def alias_former_paths() -> None:
+def install() -> None:
     """Pickle imports the package first, and then finds the rest of a path in `sys.modules`."""
-    sys.modules.update(dict.fromkeys(_FORMER_PATHS, sys.modules[__name__]))
+    for path, members in _FORMER_PATHS.items():
+        sys.modules[path] = types.ModuleType(path)
+        vars(sys.modules[path]).update(members)
+    STATE_UPGRADES.append(_upgrade_layer)
 
 
-def revive(base: type[nn.Module], source: str) -> nn.Module:
-    """Stored models name this function, as `wrappers.rebuild.revive`. Keep its arguments."""
-    members = {"_samepad_stored": (base, source), "__module__": __name__}
-    return object.__new__(subclass(base.__name__, (_Loading, base), members))
-
-
-class _Loading(nn.Module):
-    """The class of a stored module until its state has come."""
-
-    def __init_subclass__(cls) -> None:
-        """A user's base class may register its subclasses, and this one is none of the user's."""
-
-    def __setstate__(self: Any, state: object) -> None:
-        base, source = self._samepad_stored
-        self.__class__ = base
-        self.__setstate__(state)
-        try:
-            recipe = _undo_conversion(self, source)
-        except Unprovable as why:
-            raise SamePadError(
-                f"a {base.__name__} that an earlier fx_samepad converted cannot be restored: "
-                f"{why}. Load the file with the release that wrote it and save its state_dict(). "
-                "Then load that into the original model, and convert the model again."
-            ) from None
-        # From here on it loads as a module of the present format does.
-        state = self.__getstate__()
-        self.__class__ = type(new_module(recipe))
-        self.__setstate__(state)
-
-
-def _undo_conversion(module: nn.Module, source: str) -> Recipe:
-    """Make `module` what it was before its conversion, and say how to convert it again."""
-    if not _is_whole(module):
-        raise Unprovable("it was saved as an attribute of its own child, which is not loaded yet")
-    outline = outline_of(source, module)
-    uneven = _uneven(module, outline)
-    restore_children(module, outline)
-    for name in list(filter(is_helper, module._modules)):
-        delattr(module, name)
-    return Recipe(type(module), uneven, CodeScan(module).pads)
-
-
-def _is_whole(module: nn.Module) -> bool:
-    return bool(vars(module)) and all(map(_is_whole, module.children()))
-
-
-def _uneven(module: nn.Module, outline: fx.Graph) -> str | None:
-    """The option that the module was converted with. Only the layers that it calls kept that."""
-    layouts = [layout_of(fetch(module, path)) for path in module_calls(outline)]
-    return next((layout.uneven for layout in layouts if layout and layout.uneven != "pad"), None)
+def _upgrade_layer(stored: State) -> State:
+    state = {name: value for name, value in stored.items() if name not in _DERIVED}
+    if "_layout" in state:
+        state["_planner"] = state.pop("_layout")
+    if state.get("padding") == "custom":  # format 1 has the bare word
+        state["padding"] = planner.Custom(state["_planner"])
+    return state

@@ -8,7 +8,6 @@ windows over its input as the stored code did.
 from __future__ import annotations
 
 import itertools
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +15,7 @@ from torch import fx, nn
 
 from ..capture.introspection.references import walk
 from ..core.geometry import PadTable
-from ..core.plan import task_for
+from ..core.ops import padded_op
 from ..core.sizes import Unprovable
 from ..graph.dialects import fetch, module_calls
 from ..graph.leaves import (
@@ -24,12 +23,12 @@ from ..graph.leaves import (
     Settings,
     become_torch,
     layer_base,
-    layout_of,
     own_copy,
+    planner_of,
     torch_class,
     window_module,
 )
-from ..graph.site import Site
+from ..graph.site import Site, crops_of, pads_of
 from ..nn.arguments import integers
 from ..nn.base import Padded
 from .outline import is_helper
@@ -52,7 +51,7 @@ def restore_children(module: nn.Module, outline: fx.Graph) -> None:
 
 
 def _may_hold_a_pad(child: nn.Module) -> bool:
-    is_ours = isinstance(child, Padded) and layer_base(child) and layout_of(child)
+    is_ours = isinstance(child, Padded) and layer_base(child) and planner_of(child)
     return bool(window_module(child) or is_ours) and child not in _RESTORED
 
 
@@ -98,14 +97,14 @@ class _Child:
         self._layer = next(
             layer for base, layer in WINDOW_MODULES.items() if isinstance(self._stored, base)
         )
-        self.crops = self._layer.kind == "conv_transpose"
+        self.crops = self._layer.kind.is_transposed
         self._steps_left = {border_steps(module, call, self.crops) for call in calls}
         self.guess: Settings | None = None
         self._guesses = self._smaller_paddings()
 
     @property
     def has_string(self) -> bool:
-        return self.guess is None and layout_of(self._stored) is not None
+        return self.guess is None and planner_of(self._stored) is not None
 
     def guess_again(self) -> bool:
         self.guess = next(self._guesses, None)
@@ -126,7 +125,7 @@ class _Child:
                 site = trial.sites.get(call)
                 if site is None or not self._pads_as(site):
                     return False
-                steps -= len(site.crops) + sum(any(pad.amounts) for pad in site.pads)
+                steps -= len(crops_of(site)) + sum(any(pad.amounts) for pad in pads_of(site))
             if steps not in self._steps_left:
                 return False
         return True
@@ -135,23 +134,21 @@ class _Child:
         return not self.has_string and (self._stored.padding == "valid" or self._table().is_empty)
 
     def _pads_as(self, site: Site) -> bool:
-        if layout := layout_of(self._stored):
-            return has_windows_of(layout.task, layout.guard, site)
+        if planner := planner_of(self._stored):
+            return has_windows_of(planner.op, planner.guard, site)
         if self.crops:
-            return site.task.table == self._table()
-        return has_windows_of(
-            task_for(site.task.kind, site.task.windows, self._table()), None, site
-        )
+            return site.op.table == self._table()
+        return has_windows_of(padded_op(site.op.kind, site.op.windows, self._table()), None, site)
 
     def _table(self) -> PadTable:
         """All that the stored child pads. For a transposed conv, all that it crops."""
-        if layout := layout_of(self._stored):
-            return layout.task.table
+        if planner := planner_of(self._stored):
+            return planner.op.table
         state, (kind, rank) = vars(self._stored), self._layer
         padding = integers(state["padding"], rank, "padding")
         given_back = integers(state.get("output_padding", 0), rank, "output_padding")
         pairs = [(side, side - back) for side, back in zip(padding, given_back, strict=True)]
-        return PadTable.of_pairs(pairs, fill=-math.inf if kind == "max_pool" else 0.0)
+        return PadTable.of_pairs(pairs, fill=kind.fill)
 
     def _smaller_paddings(self) -> Iterator[Settings]:
         """The likeliest first: no padding, then the same on each axis."""

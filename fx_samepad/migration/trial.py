@@ -13,18 +13,19 @@ from torch import fx, nn
 from ..capture.introspection.library import is_library
 from ..capture.introspection.user_code import forward_of
 from ..capture.proof import prove
-from ..core.guard import Guard
-from ..core.plan import Task, same_windows
+from ..core.ops import PaddedOp
+from ..core.plan import same_windows
 from ..core.refusal import Refusal
 from ..core.sizes import Unprovable
+from ..core.specialize import RemainderGuard
 from ..graph.dialects import fetch, module_calls, op_name, read_pad
 from ..graph.find import find
-from ..graph.leaves import family, layout_of
-from ..graph.site import Site
+from ..graph.leaves import family, planner_of
+from ..graph.site import Site, crops_of
 from ..modules.copies import lenient_copy
 from ..modules.refusals import NOT_A_METHOD
-from ..nn.helpers import Pad
 from ..nn.hooks import carry_observers
+from ..nn.pad import Pad
 from .outline import is_helper
 
 # What a conversion adds or removes, or what two releases may spell differently.
@@ -62,7 +63,7 @@ class Trial:
             crop
             for node, site in self.sites.items()
             if node.op != "call_module" or node.target in guessed
-            for crop in site.crops
+            for crop in crops_of(site)
         }
 
     def calls(self, path: str) -> list[fx.Node]:
@@ -81,10 +82,10 @@ class Trial:
         differences = sorted(_other_ops(outline) ^ in_code)
         for path in filter(is_helper, module_calls(outline)):
             helper = fetch(stored, path)
-            layout = layout_of(helper)
-            if layout and not isinstance(helper, Pad):
+            planner = planner_of(helper)
+            if planner and not isinstance(helper, Pad):
                 sites = self.sites.values()
-                if not any(has_windows_of(layout.task, layout.guard, site) for site in sites):
+                if not any(has_windows_of(planner.op, planner.guard, site) for site in sites):
                     differences.append("its padding")
         if differences:
             raise Unprovable(
@@ -99,13 +100,13 @@ def _other_ops(graph: fx.Graph) -> set[str]:
     return {name for name in names if not any(word in name for word in _PADDING_WORDS)}
 
 
-def has_windows_of(task: Task, guard: Guard | None, site: Site) -> bool:
+def has_windows_of(op: PaddedOp, guard: RemainderGuard | None, site: Site) -> bool:
     """Whether the site computes what a stored layer does, at the sizes that the layer takes."""
-    ours, theirs = task.table, site.task.table
-    if (task.kind, task.windows) != (site.task.kind, site.task.windows):
+    ours, theirs = op.table, site.op.table
+    if (op.kind, op.windows) != (site.op.kind, site.op.windows):
         return False
     fills_alike = ours.is_empty or (ours.mode, ours.fill) == (theirs.mode, theirs.fill)
-    return fills_alike and same_windows(task, theirs, guard.sizes if guard else None)
+    return fills_alike and same_windows(op, theirs, guard.sizes if guard else None)
 
 
 def border_steps(

@@ -22,7 +22,7 @@ from ..graph.emit import Emitter, Value
 from ..graph.steps import Context
 from .facts import Facts
 from .uses import data_users
-from .windows import WindowOp
+from .windows import WindowCall
 
 _EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "as_strided")
 _JOINING = ("cat", "concat", "concatenate")
@@ -36,7 +36,7 @@ class Expanded:
     def __init__(
         self,
         graph: fx.Graph,
-        windows: Collection[WindowOp],
+        windows: Collection[WindowCall],
         facts: Facts,
         effects: Effects,
         context: Context,

@@ -1,4 +1,4 @@
-"""What became of each module, and the report's rows for that."""
+"""What became of each module, and the decisions that say so."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from ..core.cost import Workload, choose
-from ..core.plan import Task
-from ..core.refusal import Refusal
-from ..graph.leaves import layout_of, native_plan
-from ..graph.leftovers import padding_mode_row
-from ..nn.helpers import Pad
-from ..report import (
+from ..core.decision import (
     COPIES_IN_MODE,
-    REFUSED,
-    Row,
+    Decision,
+    Subject,
     as_run_eagerly,
-    describe_residues,
-    pad_row,
-    site_row,
+    on_op,
+    on_pad,
+    refused,
 )
+from ..core.ops import PaddedOp
+from ..core.refusal import Refusal
+from ..graph.leaves import native_plan, planner_of
+from ..graph.leftovers import padding_mode_decision
+from ..nn.pad import Pad
 from .generated import conversion_of
 
 
 class LayerOrigin(NamedTuple):
     was: str
-    task: Task
-    uneven: str  # for its row
+    op: PaddedOp
+    uneven: str  # for its decision
 
 
 @dataclass
@@ -37,63 +37,60 @@ class Changes:
     refused: dict[nn.Module, Refusal] = field(default_factory=dict)
     # Not proved either, but none of their pads was seen to reach a convolution or pool.
     passed_over: dict[nn.Module, Refusal] = field(default_factory=dict)
-    # Proved, and best as they are. The rows are named from the module.
-    kept: dict[nn.Module, list[Row]] = field(default_factory=dict)
-    returned: dict[nn.Module, list[Row]] = field(default_factory=dict)  # pads, for a parent's op
+    # Proved, and best as they are. The decisions are named from the module.
+    kept: dict[nn.Module, list[Decision]] = field(default_factory=dict)
+    # On the pads that a module returns for its parent's op.
+    returned: dict[nn.Module, list[Decision]] = field(default_factory=dict)
     graphs: dict[str, fx.GraphModule] = field(default_factory=dict)  # by path; not yet rewritten
 
-    def rows(self, root: nn.Module) -> list[Row]:
-        """In the order of the modules. They are written last, once sizes may be known."""
-        of_layers: list[Row] = []
-        rows: list[Row] = []
-        names: set[str] = set()
+    def decisions(self, root: nn.Module) -> list[Decision]:
+        """In the order of the modules. They are made last, once sizes may be known."""
+        of_layers: list[Decision] = []
+        of_code: list[Decision] = []
+        ops: set[str] = set()  # those that some module's code has decided on
         order: dict[str, int] = {}
         for path, module in root.named_modules():
             order[path] = len(order)
-            name = path or type(module).__name__
-            if row := self._padding_mode_row(path, module):
-                of_layers.append(replace(row, name=name))
+            kind = type(module).__name__
+            name = path or kind
             if module in self.layers:
-                of_layers.append(_layer_row(name, module, self.layers[module]))
-            elif module in self.refused:
-                kind = type(module).__name__
-                rows.append(Row(name, "module", kind, REFUSED, reason=str(self.refused[module])))
+                of_layers.append(_on_layer(name, module, self.layers[module]))
+                continue
+            if not self._is_in_a_graph(path) and (in_mode := padding_mode_decision(name, module)):
+                of_layers.append(in_mode)
+            if module in self.refused:
+                of_code.append(refused(name, Subject.MODULE, kind, self.refused[module]))
             else:
-                own = [row for row in self._rows_of_code(path, module) if row.name not in names]
-                rows += own
-                names.update(row.name for row in own if row.op != "pad")
-        # Where a parent runs a child's op itself, the parent's row says what happens.
-        rows += [row for row in of_layers if row.name not in names]
-        return sorted(rows, key=lambda row: order.get(row.name, 0))
+                own = [each for each in self._on_code(path, module) if each.name not in ops]
+                of_code += own
+                ops.update(each.name for each in own if each.subject is not Subject.PAD)
+        # Where a parent runs a child's op itself, the parent's decision says what happens.
+        decisions = of_code + [each for each in of_layers if each.name not in ops]
+        return sorted(decisions, key=lambda each: order.get(each.name, 0))
 
-    def _padding_mode_row(self, path: str, module: nn.Module) -> Row | None:
-        in_a_graph = any(f"{path}.".startswith(f"{outer}.") for outer in self.graphs)
-        return None if module in self.layers or in_a_graph else padding_mode_row(path, module)
+    def _is_in_a_graph(self, path: str) -> bool:
+        return any(f"{path}.".startswith(f"{outer}.") for outer in self.graphs)
 
-    def _rows_of_code(self, path: str, module: nn.Module) -> list[Row]:
-        conversion = conversion_of(module)
+    def _on_code(self, path: str, module: nn.Module) -> list[Decision]:
+        conversion, returned = conversion_of(module), self.returned.get(module, [])
         if conversion and conversion.recipe.examples:  # specializing has named them in full
-            return conversion.rows + [replace(r, name=path) for r in self.returned.get(module, [])]
-        rows = []
-        own = conversion.rows if conversion else self.kept.get(module, [])
-        for row in own + self.returned.get(module, []):
-            name = ".".join(filter(None, (path, row.name)))
-            rows.append(replace(row, name=name or type(module).__name__))
-        return rows
+            return conversion.decisions + [each.under(path) for each in returned]
+        own = conversion.decisions if conversion else self.kept.get(module, [])
+        placed = [each.under(path) for each in own + returned]
+        return [replace(each, name=each.name or type(module).__name__) for each in placed]
 
 
-def _layer_row(name: str, layer: nn.Module, origin: LayerOrigin) -> Row:
-    layout = layout_of(layer)
-    if layout is None:  # it is one of torch's classes now
-        row = site_row(name, origin.was, origin.task, native_plan(layer, origin.task))
-        return replace(row, reason=COPIES_IN_MODE) if padding_mode_row(name, layer) else row
-    guard, task = layout.guard, layout.task
+def _on_layer(name: str, layer: nn.Module, origin: LayerOrigin) -> Decision:
+    planner = planner_of(layer)
+    if planner is None:  # it is one of torch's classes now
+        decision = on_op(name, origin.was, origin.op, native_plan(layer, origin.op))
+        copies = padding_mode_decision(name, layer) is not None
+        return replace(decision, reason=COPIES_IN_MODE) if copies else decision
+    guard, op = planner.guard, planner.op
     if isinstance(layer, Pad):
-        row = pad_row(name, origin.was, task.table, "no convolution or pool can take it in")
-    else:
-        state = vars(layer)
-        inputs, outputs = state.get("in_channels", 1), state.get("out_channels", 1)
-        workload = Workload(inputs, outputs, inputs // state.get("groups", 1))
-        chosen = choose(task, origin.uneven, workload, guard.sizes if guard else None)
-        row = as_run_eagerly(site_row(name, origin.was, task, chosen), origin.uneven)
-    return replace(row, holds_for=describe_residues(guard.residues)) if guard else row
+        return on_pad(name, origin.was, op.table, "no convolution or pool can take it in", guard)
+    state = vars(layer)
+    inputs, outputs = state.get("in_channels", 1), state.get("out_channels", 1)
+    workload = Workload(inputs, outputs, inputs // state.get("groups", 1))
+    chosen = choose(op, origin.uneven, workload, guard.sizes if guard else None)
+    return as_run_eagerly(on_op(name, origin.was, op, chosen, guard), origin.uneven)

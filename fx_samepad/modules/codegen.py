@@ -15,13 +15,12 @@ from ..capture.guards.constants import Constants, is_plain
 from ..capture.guards.sources import expression_for
 from ..capture.introspection.library import path_of
 from ..capture.merge.graphs import Branch, Choice
-from ..capture.paths.arguments import Argument, Kind, annotation_of
+from ..capture.paths.arguments import Argument, ArgumentKind, annotation_of
 from ..capture.proof import Proved
 from ..capture.symbolic.tensors import unpacked
 from ..core.refusal import Refused
 from ..graph.dialects import SIZE_CHECK
 from ..graph.writes import IN_PLACE_METHODS
-from ..report import BOUNDED
 from . import refusals
 from .eager import passed
 
@@ -83,7 +82,9 @@ class Writer:
         tensors = [
             choices[0].name
             for choices in self._arguments
-            if any(argument.kind in (Kind.TENSOR, Kind.INDEXED) for argument in choices)
+            if any(
+                argument.kind in (ArgumentKind.TENSOR, ArgumentKind.INDEXED) for argument in choices
+            )
         ]
         arguments = ", ".join(passed(choices[0].parameter) for choices in self._arguments)
         values = "".join(f"{name}, " for name in tensors)
@@ -110,7 +111,7 @@ class Writer:
         return tuple(
             choices[0].name
             for choices in self._arguments
-            if all(each.kind is Kind.EXACTLY and each.example is None for each in choices)
+            if all(each.kind is ArgumentKind.EXACTLY and each.example is None for each in choices)
         )
 
     def _signature(self) -> str:
@@ -131,9 +132,9 @@ class Writer:
 
     def _accepts(self, proved: Proved) -> str:
         tests = [self._test(argument) for argument in proved.call_kind]
-        for sizes in proved.size_ranges:
+        for sizes in proved.bounds:
             complaint = (
-                f"a trace or export of {self._class_name} {BOUNDED} {sizes}; "
+                f"a trace or export of {self._class_name} holds only for {sizes}; "
                 "the module from fx_samepad.transform takes every size"
             )
             limits = f"{sizes.dim}, {sizes.least}, {sizes.most}"
@@ -143,17 +144,17 @@ class Writer:
     def _test(self, argument: Argument) -> str:
         name = argument.name
         match argument.kind:
-            case Kind.TENSOR:
+            case ArgumentKind.TENSOR:
                 return f"samepad_is_tensor({name})"
-            case Kind.INDEXED:
+            case ArgumentKind.INDEXED:
                 return f"samepad_holds_tensors({name})"
-            case Kind.NUMBER:
+            case ArgumentKind.NUMBER:
                 return f"samepad_is_number({name}, {type(argument.example).__name__})"
-            case Kind.EXACTLY:
+            case ArgumentKind.EXACTLY:
                 if is_plain(argument.example):
                     return self.constants.equality(argument.example).format(name)
                 return f"{name} is {self.constants.name(argument.example)}"
-            case Kind.EMPTY:
+            case ArgumentKind.EMPTY:
                 return f"samepad_is_empty({name})"
         return ""
 
@@ -178,8 +179,8 @@ class Writer:
         tests = []
         for choices in self._arguments:
             name, kind, example = choices[index].name, choices[index].kind, choices[index].example
-            is_none = [a.kind is Kind.EXACTLY and a.example is None for a in choices]
-            if kind is Kind.EXACTLY and isinstance(example, bool):
+            is_none = [a.kind is ArgumentKind.EXACTLY and a.example is None for a in choices]
+            if kind is ArgumentKind.EXACTLY and isinstance(example, bool):
                 tests.append(name if example else f"not {name}")
             elif any(is_none):
                 tests.append(f"{name} is None" if is_none[index] else f"{name} is not None")
@@ -201,7 +202,9 @@ def _script_type(choices: Sequence[Argument]) -> str | None:
         return "Optional[torch.Tensor]" if written in ("", "Tensor", *_OPTIONAL_TENSOR) else None
     if written in ("int", "float", "bool") or type(default) in (int, float, bool):
         name = written if written in ("int", "float", "bool") else type(default).__name__
-        is_pinned = name != "bool" and any(argument.kind is Kind.EXACTLY for argument in choices)
+        is_pinned = name != "bool" and any(
+            argument.kind is ArgumentKind.EXACTLY for argument in choices
+        )
         return None if is_pinned else name
     return "" if written in ("", "Tensor") and default is parameter.empty else None
 

@@ -14,10 +14,13 @@ from torch import fx, nn
 
 from ..capture.introspection.library import is_library
 from ..capture.introspection.user_code import forward_location, forward_of
-from ..capture.paths.arguments import Kind
+from ..capture.paths.arguments import ArgumentKind
 from ..capture.proof import Proof
 from ..capture.refusals import SkipsPad
+from ..core.decision import Decision, Subject, on_pad
 from ..core.geometry import PadTable
+from ..core.kinds import Kind, OpType
+from ..core.plan import Outcome
 from ..core.refusal import Refusal, Refused, refusal_of
 from ..core.sizes import Unprovable
 from ..graph.cats import CAT
@@ -29,19 +32,18 @@ from ..graph.leaves import (
     configure,
     is_layer,
     layer_base,
-    layout_of,
     native_plan,
     our_class,
     plain_class,
+    planner_of,
     window_module,
 )
 from ..graph.tables import is_computed
 from ..nn.arguments import extended
 from ..nn.base import Padded, Replanned
-from ..nn.helpers import Pad
-from ..nn.layout import Layout
+from ..nn.pad import Pad
+from ..nn.planner import Planner
 from ..options import in_eager_calls, in_graphs
-from ..report import Row, pad_row, within
 from . import refusals
 from .callers import Callers
 from .changes import Changes, LayerOrigin
@@ -56,7 +58,7 @@ from .generated import (
     plan_conversion,
     uninstall,
 )
-from .layers import adopt, become_layer, task_of_string
+from .layers import adopt, become_layer, op_of_string
 from .proof_cache import ProofCache
 from .scan import CodeScan, is_pad
 
@@ -83,7 +85,7 @@ class Converter:
         self._keeps_signature = root if by_keyword else None
         self._seen: set[nn.Module] = set()
         self._proofs = ProofCache()
-        self._returned: dict[nn.Module, list[Row]] = {}  # the rows of constant pads, if they matter
+        self._returned: dict[nn.Module, list[Decision]] = {}  # on constant pads, if they matter
         self._planned: dict[tuple[int, bool], tuple[Conversion, type[nn.Module] | None]] = {}
 
     def convert(self, module: nn.Module, path: str = "") -> None:
@@ -133,25 +135,25 @@ class Converter:
         """One of our own layers becomes torch's where that can hold its padding."""
         assert isinstance(layer, Replanned)
         layer.replan()
-        base, layout = layer_base(layer), layout_of(layer)
+        base, planner = layer_base(layer), planner_of(layer)
         if self.callers.need_class(layer) or self.callers.use_padding(layer):
             base = None
         if base is nn.MaxPool1d:  # torch's own fixes the length of its input in export
             base = None
-        if layout is None:
-            if base and extended(layer.padding, len(vars(layer)["_route"].stride)) is None:
+        if planner is None:
+            if base and extended(layer.padding, len(vars(layer)["_flat_plan"].stride)) is None:
                 become_torch(layer, base, {"padding": layer.padding})
             return
         padding = vars(layer).get("padding")
         was = repr(str(padding)) if isinstance(padding, str) else "layer"
         is_set = self._uneven not in (None, "pad")
-        uneven = in_graphs(self._uneven) if is_set else layout.uneven
-        self.changes.layers[layer] = LayerOrigin(was, layout.task, uneven)
-        planned = native_plan(layer, layout.task)
-        if base and planned.outer.is_empty and layout.guard is None:
+        uneven = in_graphs(self._uneven) if is_set else planner.uneven
+        self.changes.layers[layer] = LayerOrigin(was, planner.op, uneven)
+        planned = native_plan(layer, planner.op)
+        if base and planned.outer.is_empty and planner.guard is None:
             become_torch(layer, base, {"padding": planned.inner})
         elif is_set and isinstance(layer, Padded) and not isinstance(layer, Pad):
-            layer.use(Layout(layout.task, uneven, layout.guard))
+            layer.use(Planner(planner.op, uneven, planner.guard))
             if "uneven" in vars(layer):
                 vars(layer)["uneven"] = uneven
 
@@ -160,12 +162,12 @@ class Converter:
         if not _has_string(conv) or not window_module(conv):
             return False
         assert isinstance(conv, nn.modules.conv._ConvNd)
-        origin = LayerOrigin(repr(conv.padding), task_of_string(conv), in_graphs(self._uneven))
+        origin = LayerOrigin(repr(conv.padding), op_of_string(conv), in_graphs(self._uneven))
         if self.callers.use_padding(conv):
             return False
-        planned = native_plan(conv, origin.task)
+        planned = native_plan(conv, origin.op)
         if not self.callers.need_class(conv) and not _is_lazy(conv):
-            adopt(conv, Layout(origin.task, in_eager_calls(self._uneven)))
+            adopt(conv, Planner(origin.op, in_eager_calls(self._uneven)))
         elif planned.outer.is_empty:
             configure(conv, {"padding": planned.inner})
         else:
@@ -216,8 +218,8 @@ class Converter:
                 raise Refused(proof.refusal)
             if not self._become_layer(module, proof, scan):
                 self._generate(module, proof, scan, pads or _has_cat_pads(proof))
-                if rows := _returned_pads(module, proof):
-                    self._returned[module] = rows
+                if returned := _returned_pads(module, proof):
+                    self._returned[module] = returned
                     pad_returners[module] = False
                 elif usage.returns_pad and any(map(pad_returners.get, scan.children)):
                     pad_returners[module] = not conversion_of(module)
@@ -242,17 +244,17 @@ class Converter:
 
     def _keep_as_written(self, proof: Proof, scan: CodeScan, why: Refusal) -> None:
         usage = proof.usage
-        rows = usage.rows_without_proof(why)
-        if usage.missed_code and not rows:
+        decisions = usage.decisions_without_proof(why)
+        if usage.missed_code and not decisions:
             reason = (
                 f"its padding adds outputs, and code that may trim them was not followed: {why}"
             )
             for path, conv in scan.module.named_children():
                 if conv in scan.likely_chomped:
-                    op = f"conv{len(vars(conv)['stride'])}d"
-                    rows.append(Row(path, op, "output crop", "crop", reason=reason))
-        if rows:
-            self.changes.kept[scan.module] = rows
+                    op = OpType(Kind.CONV, len(vars(conv)["stride"]))
+                    decisions.append(Decision(path, op, "output crop", Outcome.CROP, reason))
+        if decisions:
+            self.changes.kept[scan.module] = decisions
 
     def _give_up(self, module: nn.Module, refusal: Refusal, matters: bool) -> None:
         (self.changes.refused if matters else self.changes.passed_over)[module] = refusal
@@ -268,7 +270,7 @@ class Converter:
 
     def _become_layer(self, module: nn.Module, proof: Proof, scan: CodeScan) -> bool:
         (first, *_), callers = proof.proved, self.callers
-        takes_one_tensor = [argument.kind for argument in first.call_kind] == [Kind.TENSOR]
+        takes_one_tensor = [argument.kind for argument in first.call_kind] == [ArgumentKind.TENSOR]
         if len(proof.graphs) > 1 or not (takes_one_tensor and proof.covers_all):
             return False
         if proof.config.inlined or proof.usage.reads_integers:  # a layer would check neither
@@ -280,11 +282,11 @@ class Converter:
         if module is self._keeps_signature:
             return False
         was = type(module).__name__
-        task = become_layer(module, proof.graphs[0], in_eager_calls(self._uneven), scan.pads)
-        if task is not None:
-            self.changes.layers[module] = LayerOrigin(was, task, in_graphs(self._uneven))
+        op = become_layer(module, proof.graphs[0], in_eager_calls(self._uneven), scan.pads)
+        if op is not None:
+            self.changes.layers[module] = LayerOrigin(was, op, in_graphs(self._uneven))
             self._forget_inlined_pads(module, proof)
-        return task is not None
+        return op is not None
 
     def _generate(self, module: nn.Module, proof: Proof, scan: CodeScan, pads: bool) -> None:
         key = id(proof), pads
@@ -297,8 +299,11 @@ class Converter:
         conversion, generated = self._planned[key]
         if generated is None:
             pads_matter = proof.usage.feeds_window or proof.usage.joined
-            feeds_an_op = [row for row in conversion.rows if row.op != "pad" or pads_matter]
-            self.changes.kept[module] = feeds_an_op
+            self.changes.kept[module] = [
+                each
+                for each in conversion.decisions
+                if pads_matter or each.subject is not Subject.PAD
+            ]
             return
         if self.callers.test_exact_class(module):
             raise Refused(refusals.EXACT_CLASS_TESTED)
@@ -318,7 +323,7 @@ class Converter:
         return conversion.gains and (has_string or not self._for_tracing)
 
     def _forget_inlined_pads(self, module: nn.Module, proof: Proof) -> None:
-        """The module's own rows speak for the pad layers that it no longer calls."""
+        """The module's own decisions speak for the pad layers that it no longer calls."""
         for path in proof.usage.pad_layers:
             self.changes.layers.pop(fetch(module, path), None)
 
@@ -328,16 +333,16 @@ def _located(why: Unprovable, module: nn.Module, proof: Proof) -> Refusal:
     return refusal_of(why).at(proof.usage.pad_location or forward_location(module))
 
 
-def _returned_pads(module: nn.Module, proof: Proof) -> list[Row]:
-    """Rows for the constant pads among the results. A computed one has a row already."""
-    rows = []
+def _returned_pads(module: nn.Module, proof: Proof) -> list[Decision]:
+    """On the constant pads among the results. A computed one has its decision already."""
+    decisions: list[Decision] = []
     for result in proof.graphs[0].output_node().all_input_nodes:
         pad = read_pad(module, result)
         if pad and any(pad.amounts) and not is_computed(pad.amounts) and len(result.users) == 1:
             table = PadTable.of_amounts(pad.amounts, pad.mode, pad.fill)
-            row = pad_row("", "pad", table, "its op is outside the module that pads")
-            rows.append(within(row, proof.proved[0].size_ranges))
-    return rows
+            decision = on_pad("", "pad", table, "its op is outside the module that pads")
+            decisions.append(replace(decision, bounds=proof.proved[0].bounds))
+    return decisions
 
 
 def _has_cat_pads(proof: Proof) -> bool:

@@ -25,7 +25,7 @@ from torch import fx, nn
 
 from ..capture.introspection.library import home_of, is_library
 from ..capture.introspection.references import globals_named, own_attributes, referents, walk
-from ..errors import SamePadError, describe
+from ..errors import NotCopied, SamePadError, describe
 from ..graph.leaves import change_class, plain_class
 
 M = TypeVar("M", bound=nn.Module)
@@ -35,7 +35,7 @@ _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _CONTAINERS = (*_MAPPINGS, list, set, collections.deque)
 
 
-def twin(module: M) -> M:
+def shared_copy(module: M) -> M:
     """New module objects around the same tensors. It raises if something cannot be taken along."""
     return _Copier(module, own_state=False, strict=True).copy(module)
 
@@ -131,9 +131,9 @@ class _Copier:
     def _refuse(self, cause: str) -> None:
         if self._strict:
             where = f" at {self._holder}" if self._holder else ""
-            raise SamePadError(
-                f"the model cannot be copied{where}: {cause}. "
-                "Pass inplace=True to convert the model itself."
+            raise NotCopied(
+                f"the model cannot be copied{where}: {cause}",
+                "Pass inplace=True to convert the model itself.",
             )
 
     def copy(self, value: Any) -> Any:

@@ -7,12 +7,10 @@ an eager call always does.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import operator
 import types
 import typing
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,6 +23,9 @@ from ..capture.guards.checks import define
 from ..capture.introspection.user_code import USER_CLASS, forward_of
 from ..capture.merge.graphs import conditions_in
 from ..capture.proof import Proof, prove
+from ..core.combine import union
+from ..core.decision import Decision, NoTable, Subject
+from ..core.plan import Outcome
 from ..core.sizes import Unprovable
 from ..errors import SamePadError
 from ..graph.leaves import change_class, own_copy, plain_class, subclass
@@ -35,7 +36,6 @@ from ..nn.dynamo import keep_every_guard
 from ..nn.hooks import are_all_observed
 from ..nn.state import is_recorded
 from ..options import in_eager_calls, in_graphs
-from ..report import COMPUTED, REFUSED, Row, within
 from . import argument_guards
 from .codegen import Writer
 from .eager import Deferral, Subclass, deferral_for, deferring_forward
@@ -47,7 +47,9 @@ Shapes = dict[str, tuple[int, ...]]
 
 READS_TRAINING = "_samepad_reads_training"  # on a class: tracing it would freeze a mode
 _CONVERSION = "_samepad_conversion"
-_ONLY_SHORT = "only shorter inputs are padded"
+_ONLY_SHORT = Decision(
+    "", Subject.PAD, "computed pad", Outcome.SYMMETRIC, "only shorter inputs are padded"
+)
 
 _SCOPE = {
     "torch": torch,
@@ -85,13 +87,13 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Conversion:
-    """The rows are named by their paths from the module."""
+    """The decisions are named by their paths from the module."""
 
     recipe: Recipe
     proof: Proof
     spelled: list[fx.Graph]
     folded: list[fx.Graph]
-    rows: list[Row]
+    decisions: list[Decision]
     gains: bool
     deferral: Deferral | None
 
@@ -115,7 +117,7 @@ class Conversion:
 
     @property
     def has_least_size(self) -> bool:
-        return any(sizes.least for proved in self.proof.proved for sizes in proved.size_ranges)
+        return any(sizes.least for proved in self.proof.proved for sizes in proved.bounds)
 
     @property
     def conditions(self) -> set[str]:
@@ -158,28 +160,28 @@ def plan_conversion(module: nn.Module, proof: Proof, recipe: Recipe) -> Conversi
         proof,
         spelled=[part.spelled for part in rewritten],
         folded=[part.folded for part in rewritten],
-        rows=_rows(proof, rewritten),
+        decisions=_decisions(proof, rewritten),
         gains=any(part.gains for part in rewritten),
         deferral=deferral_for(CodeScan(module), in_eager_calls(recipe.uneven), recipe.own_pads),
     )
 
 
-def _rows(proof: Proof, rewritten: list[Rewritten]) -> list[Row]:
+def _decisions(proof: Proof, rewritten: list[Rewritten]) -> list[Decision]:
     """The graphs of one module mostly share their sites. The usual call speaks for those."""
-    rows: list[Row] = []
+    decisions: list[Decision] = []
     parts = iter(rewritten)
     for proved in proof.proved:
-        by_mode = [Counter(next(parts).rows) for _ in proved.graphs]
-        sites = functools.reduce(operator.or_, by_mode).elements()
-        if proved.size_ranges and not any(by_mode) and proof.usage.feeds_window:
-            sites = iter([Row("", "pad", "computed pad", "symmetric", reason=_ONLY_SHORT)])
-        known = {row.name for row in rows}
-        has_rows = bool(rows)
-        for row in sites:
-            is_the_same_pad = row.name in known or (has_rows and row.pads == COMPUTED)
-            if not is_the_same_pad or row.becomes == REFUSED:
-                rows.append(within(row, proved.size_ranges))
-    return rows
+        of_call = union([next(parts).decisions for _ in proved.graphs])
+        if proved.bounds and not of_call and proof.usage.feeds_window:
+            of_call = [_ONLY_SHORT]
+        known = {decision.name for decision in decisions}
+        for decision in of_call:
+            is_the_same_pad = decision.name in known or (
+                known and decision.pads is NoTable.COMPUTED
+            )
+            if not is_the_same_pad or decision.is_refusal:
+                decisions.append(replace(decision, bounds=proved.bounds))
+    return decisions
 
 
 def _example(shapes: Shapes) -> Example:

@@ -9,7 +9,9 @@ from __future__ import annotations
 from torch import fx, nn
 
 from ..core.geometry import CONVENTIONS, PadTable, table_for, windows_of
-from ..core.plan import Plan, Task, bare_pad, same_windows, task_for
+from ..core.kinds import Kind
+from ..core.ops import PaddedOp, bare_pad, padded_op
+from ..core.plan import Plan, same_windows
 from ..core.refusal import Refused
 from ..graph.arithmetic import is_size_arithmetic
 from ..graph.dialects import PadCall, module_arguments, read_pad
@@ -23,63 +25,63 @@ from ..graph.leaves import (
     stored_pads,
     torch_class,
 )
-from ..graph.site import Findings, Site
+from ..graph.site import Findings, PaddedSite
 from ..nn.arguments import Extended
 from ..nn.base import Padded
-from ..nn.helpers import Pad
-from ..nn.layout import Custom, Layout
+from ..nn.pad import Pad
+from ..nn.planner import Custom, Planner
 from . import refusals
 
 # What a layer sets for itself, whatever the wrapper kept under the name.
 _REPLACED = ("padding", "padding_mode", "ceil_mode", "count_include_pad")
 
 
-def adopt(module: nn.Module, layout: Layout) -> None:
-    """Have a conv or pool do all of the layout's padding: as torch's class, if that can."""
-    task, state = layout.task, vars(module)
-    base = torch_class(task.kind, len(task.windows))
-    if state.get("padding_mode", "zeros") not in ("zeros", task.table.mode):
+def adopt(module: nn.Module, planner: Planner) -> None:
+    """Have a conv or pool do all of the planner's padding: as torch's class, if that can."""
+    op, state = planner.op, vars(module)
+    base = torch_class(op.kind, len(op.windows))
+    if state.get("padding_mode", "zeros") not in ("zeros", op.table.mode):
         state["padding_mode"] = "zeros"
-    planned = native_plan(module, task)
-    if planned.outer.is_empty and layout.guard is None:
+    planned = native_plan(module, op)
+    if planned.outer.is_empty and planner.guard is None:
         become_torch(module, base, {"padding": planned.inner})
         return
     change_class(module, our_class(base))
     assert isinstance(module, Padded)
-    if task.kind == "avg_pool":
+    if "divisor_override" in op.kind.operands:
         state.setdefault("divisor_override", None)
-    state.update(padding=_padding_for(module, layout), uneven=layout.uneven)
+    state.update(padding=_padding_for(module, planner), uneven=planner.uneven)
     module.replan()
 
 
-def _padding_for(module: nn.Module, layout: Layout) -> Extended:
-    """The `padding` argument that builds a layer with the same layout."""
-    task = layout.task
+def _padding_for(module: nn.Module, planner: Planner) -> Extended:
+    """The `padding` argument that builds a layer with the same planner."""
+    op = planner.op
     mode = vars(module).get("padding_mode", "zeros")
-    fills_as_usual = task.fold != "none" if mode == "zeros" else task.table.mode == mode
-    if layout.guard is not None or not fills_as_usual:
-        return Custom(layout)
+    fills_as_usual = op.fold != "none" if mode == "zeros" else op.table.mode == mode
+    if planner.guard is not None or not fills_as_usual:
+        return Custom(planner)
     for name in CONVENTIONS:
-        if same_windows(task, table_for(name, task.windows)):
+        if same_windows(op, table_for(name, op.windows)):
             return name
-    pairs = tuple(axis.values[0] for axis in task.table.axes)
+    pairs = tuple(axis.values[0] for axis in op.table.axes)
     crops = min(map(min, pairs)) < 0
-    return pairs if task.table.is_constant and not crops else Custom(layout)
+    return pairs if op.table.is_constant and not crops else Custom(planner)
 
 
-def task_of_string(conv: nn.modules.conv._ConvNd) -> Task:
+def op_of_string(conv: nn.modules.conv._ConvNd) -> PaddedOp:
     """What torch's own `padding="same"` or `"valid"` does."""
     if conv.padding != "valid" and (conv.padding != "same" or max(conv.stride) > 1):
         raise Refused(refusals.invalid_string(conv.padding))
     windows = windows_of(module_arguments(conv)["kernel_size"], conv.stride, conv.dilation)
     if conv.padding_mode != "zeros":
-        return task_for("conv", windows, stored_pads(conv))
+        return padded_op(Kind.CONV, windows, stored_pads(conv))
     table = table_for("valid" if conv.padding == "valid" else "same_fixed", windows)
-    return task_for("conv", windows, table)
+    return padded_op(Kind.CONV, windows, table)
 
 
-def become_layer(module: nn.Module, graph: fx.Graph, uneven: str, pads: bool) -> Task | None:
-    """Returns the layer's task, or None if `graph` does more than a layer can.
+def become_layer(module: nn.Module, graph: fx.Graph, uneven: str, pads: bool) -> PaddedOp | None:
+    """Returns the layer's op, or None if `graph` does more than a layer can.
 
     `pads` says that the module has padding code of its own.
     """
@@ -92,8 +94,8 @@ def become_layer(module: nn.Module, graph: fx.Graph, uneven: str, pads: bool) ->
         return _become_pad(module, pad, found)
     if len(found.sites) == 1 and all(read_pad(module, node) for node in work[:-1]):
         (site,) = found.sites
-        if site.node is work[-1] and _become_op(module, site, found, uneven, pads):
-            return site.task
+        if isinstance(site, PaddedSite) and site.node is work[-1]:
+            return site.op if _become_op(module, site, found, uneven, pads) else None
     return None
 
 
@@ -103,9 +105,9 @@ def _is_work(node: fx.Node) -> bool:
     return node.op.startswith("call") and not is_size_arithmetic(node)
 
 
-def _become_pad(module: nn.Module, pad: PadCall, found: Findings) -> Task | None:
+def _become_pad(module: nn.Module, pad: PadCall, found: Findings) -> PaddedOp | None:
     if found.sites:
-        table = found.sites[0].task.table
+        table = found.sites[0].op.table
     elif pad.amounts and all(isinstance(side, int) for side in pad.amounts):
         table = PadTable.of_amounts(pad.amounts, pad.mode, pad.fill)
     else:
@@ -115,13 +117,15 @@ def _become_pad(module: nn.Module, pad: PadCall, found: Findings) -> Task | None
     vars(module).pop("forward", None)
     change_class(module, Pad)
     assert isinstance(module, Pad)
-    module.use(Layout(bare_pad(table), "pad"))
+    module.use(Planner(bare_pad(table), "pad"))
     return bare_pad(table)
 
 
-def _become_op(module: nn.Module, site: Site, found: Findings, uneven: str, pads: bool) -> bool:
+def _become_op(
+    module: nn.Module, site: PaddedSite, found: Findings, uneven: str, pads: bool
+) -> bool:
     call, source = site.call, site.source
-    if call is None or call.module is not None or not site.is_self_contained:
+    if call.module is not None or not site.is_self_contained:
         return False
     while (identity := read_pad(module, source)) and not identity.amounts:
         source = identity.input
@@ -129,7 +133,7 @@ def _become_op(module: nn.Module, site: Site, found: Findings, uneven: str, pads
     has_padding_code = pads or source is not site.source or (site.was and not site.pads)
     if source.op != "placeholder" or not has_padding_code:
         return False
-    is_conv = call.kind == "conv"
+    is_conv = call.kind.has_weight
     attributes = _conv_attributes(module, site, found) if is_conv else _pool_attributes(site)
     if attributes is None or not all(_fits(module, *item) for item in attributes.items()):
         return False
@@ -137,8 +141,8 @@ def _become_op(module: nn.Module, site: Site, found: Findings, uneven: str, pads
     if is_conv and not hasattr(module, "bias"):
         module.register_parameter("bias", None)
     vars(module).pop("forward", None)
-    vars(module).update(attributes | site.settings(Plan((), site.task.table)))
-    adopt(module, Layout(site.task, uneven))
+    vars(module).update(attributes | site.settings(Plan((), site.op.table)))
+    adopt(module, Planner(site.op, uneven))
     return True
 
 
@@ -153,8 +157,7 @@ def _fits(module: nn.Module, name: str, value: object) -> bool:
     return name in _REPLACED or bool(have == value)
 
 
-def _conv_attributes(module: nn.Module, site: Site, found: Findings) -> Settings | None:
-    assert site.call is not None
+def _conv_attributes(module: nn.Module, site: PaddedSite, found: Findings) -> Settings | None:
     weight, bias, groups = (site.call.arguments[name] for name in ("weight", "bias", "groups"))
     has_no_bias = bias is None and getattr(module, "bias", None) is None
     if not _is_attribute(weight, "weight") or not (_is_attribute(bias, "bias") or has_no_bias):
@@ -162,7 +165,7 @@ def _conv_attributes(module: nn.Module, site: Site, found: Findings) -> Settings
     outputs, per_group = found.shapes.fixed_size(weight, 0), found.shapes.fixed_size(weight, 1)
     if not isinstance(groups, int) or per_group is None:
         return None
-    kernel, stride, dilation = zip(*site.task.windows, strict=True)
+    kernel, stride, dilation = zip(*site.op.windows, strict=True)
     return {
         "in_channels": per_group * groups,
         "out_channels": outputs,
@@ -177,14 +180,13 @@ def _conv_attributes(module: nn.Module, site: Site, found: Findings) -> Settings
     }
 
 
-def _pool_attributes(site: Site) -> Settings | None:
-    assert site.call is not None
-    kernel, stride, dilation = zip(*site.task.windows, strict=True)
+def _pool_attributes(site: PaddedSite) -> Settings | None:
+    kernel, stride, dilation = zip(*site.op.windows, strict=True)
     common = {"kernel_size": kernel, "stride": stride, "padding": 0, "ceil_mode": False}
-    if site.call.kind == "max_pool":
+    if "divisor_override" not in site.call.kind.operands:
         return common | {"dilation": dilation, "return_indices": False}
     divisor = site.call.arguments.get("divisor_override")
-    if site.call.kind != "avg_pool" or isinstance(divisor, fx.Node):
+    if isinstance(divisor, fx.Node):
         return None
     return common | {"count_include_pad": True, "divisor_override": divisor}
 

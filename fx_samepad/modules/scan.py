@@ -20,7 +20,7 @@ from ..capture.introspection.user_code import forward_of, user_class
 from ..graph.dialects import PAD_OPS, WINDOW_OPS
 from ..graph.leaves import PAD_MODULES, WINDOW_MODULES, pad_module_mode, runs_as
 from ..nn.deferring import CATS
-from ..nn.helpers import Pad
+from ..nn.pad import Pad
 
 _PADS = frozenset(map(id, (*PAD_OPS, *PAD_MODULES)))
 _WINDOWS = frozenset(map(id, WINDOW_OPS))

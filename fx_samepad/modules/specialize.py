@@ -10,13 +10,12 @@ from dataclasses import replace
 import torch
 from torch import fx, nn
 
-from ..core.guard import specialize
-from ..graph.leaves import layer_base, layout_of
+from ..core.specialize import guard_for, specialize
+from ..graph.leaves import layer_base, planner_of
 from ..graph.steps import Example
 from ..nn.base import Padded
-from ..nn.layout import Layout, measure
-from ..nn.route import Route
-from ..report import guard_for
+from ..nn.flat_plan import FlatPlan
+from ..nn.planner import Planner, measure
 from .copies import sandbox
 from .generated import Conversion, Shapes, conversion_of, generate_class, install, plan_conversion
 from .layers import adopt
@@ -30,8 +29,8 @@ def specialize_modules(root: nn.Module, args: tuple[object, ...]) -> None:
     for path, part in trial.named_modules():
         if conversion := conversion_of(part):
             install(part, generate_class(_measuring(conversion, calls[path]), is_measuring=True))
-        elif layout := layout_of(part):
-            vars(part)["_layout"] = _Measuring(layout, inputs[path])
+        elif planner := planner_of(part):
+            vars(part)["_planner"] = _Measuring(planner, inputs[path])
     run_example(trial, args)
 
     for path, seen in inputs.items():
@@ -40,31 +39,31 @@ def specialize_modules(root: nn.Module, args: tuple[object, ...]) -> None:
         _specialize_generated(root.get_submodule(path), path, examples)
 
 
-class _Measuring(Layout):
+class _Measuring(Planner):
     """Notes what a layer is called with. A hook would do, but would send its parent another way."""
 
-    def __init__(self, layout: Layout, inputs: list[torch.Tensor]) -> None:
-        super().__init__(layout.task, layout.uneven, layout.guard)
+    def __init__(self, planner: Planner, inputs: list[torch.Tensor]) -> None:
+        super().__init__(planner.op, planner.uneven, planner.guard)
         self._inputs = inputs
 
-    def route(self, x: torch.Tensor, weight: torch.Tensor | None = None) -> Route:
+    def plan_for(self, x: torch.Tensor, weight: torch.Tensor | None = None) -> FlatPlan:
         self._inputs.append(torch.empty(x.shape, device="meta"))
-        return super().route(x, weight)
+        return super().plan_for(x, weight)
 
 
 def _specialize_layer(layer: nn.Module, path: str, inputs: list[torch.Tensor]) -> None:
-    layout = layout_of(layer)
-    assert layout is not None and isinstance(layer, Padded)
-    results = {specialize(layout.task, functools.partial(measure, x)) for x in inputs}
+    planner = planner_of(layer)
+    assert planner is not None and isinstance(layer, Padded)
+    results = {specialize(planner.op, functools.partial(measure, x)) for x in inputs}
     if len(results) != 1:  # a layer that meets two residues keeps its table
         return
-    task, residues = results.pop()
+    op, residues = results.pop()
     if not residues:
         return
-    fixed = Layout(task, layout.uneven, guard_for(path or type(layer).__name__, residues))
+    fixed = Planner(op, planner.uneven, guard_for(path or type(layer).__name__, residues))
     if layer_base(layer):
         adopt(layer, fixed)
-    else:  # a helper, or a user's subclass of a layer, which keeps its class
+    else:  # a pad layer, or a user's subclass of a layer, which keeps its class
         layer.use(fixed)
 
 

@@ -25,8 +25,9 @@ from .scan import CodeScan
 # What leads from a hook to the objects that it was given.
 _CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple, dict)
 _MAKE_A_LEAF = (
-    "Move that code into a child module, which stays a leaf, or use fx_samepad.transform(model)"
+    "Move that code into a child module, which stays a leaf, or use fx_samepad.transform(model)."
 )
+_DO_NOT_TRACE = "fx_samepad.transform(model) converts the padding without tracing."
 
 
 def is_leaf(converter: Converter, module: nn.Module) -> bool:
@@ -39,7 +40,7 @@ def is_leaf(converter: Converter, module: nn.Module) -> bool:
     conversion = conversion_of(module)
     if conversion and conversion.has_least_size:
         # A graph would raise for short inputs, and no row would say so.
-        is_reported = conversion.rows or module in converter.changes.returned
+        is_reported = conversion.decisions or module in converter.changes.returned
         if not is_reported:
             return True
     runs_hooks_once = bool(conversion and conversion.hides_from_tracing and hooks_of(module))
@@ -69,10 +70,9 @@ def trace_model(
             module = why.module
             is_no_help = type(module) in frozen or converter.callers.set_attributes(module)
             if module is model or is_no_help:
-                refusal = Refusal(str(why), _MAKE_A_LEAF, forward_location(module))
-                raise Untraced(
-                    f"a trace of {_describe(model, module)} would be wrong: {refusal}."
-                ) from None
+                refusal = Refusal(str(why), location=forward_location(module))
+                cause = f"a trace of {_describe(model, module)} would be wrong: {refusal}"
+                raise Untraced(cause, _MAKE_A_LEAF) from None
             frozen.add(type(module))
         else:
             _check_hooks(model, gm)
@@ -86,19 +86,18 @@ def _describe(model: nn.Module, module: nn.Module) -> str:
 
 def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) -> Untraced:
     module = failure.module
-    reach = CodeScan(module)
+    scan = CodeScan(module)
     # Of code that pads or crops, nothing says which part stopped the trace.
-    cause = "" if reach.pads or reach.may_crop else "This has nothing to do with padding. "
+    remark = "" if scan.pads or scan.may_crop else "This has nothing to do with padding. "
     if module in converter.changes.refused:
-        cause = "Its padding code could not be converted; explain(model) says why. "
+        remark = "Its padding code could not be converted; explain(model) says why. "
     elif module in converter.changes.passed_over:
-        cause = f"It could not be proved either: {converter.changes.passed_over[module]}. "
+        remark = f"It could not be proved either: {converter.changes.passed_over[module]}. "
     elif conversion_of(module):
-        cause = "It was converted, but runs its own code for arguments or attributes not proved. "
+        remark = "It was converted, but runs its own code for arguments or attributes not proved. "
+    error = describe(failure.__cause__ or failure)
     return Untraced(
-        f"torch.fx cannot trace {_describe(model, module)}: "
-        f"{describe(failure.__cause__ or failure)}\n{cause}"
-        "fx_samepad.transform(model) converts the padding without tracing."
+        f"torch.fx cannot trace {_describe(model, module)}: {error}", remark + _DO_NOT_TRACE
     )
 
 
@@ -116,7 +115,8 @@ def _check_hooks(model: nn.Module, gm: fx.GraphModule) -> None:
             if id(value) in flattened:
                 raise Untraced(
                     f"a hook on {path} refers to {flattened[id(value)]}, whose state a trace would "
-                    "freeze. fx_samepad.transform(model) converts the padding without tracing."
+                    "freeze",
+                    _DO_NOT_TRACE,
                 )
 
 
@@ -161,7 +161,7 @@ def _strip(gm: fx.GraphModule, path: str, called: dict[str, list[fx.Node]]) -> N
         return
     holder = nn.Module()
     vars(holder).update(vars(own_copy(module)))
-    for name in ("_layout", "_route"):
+    for name in ("_planner", "_flat_plan"):
         vars(holder).pop(name, None)
     gm.set_submodule(path, holder)
     for name, _ in holder.named_children():

@@ -1,6 +1,7 @@
 """What every padded layer has: a plan that follows its attributes."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -18,8 +19,10 @@ _GEOMETRY = frozenset(
     {"kernel_size", "stride", "dilation", "padding", "padding_mode", "output_padding"}
     | {"ceil_mode", "count_include_pad", "divisor_override", "uneven", "weight"}
 )
-# What format 1 stored beside the attributes that it derived them from.
-_OBSOLETE = ("_script", "_windows", "_plans", "_pads", "_native")
+
+State = dict[str, Any]
+# What a layer's stored state goes through as it loads. `migration` adds to this.
+STATE_UPGRADES: list[Callable[[State], State]] = []
 
 
 class Replanned(nn.Module):
@@ -80,10 +83,9 @@ class Replanned(nn.Module):
         state.pop("_flat_plan", None)  # so that its fields are no part of the stored format
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {name: value for name, value in state.items() if name not in _OBSOLETE}
-        if state.get("padding") == "custom":  # format 1 has the bare word
-            state["padding"] = Custom(state["_planner"])
+    def __setstate__(self, state: State) -> None:
+        for upgrade in STATE_UPGRADES:
+            state = upgrade(state)
         super().__setstate__(state)
         self.replan()
 

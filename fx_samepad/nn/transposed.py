@@ -43,12 +43,12 @@ class _ConvTranspose(Replanned):
         chosen = extended(self.padding, rank)
         if chosen:
             forbid("output_padding", any(extra), chosen)
-            plan = adjoint.default_plan(geometry, chosen)
+            flat_plan = adjoint.default_plan(geometry, chosen)
         else:
             padding = integers(self.padding, rank, "padding")
             plan = Plan(padding, PadTable(()), output_padding=extra)
-            plan = flatten(list(map(Window, *geometry)), plan)
-        state["_flat_plan"] = plan
+            flat_plan = flatten(list(map(Window, *geometry)), plan)
+        state["_flat_plan"] = flat_plan
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         weight, bias = self.weight, self.bias

@@ -15,6 +15,7 @@ from benchmarks import zoo
 
 
 @pytest.mark.parametrize("name", zoo.BUILDERS)
+@pytest.mark.slow
 def test_real_models(name):
     model, rng = zoo.build(name), random.Random(name)
     for uneven in UNEVEN:
@@ -39,6 +40,7 @@ def test_every_kind_of_wrapper(uneven):
 
 @pytest.mark.filterwarnings("ignore::fx_samepad.SamePadWarning")
 @pytest.mark.parametrize("uneven", UNEVEN)
+@pytest.mark.slow
 def test_fuzzed_wrappers(uneven):
     compared = 0
     for seed in range(1000, 1020):

@@ -12,7 +12,7 @@ from fuzz_graphs import attributes, build, is_valid, observe, outline
 from torch import fx
 
 import fx_samepad
-from fx_samepad.mirror.windows import WindowOp
+from fx_samepad.mirror.windows import WindowCall
 
 # In these, {x} is the latest tensor, {y} one of the same shape, and {d} a spatial dim.
 COMMUTING = [
@@ -180,12 +180,12 @@ def check(seed):
 
     Two cases in three take pads to be very dear, so that all is mirrored that may be.
     """
-    real, factor = WindowOp.price, 1000 if seed % 3 else 1
+    real, factor = WindowCall.price, 1000 if seed % 3 else 1
 
     def price(op, label):
         return real(op, label) and factor * real(op, label)
 
-    with mock.patch.object(WindowOp, "price", price):
+    with mock.patch.object(WindowCall, "price", price):
         return _check(seed, at_true_cost=factor == 1)
 
 

@@ -17,7 +17,7 @@ _MOST_CALL_KINDS = 16
 _MOST_CONSIDERED = 1024
 
 
-class Kind(enum.Enum):
+class ArgumentKind(enum.Enum):
     TENSOR = enum.auto()
     INDEXED = enum.auto()  # a tensor, or a tuple, list or dict of tensors: the code only indexes it
     NUMBER = enum.auto()  # of the type of the example
@@ -28,7 +28,7 @@ class Kind(enum.Enum):
 
 class Argument(NamedTuple):
     parameter: inspect.Parameter
-    kind: Kind
+    kind: ArgumentKind
     example: object = None
 
     @property
@@ -53,7 +53,7 @@ def call_kinds(forward: Callable[..., object]) -> tuple[list[CallKind], bool]:
         if parameter.name in summary.variables:
             choices.append(_choices(parameter, parameter.name in summary.maybe_none, index == 0))
         else:
-            choices.append([Argument(parameter, Kind.UNREAD)])
+            choices.append([Argument(parameter, ArgumentKind.UNREAD)])
 
     def departures(call_kind: CallKind) -> int:
         return sum(
@@ -69,19 +69,19 @@ def _choices(parameter: inspect.Parameter, tested_for_none: bool, is_input: bool
     default, written = parameter.default, annotation_of(parameter)
 
     def exactly(value: object) -> Argument:
-        return Argument(parameter, Kind.EXACTLY, value)
+        return Argument(parameter, ArgumentKind.EXACTLY, value)
 
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-        return [Argument(parameter, Kind.EMPTY)]
+        return [Argument(parameter, ArgumentKind.EMPTY)]
     if isinstance(default, bool) or written == "bool":
         return [exactly(default is True), exactly(default is not True)]
     if type(default) in (int, float):
-        return [Argument(parameter, Kind.NUMBER, default)]
+        return [Argument(parameter, ArgumentKind.NUMBER, default)]
     if default is parameter.empty and written in ("int", "float"):
-        return [Argument(parameter, Kind.NUMBER, 1 if written == "int" else 1.0)]
+        return [Argument(parameter, ArgumentKind.NUMBER, 1 if written == "int" else 1.0)]
     if default is not parameter.empty and default is not None:
         return [exactly(default)]
-    tensor = Argument(parameter, Kind.TENSOR)
+    tensor = Argument(parameter, ArgumentKind.TENSOR)
     if default is None and not is_input:
         return [exactly(None), tensor]
     optional = default is None or tested_for_none or "None" in written or "Optional" in written
@@ -102,6 +102,8 @@ def with_default_numbers(call_kind: CallKind) -> CallKind:
     specialized = []
     for argument in call_kind:
         has_default = argument.parameter.default is not inspect.Parameter.empty
-        is_specialized = argument.kind is Kind.NUMBER and has_default
-        specialized.append(argument._replace(kind=Kind.EXACTLY) if is_specialized else argument)
+        is_specialized = argument.kind is ArgumentKind.NUMBER and has_default
+        specialized.append(
+            argument._replace(kind=ArgumentKind.EXACTLY) if is_specialized else argument
+        )
     return tuple(specialized)

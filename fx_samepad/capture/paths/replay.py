@@ -17,7 +17,7 @@ from ..introspection import bytecode
 from ..symbolic.recorder import Recorder
 from ..symbolic.shape_env import SizeHints, evaluate
 from ..symbolic.state import Budget
-from .arguments import CallKind, Kind
+from .arguments import ArgumentKind, CallKind
 from .runner import Run, Runner, needs_real_value
 
 _MOST_REPLAYS = 12
@@ -58,7 +58,9 @@ def _compare(run: Run, real: Run, hints: SizeHints) -> None:
 
 def _hint(call_kind: CallKind, region: Region, distance: int, var: Var) -> Size:
     if var.dim == "value":  # the arguments are the first steps
-        return [a for a in call_kind if a.kind in (Kind.TENSOR, Kind.NUMBER)][var.owner].example
+        return [a for a in call_kind if a.kind in (ArgumentKind.TENSOR, ArgumentKind.NUMBER)][
+            var.owner
+        ].example
     # Once the rank is known, an axis has two names, and both must give one size.
     ranks = span(region, rank_of(var.owner))
     if isinstance(var.dim, int) and ranks.length == 1 and var not in region:

@@ -21,7 +21,7 @@ from ..symbolic.recorder import Recorder
 from ..symbolic.shape_env import SizeHints
 from ..symbolic.state import Budget, RunState, Stop
 from ..variables.builder import VariableBuilder
-from .arguments import Argument, CallKind, Kind
+from .arguments import Argument, ArgumentKind, CallKind
 
 _SETUP_UNITS = 10
 
@@ -106,8 +106,8 @@ def _arguments(
 
 def _argument(argument: Argument, builder: VariableBuilder) -> object:
     example: Any = argument.example
-    if argument.kind is Kind.TENSOR:
+    if argument.kind is ArgumentKind.TENSOR:
         return builder.recorder.argument(argument.name)
-    if argument.kind is Kind.NUMBER:
+    if argument.kind is ArgumentKind.NUMBER:
         return builder.recorder.number(argument.name, example)
     return builder.wrap(example, builder.guards.constant(example)) if example is not None else None

@@ -12,13 +12,15 @@ from collections.abc import Iterator, Mapping
 from torch import fx, nn
 from torch.nn.modules.conv import _ConvTransposeNd
 
+from ...core.decision import Decision
 from ...core.expr import is_symbolic
+from ...core.kinds import OpType
+from ...core.plan import Outcome
 from ...core.refusal import Location, Refusal
 from ...graph.cats import CAT, cat_operands, reader_of
 from ...graph.dialects import Call, fetch, op_name, read_call, read_pad
 from ...graph.leaves import WINDOW_MODULES, family, layer_base
 from ...graph.shapes import ELEMENTWISE, Shapes, shape_read
-from ...report import CONSTANT, Row
 
 LOCATION = "samepad_location"  # in the `meta` of a pad: the user's line that made it
 
@@ -45,8 +47,8 @@ class PadUsage:
         self.calls_pad = False  # in its own code, and not through a pad module
         self.computes_pads = False  # from sizes, likewise
         self.pad_layers: set[str] = set()  # those that were run, and not called
-        self.joined: dict[str, str] = {}  # the ops that read a `cat`, each with its name
-        self.chomped: dict[str, str] = {}  # the padded convolutions whose output is cut, likewise
+        self.joined: dict[str, OpType] = {}  # the ops that read a `cat`
+        self.chomped: dict[str, OpType] = {}  # the padded convolutions whose output is cut
         self.crops = False  # the output of a transposed convolution
 
         # What the code reads besides sizes.
@@ -60,9 +62,7 @@ class PadUsage:
         self.compares_sizes = False  # one with another, which no region settles
         self.slices_by_size = False
         self.unseen: set[str] = set()  # the children whose code was not seen
-        self.worth_inlining: set[str] = (
-            set()
-        )  # those of them that got a pad, or whose result was cut
+        self.worth_inlining: set[str] = set()  # those that got a pad, or whose result was cut
 
         # What inlining has shown.
         self.fed_children: set[str] = set()  # the children in which a pad from outside met an op
@@ -99,15 +99,19 @@ class PadUsage:
     def has_padding(self) -> bool:
         return self.feeds_window or self.returns_pad or self.passes_pad_on or self.crops
 
-    def rows_without_proof(self, why: Refusal) -> list[Row]:
-        rows = [
-            Row(path, op, CAT, CONSTANT, reason=f"only a graph can make a pad of it: {why}")
+    def decisions_without_proof(self, why: Refusal) -> list[Decision]:
+        """On the cats and chomps that were seen. They trace and export as they are written."""
+        of_cat = f"only a graph can make a pad of it: {why}"
+        of_chomp = f"only a graph shows how much: {why}"
+        cats = [
+            Decision(path, op, CAT, Outcome.CONSTANT_PAD, of_cat)
             for path, op in self.joined.items()
         ]
-        return rows + [
-            Row(path, op, "output crop", "crop", reason=f"only a graph shows how much: {why}")
+        chomps = [
+            Decision(path, op, "output crop", Outcome.CROP, of_chomp)
             for path, op in self.chomped.items()
         ]
+        return cats + chomps
 
     def see(self, node: fx.Node, shapes: Shapes) -> None:
         operands = [operand for operand in node.all_input_nodes if operand.op != "get_attr"]
@@ -169,7 +173,7 @@ class PadUsage:
             ends: list[object] = []
             fx.node.map_aggregate(node.args[1:], ends.append)
             self.slices_by_size |= op_name(node) != "pad" and any(map(is_symbolic, ends))
-        is_transposed = call is not None and call.kind == "conv_transpose"
+        is_transposed = call is not None and call.kind.is_transposed
         if is_transposed or (child is not None and _holds(child, (_ConvTransposeNd,))):
             self._upsampled_by[node] = node
         elif operands and operands[0] in self._upsampled_by and _only_reworks(node, operands):
@@ -188,12 +192,12 @@ class PadUsage:
         joined = cat_operands(operands[0])
         reader = reader_of(self._module, operands[0]) if joined else None
         if joined and reader and (joined[1] > 1 or -reader.rank <= joined[1] < 0):
-            self.joined[_path_of(reader.node)] = f"{reader.kind}{reader.rank}d"
-        if call and call.kind == "conv" and call.per_axis("padding") != (0,) * call.rank:
+            self.joined[_path_of(reader.node)] = reader.type
+        if call and call.kind.is_plain_conv and call.per_axis("padding") != (0,) * call.rank:
             self._padded_convs[node] = call
         elif conv := self._padded_convs.get(operands[0]):
             if _cuts_last_axes(node, conv.rank):
-                self.chomped[_path_of(conv.node)] = conv.op
+                self.chomped[_path_of(conv.node)] = conv.type
                 self.chomps_in_a_child |= bool(self._inlined)
             elif child is not None and not child._modules and family(child) is None:
                 self.worth_inlining.add(str(node.target))

@@ -22,14 +22,14 @@ from ...graph.leaves import (
     CALL_PATH,
     family,
     is_layer,
-    layout_of,
     pad_module_mode,
     plain_class,
+    planner_of,
     runs_as,
 )
-from ...nn.helpers import Pad
 from ...nn.hooks import hooks_of, is_intercepted, is_observed
-from ...nn.layout import measure
+from ...nn.pad import Pad
+from ...nn.planner import measure
 from .. import refusals
 from ..guards.checks import is_not_replaced
 from ..guards.sources import Source, expression_for
@@ -162,8 +162,8 @@ class Children:
         self._guard_known(module, place.source)
         if hooks_of(module):
             self._side_effects.note_hooked_call(module)
-        layout = layout_of(module)
-        if runs_as(module, Pad) and layout is not None and layout.guard is None:
+        planner = planner_of(module)
+        if runs_as(module, Pad) and planner is not None and planner.guard is None:
             with self._state.usage.inside_pad_module():
                 return self._run_pad_layer(module, place, *args, *kwargs.values())
         if pad_module_mode(module):
@@ -248,10 +248,10 @@ class Children:
             self._guard_shape(weight, source.member("_parameters", "weight"))
 
     def _run_pad_layer(self, layer: nn.Module, place: Place, x: Any) -> object:
-        layout = layout_of(layer)
-        assert layout is not None
-        self._guards.equal(layout.portable, place.source.attribute("_route"))
-        table = layout.task.table
+        planner = planner_of(layer)
+        assert planner is not None
+        self._guards.equal(planner.portable, place.source.attribute("_flat_plan"))
+        table = planner.op.table
         self._state.usage.pad_layers.add(place.path)
         amounts = spell_pads(table.axes, functools.partial(measure, x))
         return F.pad(x, amounts, table.mode, table.fill)

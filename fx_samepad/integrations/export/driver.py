@@ -20,7 +20,7 @@ from ...core.decision import Decision, refused_model
 from ...core.refusal import Refusal
 from ...errors import NotCopied
 from ...graph.recurrent import open_sequence_lengths
-from ...modules.copies import blaming_depth, check_convertible, is_compiled, twin
+from ...modules.copies import blaming_depth, check_convertible, is_compiled, shared_copy
 from ...options import Options
 from ..sizes.declared import Inputs, OpenSizes, Origin
 from .memory_formats import compact_examples
@@ -149,7 +149,7 @@ def converted_copy(
     check_convertible(model)
     with blaming_depth(model):
         try:
-            module = twin(model)
+            module = shared_copy(model)
         except NotCopied as error:
             remedy = "Export transform(model, inplace=True) instead"
             return model, [refused_model(model, Refusal(error.cause, remedy))]

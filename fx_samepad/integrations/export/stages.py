@@ -10,7 +10,7 @@ from ...core.decision import Planned
 from ...graph.dialects import Call, graphs_in, read_call, site_name
 from ...graph.fakes import refresh
 from ...graph.steps import Context
-from ...modules.copies import twin
+from ...modules.copies import shared_copy
 from ...options import in_graphs
 from ...rewrite import prepare, rewrite
 from ..pt2e import record_origins
@@ -26,7 +26,7 @@ from .value_checks import settle_value_checks
 def copy_graph(job: Job) -> None:
     if job.target.decomposed:
         job.program = job.program.run_decompositions({})
-    job.gm = twin(job.program.graph_module)
+    job.gm = shared_copy(job.program.graph_module)
     fix_preserved_calls(job.program, job.gm)
 
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
 
+from ...core.decision import Bound
 from ...core.expr import Var
 from ...core.refusal import Refused
 from ...core.sizes import Unprovable
@@ -28,28 +28,7 @@ _ALWAYS_SHORT = 32
 _NEVER_SHORT = 2**16
 
 
-class SizeRange(NamedTuple):
-    """`least <= argument.size(dim) <= most`."""
-
-    argument: str
-    dim: int
-    least: int
-    most: int | None
-
-    def __str__(self) -> str:
-        size = f"{self.argument}.size({self.dim})"
-        if self.most is None:
-            return f"{size} >= {self.least}"
-        return (
-            f"{size} <= {self.most}"
-            if self.least <= 1
-            else f"{self.least} <= {size} <= {self.most}"
-        )
-
-
-def merge_within_ranges(
-    module: nn.Module, runs: Sequence[Run]
-) -> tuple[Merged, tuple[SizeRange, ...]]:
+def merge_within_bounds(module: nn.Module, runs: Sequence[Run]) -> tuple[Merged, tuple[Bound, ...]]:
     """Merge for every size if that works, and else for all but the short ones."""
     least: dict[Var, int] = {}
     try:
@@ -65,7 +44,7 @@ def merge_within_ranges(
         merged = merge(module, runs, least, open_axes)
         if least and not _is_about_padding(merged, runs[0].recorder.state.usage):
             raise why from None
-    return merged, _size_ranges(runs, least)
+    return merged, _bounds(runs, least)
 
 
 def _is_about_padding(merged: Merged, usage: PadUsage) -> bool:
@@ -121,7 +100,7 @@ def _spatial_sizes(module: nn.Module, runs: Sequence[Run]) -> list[Var]:
     return sorted(spatial, key=lambda size: (size.owner, size.dim))
 
 
-def _size_ranges(runs: Sequence[Run], least: Mapping[Var, int]) -> tuple[SizeRange, ...]:
+def _bounds(runs: Sequence[Run], least: Mapping[Var, int]) -> tuple[Bound, ...]:
     most: dict[Var, int] = {}
     for recorder, _ in runs:
         for size, value in recorder.integers.floats.longest.items():
@@ -131,7 +110,5 @@ def _size_ranges(runs: Sequence[Run], least: Mapping[Var, int]) -> tuple[SizeRan
     for size in dict.fromkeys([*least, *most]):
         if size.owner >= len(names):
             raise Refused(refusals.ROUNDS_A_RESULT)
-        ranges.append(
-            SizeRange(names[size.owner], int(size.dim), least.get(size, 0), most.get(size))
-        )
+        ranges.append(Bound(names[size.owner], int(size.dim), least.get(size, 0), most.get(size)))
     return tuple(ranges)
