@@ -251,7 +251,8 @@ def test_no_reason_is_an_internal_exception():
         return m.conv(F.pad(x, (1, 1 + (x.size(-1).bit_length() % 2))))
 
     (row,) = fx_samepad.explain(Apply(forward, conv=nn.Conv1d(2, 2, 3)))
-    assert "Error" not in row.reason and "line " in row.reason and "forward" in row.reason
+    assert "Error" not in row.reason
+    assert f"{__file__}:{forward.__code__.co_firstlineno + 1}" in row.reason
 
 
 def test_a_failed_trace_does_not_clear_code_that_pads():

@@ -185,7 +185,7 @@ def test_a_custom_translation_of_a_padded_op_is_used():
     assert "Sigmoid" in op_types(fx_samepad.export_onnx(model, X, custom_translation_table=table))
 
 
-def test_write_onnx_returns_rows_and_does_not_announce_them():
+def test_write_onnx_returns_its_decisions_and_does_not_announce_them():
     model = nn.Sequential(Subclass(2, 2, 3, 2)).eval()
     written = write_onnx(model, (X,), None, Options(), {})
     assert [(row.name, row.was) for row in written.decisions] == [
@@ -195,7 +195,7 @@ def test_write_onnx_returns_rows_and_does_not_announce_them():
         warnings.simplefilter("error", fx_samepad.SamePadWarning)
         scripted = torch.jit.script(nn.ReLU())
         written = write_onnx(scripted, X, io.BytesIO(), Options(strict=True), {"dynamo": False})
-    assert [row.becomes for row in written.decisions] == ["unchanged"]
+    assert [decision.is_refusal for decision in written.decisions] == [True]
 
 
 def run_file(program, x):
