@@ -37,17 +37,42 @@ def transform(
 ) -> Model:
     """Rewrite the padding of a module, a GraphModule or an ExportedProgram.
 
-    The result is of the same kind and shares `x`'s parameters; `x` is not changed.
+    A module is converted submodule by submodule, with no trace of the whole. The result keeps its
+    `state_dict` keys, hooks, attributes and modes, and you can go on editing it. A graph or a
+    program comes back as plain torch, and loads where fx_samepad is missing. A second `transform`
+    changes nothing.
 
     Args:
-        specialize_for: Example inputs. Each site's input is declared to keep its size modulo the
-            site's stride, so size-dependent pads become constants, under a guard.
-        uneven: How to run a pad that the op cannot hold: "pad", "crop" or "auto". By default a
-            graph pads, and an eager call follows "auto".
-        strict: Raise `SamePadError`, and not warn, if padding code could not be converted.
+        x: The model to convert.
+        specialize_for: A tuple of example inputs. You declare that the input of each strided layer
+            keeps its size modulo the stride, so 224x224 admits every multiple of 32 in a network
+            of total stride 32. Pads that depend on the size become constants, and any other size
+            raises an error. The example is run on a copy of the model, hooks included.
+        uneven: How to run a pad that the op's own padding cannot hold. `"pad"` keeps an explicit
+            pad. `"crop"` pads too far inside the op and crops its output. `"auto"` takes the
+            cheaper of those, and in an eager call runs a large op in pieces. By default a graph
+            follows `"pad"`, and an eager call `"auto"`.
+        strict: Raise an error, in place of a warning, if padding code could not be converted.
         inplace: Convert and return `x` itself. If the call raises, `x` is as it was.
-        mirror: Run parts of a graph or program flipped, where that takes the place of pads. The
-            result has mirrored copies of those parts' kernels, under new keys.
+        mirror: Run parts of a graph or program flipped, where that removes their pads. The result
+            holds flipped copies of those kernels under new keys, so load checkpoints first.
+
+    Returns:
+        A model of the same kind as `x`. It shares `x`'s parameters, unless kernels were mirrored.
+
+    Raises:
+        SamePadError: The model cannot be copied, it fails on `specialize_for`, or `strict` is set
+            and some padding code could not be converted.
+        ValueError: `mirror` is set for a plain module, or `inplace` for an ExportedProgram.
+        TypeError: `x` is no model, or is scripted or compiled already.
+
+    Warns:
+        SamePadWarning: Some padding code stays as it was. The result is still right.
+
+    Example:
+        >>> conv = torch.nn.Conv2d(3, 8, 3, padding="same")
+        >>> fx_samepad.transform(conv)
+        Conv2d(3, 8, kernel_size=(3, 3), stride=(1, 1), padding=(1, 1))
     """
     return _transform(x, Options(specialize_for, uneven, strict, inplace, mirror))
 
@@ -58,11 +83,30 @@ def explain(
     kwargs: dict[str, Any] | None = None,
     **options: Any,
 ) -> Report:
-    """What `transform` does at each site, and why. A refusal is a row here, and not a warning.
+    """Report what `transform` would do at each padded convolution or pool, and why.
 
-    Given example inputs, as `args` and `kwargs` or as `specialize_for`, it runs copies of the
-    model and of the result, and shows the bytes that each site copies. With `mirror=True`, the
-    report on a plain module is that of `symbolic_trace`.
+    Given example inputs, it also runs copies of the model and of the result, and counts the bytes
+    that each pad copies. An eager call simply pads a small tensor, so use inputs of the real size.
+
+    Args:
+        x: A module, a GraphModule or an ExportedProgram. It is not changed.
+        args: A tuple of example inputs. By default they are those of `specialize_for`, if any.
+        kwargs: Example inputs by keyword.
+        **options: Those of `transform`. With `mirror=True`, a plain module is explained as
+            `symbolic_trace` would convert it.
+
+    Returns:
+        A `Report`. Code that cannot be converted is a row in it, and not a warning.
+
+    Raises:
+        SamePadError: The model fails on the example inputs.
+        TypeError: `x` is no model, `args` is not a tuple, or an option is unknown.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, padding="same"))
+        >>> (row,) = fx_samepad.explain(model)
+        >>> row.name, row.becomes, row.pads
+        ('0', 'constant pad', '(1,2)')
     """
     settings = replace(Options.of(options), inplace=False, strict=False)
     if not isinstance(x, ExportedProgram):
@@ -80,7 +124,34 @@ def explain(
 def symbolic_trace(
     model: nn.Module, *, concrete_args: dict[str, Any] | None = None, **options: Any
 ) -> fx.GraphModule:
-    """Convert `model`, trace it and transform the graph. The options are those of `transform`."""
+    """Convert a model, trace it with torch.fx, and rewrite the padding of the graph.
+
+    Where a stock trace would silently freeze something, such as the value of `self.training`, this
+    graph follows it or raises an error. Call `train()` or `eval()`, and load checkpoints, first.
+
+    Args:
+        model: The module to trace.
+        concrete_args: As in `torch.fx.symbolic_trace`. `{"mask": None}` traces a call without an
+            optional argument.
+        **options: Those of `transform`.
+
+    Returns:
+        A GraphModule that holds torch's own layers. A module that could not be converted or traced
+        safely stays in it as a leaf.
+
+    Raises:
+        SamePadError: torch.fx cannot trace the model, or a trace of its top-level `forward` would
+            be wrong. The message names the module.
+
+    Warns:
+        SamePadWarning: Some padding code stays as it was. The result is still right.
+
+    Example:
+        >>> model = torch.nn.Sequential(fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")).eval()
+        >>> gm = fx_samepad.symbolic_trace(model, mirror=True)
+        >>> "pad(" in gm.code
+        False
+    """
     settings = Options.of(options)
     if isinstance(model, ExportedProgram):
         raise TypeError("an ExportedProgram is traced already; pass it to fx_samepad.transform")
@@ -92,7 +163,20 @@ def symbolic_trace(
 
 
 class SamePadPass(PassBase):
-    """`transform` as a pass for torch.fx pass managers. It returns a new GraphModule."""
+    """`transform` as a pass for torch.fx pass managers.
+
+    Args:
+        **options: Those of `transform`.
+
+    Raises:
+        TypeError: An option is unknown, or the pass is called on something that is no GraphModule.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding="same"))
+        >>> result = fx_samepad.SamePadPass()(torch.fx.symbolic_trace(model))
+        >>> result.modified, result.graph_module.get_submodule("0").padding
+        (True, (1, 1))
+    """
 
     def __init__(self, **options: Any) -> None:
         self._options = Options.of(options)

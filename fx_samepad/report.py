@@ -21,7 +21,31 @@ _OPTIONAL = ("copied bytes", "mirrored", "reason", "advice")  # columns
 
 @dataclass(frozen=True)
 class Row:
-    """One site."""
+    """One site: a convolution or pool with the padding around it, or a pad that stands alone.
+
+    Attributes:
+        name: The path of the module, or else the name of the graph's node.
+        op: What runs there, such as `conv2d`.
+        was: The padding string, the wrapper's class, or the kind of pad, such as `cat`,
+            `padding_mode` or `output crop`.
+        becomes: `symmetric`, `ceil_mode`, `crop`, `constant pad`, `size-dependent pad` or
+            `unchanged`. For an ONNX file the command line also shows `ONNX auto_pad` and
+            `ONNX pads`, where the op's node holds the pad.
+        kernel: The kernel's size on each axis.
+        stride: The stride on each axis.
+        dilation: The dilation on each axis.
+        padding: The padding that the op itself takes.
+        pads: If the op cannot take all of the padding, what your code pads, as (before, after) by
+            the remainder of the size `n`. It is `computed` if the amounts follow no such rule.
+        holds_for: `every size`, the remainders that `specialize_for` declared, a least or greatest
+            size, or `under this program's guards`.
+        reason: Why a pad is left. For `unchanged`, it has your file and line, and what to change.
+        mirrored: The dims on which the op runs flipped, counted from the end.
+        copied: With `mirror=True`, the cells that the site copies without and with the mirror.
+        advice: What `specialize_for` or `mirror=True` would do to the pad.
+        copied_bytes: Given example inputs, the bytes that the site copies before and after the
+            conversion. Of an op that runs in pieces, only the largest piece counts.
+    """
 
     name: str
     op: str
@@ -108,7 +132,15 @@ def sizes_in_words(decision: Decision) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The result of `explain`: a table when printed, HTML in a notebook."""
+    """The result of `explain`. It prints as a table, shows as HTML, and iterates over its rows.
+
+    In the table, the sites that pad nothing share one line.
+
+    Attributes:
+        rows: A `Row` for each site.
+        flips: With `mirror=True`, a `Row` for each flip. Its `reason` is the op that forced it.
+        flipped_bytes: Given example inputs, the bytes that those flips copy.
+    """
 
     rows: tuple[Row, ...]
     flips: tuple[Row, ...] = ()
@@ -144,6 +176,7 @@ class Report:
         return iter(self.rows)
 
     def summary(self) -> str:
+        """One line that counts the sites by what they become."""
         if not self.rows:
             return "No padding sites found."
         counts = ", ".join(f"{count} {name}" for name, count in self._counts().items() if count)

@@ -19,15 +19,36 @@ from .variations import Axis, Inputs, Shape, Sizes, Strides, Variations, leading
 
 
 def verify(original: Any, rewritten: Any, args: Inputs) -> list[Shape]:
-    """Raise `SamePadError` unless both give the same outputs. Returns the shapes compared.
+    """Check that two models give the same outputs, at even and odd sizes.
 
-    Either may be a module, an ExportedProgram or any callable. Each runs as a copy, so only what it
-    reaches through a global can change. Sizes that the original rejects are skipped, and so are
-    those outside what `specialize_for` declared or what a program's guards allow.
+    It runs both on `args`, on larger inputs that reach every remainder at every stride, and on
+    larger batches. It skips the sizes that the original rejects, and those that `specialize_for`,
+    a program's guards or a fixed batch exclude. Each model runs as a copy, so only what it reaches
+    through a global can change.
 
-    It also raises where agreement would show nothing: for an output that cannot be compared, is
-    empty, is all NaN or does not depend on the input, and for an axis that a rewritten program
-    leaves open but that could be compared at no other size.
+    Tensors, arrays and numbers are compared, also inside tuples, lists, dataclasses and mappings.
+    A value may be off by 2e-4 of its scale (1e-9 in float64, 3e-2 in 16 bits). Its scale is its own
+    magnitude, but at least the lesser of the tensor's largest magnitude and 32 times the median of
+    its distinct ones. So one huge value, such as a mask's, hides no error beside it.
+
+    Args:
+        original: A module, an ExportedProgram or any callable.
+        rewritten: The same, to compare with `original`.
+        args: A tuple of example inputs.
+
+    Returns:
+        The input shapes at which the two were compared.
+
+    Raises:
+        SamePadError: The outputs differ, or their agreement would show nothing. That is so for an
+            output that is empty, has no finite value, is of another type or does not depend on
+            the input, and for a program's dynamic axis that could be tried at only one size.
+
+    Example:
+        >>> model = torch.nn.Sequential(fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")).eval()
+        >>> x = torch.randn(1, 3, 32, 32)
+        >>> (1, 3, 33, 32) in fx_samepad.verify(model, fx_samepad.symbolic_trace(model), (x,))
+        True
     """
     if not isinstance(args, tuple):
         raise TypeError(

@@ -61,7 +61,27 @@ def _resolve(inner: Any, mode: str | None = None, options: Any = None) -> Callab
 
 
 def backend(inner: str | Callable[..., Any] = "inductor", **options: Any) -> Callable[..., Any]:
-    """A `torch.compile` backend that rewrites the padding, then hands the graph to `inner`."""
+    """Make a `torch.compile` backend that rewrites the padding, and hands the graph to another.
+
+    `backend="samepad"` is the same as `backend=fx_samepad.backend()`, and needs no import.
+
+    Args:
+        inner: The name of a backend, or a backend. It gets `torch.compile`'s `mode` and `options`.
+        **options: Those of `transform`, except `specialize_for` and `inplace`. `uneven` is
+            `"auto"` by default.
+
+    Returns:
+        A value for the `backend` argument of `torch.compile`.
+
+    Raises:
+        ValueError: `inner` names no backend, or an option does not apply.
+
+    Example:
+        >>> model = torch.nn.Sequential(fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")).eval()
+        >>> compiled = torch.compile(model, backend=fx_samepad.backend("eager"))
+        >>> compiled(torch.randn(1, 3, 45, 38)).shape
+        torch.Size([1, 8, 23, 19])
+    """
     settings = Options.of({"uneven": "auto"} | options)
     if settings.specialize_for is not None:
         raise ValueError("specialize_for does not apply: torch.compile specializes sizes itself")

@@ -21,7 +21,19 @@ Rule = Callable[[Any, list[Any], Tensor], Samples]
 def register_opacus() -> None:
     """Teach Opacus the layers of `fx_samepad.nn`, and mend its rule for torch's convolutions.
 
-    Call it before wrapping a converted model or a traced graph.
+    Call it before you wrap a converted model or a traced graph. A conversion calls it for you if
+    Opacus is imported by then.
+
+    Raises:
+        ImportError: The `opacus` extra is not installed.
+
+    Example:
+        >>> import opacus
+        >>> fx_samepad.register_opacus()
+        >>> conv = fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")
+        >>> opacus.GradSampleModule(conv)(torch.randn(5, 3, 9, 8)).sum().backward()
+        >>> conv.weight.grad_sample.shape
+        torch.Size([5, 8, 3, 3, 3])
     """
     require("opacus", "opacus")
     from opacus.grad_sample import GradSampleModule, register_grad_sampler

@@ -46,6 +46,16 @@ def copy_back(
 
     Raises:
         SamePadError: A tensor of `mirrored` does not fit `original`, which is then unchanged.
+
+    Example:
+        >>> conv, pool = fx_samepad.nn.Conv2d(3, 8, 3, 2, "same"), torch.nn.AdaptiveAvgPool2d(1)
+        >>> model = torch.nn.Sequential(conv, pool)
+        >>> gm = fx_samepad.symbolic_trace(model, mirror=True)
+        >>> gm(torch.randn(1, 3, 9, 8)).sum().backward()
+        >>> torch.optim.SGD(gm.parameters(), lr=0.1).step()
+        >>> fx_samepad.copy_back(gm, model)
+        >>> torch.equal(conv.weight, gm.get_parameter("0_mirrored_hw.weight").flip(-2, -1))
+        True
     """
     sources, targets, read = _state_of(mirrored), _tensors_in(original), _keys_read(mirrored)
     entries: dict[Tensor, list[_Entry]] = defaultdict(list)

@@ -73,18 +73,51 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
 
 
 class Conv1d(_Conv, nn.Conv1d):
-    """`torch.nn.Conv1d`, where `padding` may be a name or a pair at any stride."""
+    """`torch.nn.Conv1d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.Conv1d(3, 8, 3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 15)).shape
+        torch.Size([1, 8, 8])
+    """
 
     _rank = 1
 
 
 class Conv2d(_Conv, nn.Conv2d):
-    """`torch.nn.Conv2d`, where `padding` may be a name or pairs at any stride."""
+    """`torch.nn.Conv2d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.Conv2d(3, 8, 3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 15, 16)).shape
+        torch.Size([1, 8, 8, 8])
+    """
 
     _rank = 2
 
 
 class Conv3d(_Conv, nn.Conv3d):
-    """`torch.nn.Conv3d`, where `padding` may be a name or pairs at any stride."""
+    """`torch.nn.Conv3d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.Conv3d(3, 8, 3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 7, 15, 16)).shape
+        torch.Size([1, 8, 4, 8, 8])
+    """
 
     _rank = 3

@@ -1,4 +1,10 @@
-"""torch.nn.functional's convolutions and pools, with the padding choices of the layers."""
+"""torch.nn.functional's convolutions and pools, with the padding choices of the layers.
+
+Example:
+    >>> x, weight = torch.randn(1, 3, 15, 16), torch.randn(8, 3, 3, 3)
+    >>> fx_samepad.nn.functional.conv2d(x, weight, stride=2, padding="same").shape
+    torch.Size([1, 8, 8, 8])
+"""
 
 from __future__ import annotations
 
@@ -51,9 +57,10 @@ def _geometry(weight: Tensor, stride: Ints, dilation: Ints, rank: int) -> Geomet
     return kernel, positive(stride, rank, "stride"), positive(dilation, rank, "dilation")
 
 
-def _named(function: Function, name: str) -> Function:
+def _named(function: Function, name: str, layer: str) -> Function:
+    """The function's docstring is a template for these two names."""
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`torch.nn.functional.{name}`, where `padding` may be a name or pairs."
+    function.__doc__ = (function.__doc__ or "").format(name=name, layer=layer)
     return function
 
 
@@ -71,6 +78,18 @@ def _conv(rank: int) -> Callable[..., Tensor]:
         *,
         uneven: str = "auto",
     ) -> Tensor:
+        """`torch.nn.functional.{name}` with more choices of padding.
+
+        Args:
+            padding: As in `fx_samepad.nn.{layer}`.
+            uneven: As in `fx_samepad.transform`.
+
+        Returns:
+            The convolved tensor.
+
+        Raises:
+            ValueError: `padding` is unknown, or does not go with another argument.
+        """
         check_uneven(uneven)
         chosen = extended(padding, rank)
         if chosen is None:
@@ -83,7 +102,7 @@ def _conv(rank: int) -> Callable[..., Tensor]:
         plan = plan_for_call(input, weight, Kind.CONV, geometry, chosen, uneven)
         return ops.conv(input, plan, weight, bias, groups)
 
-    return _named(conv, native.__name__)
+    return _named(conv, native.__name__, f"Conv{rank}d")
 
 
 def _conv_transpose(rank: int) -> Callable[..., Tensor]:
@@ -101,6 +120,18 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         *,
         output_size: Sequence[int] | None = None,
     ) -> Tensor:
+        """`torch.nn.functional.{name}` with more choices of padding.
+
+        Args:
+            padding: As in `fx_samepad.nn.{layer}`.
+            output_size: With a string or pairs, any size that the convolution maps to the input's.
+
+        Returns:
+            The upsampled tensor.
+
+        Raises:
+            ValueError: `padding` is unknown, or does not go with another argument.
+        """
         chosen = extended(padding, rank)
         if chosen is None:
             if output_size is not None:
@@ -124,7 +155,7 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
             input, weight, bias, strides, groups, dilations, sizes, amounts, slack
         )
 
-    return _named(conv_transpose, native.__name__)
+    return _named(conv_transpose, native.__name__, f"ConvTranspose{rank}d")
 
 
 def _max_pool(rank: int) -> Callable[..., Any]:
@@ -141,6 +172,18 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         *,
         uneven: str = "auto",
     ) -> Tensor | tuple[Tensor, Tensor]:
+        """`torch.nn.functional.{name}` with more choices of padding.
+
+        Args:
+            padding: As in `fx_samepad.nn.{layer}`.
+            uneven: As in `fx_samepad.transform`.
+
+        Returns:
+            The pooled tensor, and with `return_indices` the indices into the unpadded input.
+
+        Raises:
+            ValueError: `padding` is unknown, or does not go with another argument.
+        """
         check_uneven(uneven)
         chosen = extended(padding, rank)
         if chosen is None:
@@ -151,7 +194,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         run = ops.max_pool_with_indices if return_indices else ops.max_pool
         return run(input, plan)
 
-    return _named(max_pool, f"max_pool{rank}d")
+    return _named(max_pool, f"max_pool{rank}d", f"MaxPool{rank}d")
 
 
 def _avg_pool(rank: int) -> Callable[..., Tensor]:
@@ -168,6 +211,19 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         *,
         uneven: str = "auto",
     ) -> Tensor:
+        """`torch.nn.functional.{name}` with more choices of padding.
+
+        Args:
+            padding: As in `fx_samepad.nn.{layer}`.
+            count_include_pad: By default false for a string, and true otherwise.
+            uneven: As in `fx_samepad.transform`.
+
+        Returns:
+            The pooled tensor.
+
+        Raises:
+            ValueError: `padding` is unknown, or does not go with another argument.
+        """
         check_uneven(uneven)
         if rank == 1 and divisor_override is not None:
             raise TypeError("avg_pool1d() takes no divisor_override")
@@ -181,7 +237,7 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         plan = plan_for_call(input, None, Kind.AVG_POOL, geometry, chosen, uneven, plain)
         return ops.avg_pool(input, plan, counted, divisor_override)
 
-    return _named(avg_pool, native.__name__)
+    return _named(avg_pool, native.__name__, f"AvgPool{rank}d")
 
 
 conv1d, conv2d, conv3d = map(_conv, (1, 2, 3))

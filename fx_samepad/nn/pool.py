@@ -85,25 +85,70 @@ class _AvgPool(_Pool):
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):
-    """`torch.nn.MaxPool1d`, where `padding` may be a name or a pair."""
+    """`torch.nn.MaxPool1d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.MaxPool1d(3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 15)).shape
+        torch.Size([1, 3, 8])
+    """
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool, nn.MaxPool2d):
-    """`torch.nn.MaxPool2d`, where `padding` may be a name or pairs."""
+    """`torch.nn.MaxPool2d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.MaxPool2d(3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 15, 16)).shape
+        torch.Size([1, 3, 8, 8])
+    """
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool, nn.MaxPool3d):
-    """`torch.nn.MaxPool3d`, where `padding` may be a name or pairs."""
+    """`torch.nn.MaxPool3d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.MaxPool3d(3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 7, 15, 16)).shape
+        torch.Size([1, 3, 4, 8, 8])
+    """
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool, nn.AvgPool1d):
-    """`torch.nn.AvgPool1d`, where `padding` may be a name or a pair."""
+    """`torch.nn.AvgPool1d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        count_include_pad: By default false for a string, as in TensorFlow, and true otherwise.
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.AvgPool1d(3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 15)).shape
+        torch.Size([1, 3, 8])
+    """
 
     _rank = 1
 
@@ -121,12 +166,36 @@ class AvgPool1d(_AvgPool, nn.AvgPool1d):
 
 
 class AvgPool2d(_AvgPool, nn.AvgPool2d):
-    """`torch.nn.AvgPool2d`, where `padding` may be a name or pairs."""
+    """`torch.nn.AvgPool2d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        count_include_pad: By default false for a string, as in TensorFlow, and true otherwise.
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.AvgPool2d(3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 15, 16)).shape
+        torch.Size([1, 3, 8, 8])
+    """
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool, nn.AvgPool3d):
-    """`torch.nn.AvgPool3d`, where `padding` may be a name or pairs."""
+    """`torch.nn.AvgPool3d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: What torch takes, one (before, after) pair for each axis, or "same", "same_lower",
+            "same_fixed", "causal" or "valid".
+        count_include_pad: By default false for a string, as in TensorFlow, and true otherwise.
+        uneven: How to run a pad that the op cannot hold, as in `fx_samepad.transform`.
+
+    Example:
+        >>> layer = fx_samepad.nn.AvgPool3d(3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 7, 15, 16)).shape
+        torch.Size([1, 3, 4, 8, 8])
+    """
 
     _rank = 3

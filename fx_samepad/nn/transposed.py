@@ -87,18 +87,45 @@ def _unless_defaulted(output_size: Any) -> Any:
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
-    """`torch.nn.ConvTranspose1d`; with a name or a pair, the adjoint of `Conv1d` with the same."""
+    """`torch.nn.ConvTranspose1d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: As in `Conv1d`. This layer is the adjoint of that one with the same padding.
+
+    Example:
+        >>> layer = fx_samepad.nn.ConvTranspose1d(3, 8, 3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 8)).shape
+        torch.Size([1, 8, 16])
+    """
 
     _rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
-    """`torch.nn.ConvTranspose2d`; with a name or pairs, the adjoint of `Conv2d` with the same."""
+    """`torch.nn.ConvTranspose2d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: As in `Conv2d`. This layer is the adjoint of that one with the same padding.
+
+    Example:
+        >>> layer = fx_samepad.nn.ConvTranspose2d(3, 8, 3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 8, 8)).shape
+        torch.Size([1, 8, 16, 16])
+    """
 
     _rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
-    """`torch.nn.ConvTranspose3d`; with a name or pairs, the adjoint of `Conv3d` with the same."""
+    """`torch.nn.ConvTranspose3d` with more choices of padding. Its other arguments are torch's.
+
+    Args:
+        padding: As in `Conv3d`. This layer is the adjoint of that one with the same padding.
+
+    Example:
+        >>> layer = fx_samepad.nn.ConvTranspose3d(3, 8, 3, stride=2, padding="same")
+        >>> layer(torch.randn(1, 3, 4, 8, 8)).shape
+        torch.Size([1, 8, 8, 16, 16])
+    """
 
     _rank = 3

@@ -56,7 +56,41 @@ def export(
     target: str = "torch",
     **options: Any,
 ) -> ExportedProgram:
-    """`torch.export.export`, with the padding in the form that `target` runs best."""
+    """`torch.export.export`, with the padding in the form that a runtime takes best.
+
+    It converts a copy of the model before it exports, so padding code neither fixes a dynamic size
+    nor slows the export down. At each input size, the result is right or raises an error, in the
+    target's own runtime too.
+
+    Args:
+        model: A module, or an ExportedProgram to prepare for `target`.
+        args: A tuple of example inputs.
+        kwargs: Example inputs by keyword.
+        dynamic_shapes: As in `torch.export.export`.
+        target: `"torch"`, `"executorch"`, `"coreml"`, `"openvino"` or `"litert"`.
+        **options: Those of `transform` except `inplace`, and the other keywords of
+            `torch.export.export`, whose own `strict` is called `strict_capture` here. By default
+            the target decides on `mirror`.
+
+    Returns:
+        An ExportedProgram that holds only torch's ops. Hand it to the target's own converter.
+
+    Raises:
+        SamePadError: The runtime could not be made to reject a size at which the program is wrong,
+            or `strict` is set and there is something to warn of.
+        ValueError: The target is unknown, or `model` is a program and has `dynamic_shapes`.
+
+    Warns:
+        SamePadWarning: Some padding code stays as it was, the target's converter will reject a
+            layer, or the program rejects some of the sizes that you made dynamic.
+
+    Example:
+        >>> model = torch.nn.Sequential(fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")).eval()
+        >>> sizes = ({2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC},)
+        >>> program = fx_samepad.export(model, (torch.randn(1, 3, 32, 32),), dynamic_shapes=sizes)
+        >>> program.module()(torch.randn(1, 3, 45, 38)).shape
+        torch.Size([1, 8, 23, 19])
+    """
     for_torch = {name: options.pop(ours) for ours, name in _FOR_TORCH.items() if ours in options}
     settings, runtime = Options.of(options), target_named(target)
     if settings.inplace:

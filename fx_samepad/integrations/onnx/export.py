@@ -55,13 +55,36 @@ def export_onnx(
     mirror: bool = False,
     **torch_onnx_export_kwargs: Any,
 ) -> Any:
-    """`torch.onnx.export` after `transform`, with `auto_pad` or `pads` in place of Pad nodes.
+    """`torch.onnx.export`, with `auto_pad` or `pads` on each op in place of Pad nodes.
 
-    It takes torch's arguments and returns what torch does: the `torch.onnx.ONNXProgram`, which is
-    also written to `f` if that is given. `mirror` is as in `transform`.
+    It needs the `onnx` extra. At each input size, the file is right or fails in its runtime.
 
-    If the model can be exported for only some of the open sizes, the file fails at the others, and
-    a `SamePadWarning` names the constraint.
+    Args:
+        model: A module or an ExportedProgram.
+        args: Example inputs.
+        f: The file to write, if any.
+        mirror: As in `transform`.
+        **torch_onnx_export_kwargs: The other arguments of `torch.onnx.export`, such as
+            `dynamic_shapes` and `input_names`. They mean what they mean there.
+
+    Returns:
+        What torch returns: a `torch.onnx.ONNXProgram`, or None with `dynamo=False`.
+
+    Raises:
+        SamePadError: The file could not be made to reject a size at which it is wrong, as when
+            `dynamo=False` would freeze a dynamic size.
+        ImportError: The `onnx` extra is not installed.
+
+    Warns:
+        SamePadWarning: Some padding code stays as it was, or the file rejects some of the sizes
+            that you made dynamic.
+
+    Example:
+        >>> model = torch.nn.Sequential(fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")).eval()
+        >>> x, sizes = torch.randn(1, 3, 32, 32), ({2: "height", 3: "width"},)
+        >>> program = fx_samepad.export_onnx(model, (x,), dynamic_shapes=sizes)
+        >>> [node.op_type for node in program.model_proto.graph.node]
+        ['Conv']
     """
     options = Options(mirror=mirror)
     written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
