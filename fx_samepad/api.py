@@ -148,9 +148,9 @@ def symbolic_trace(
 
     Example:
         >>> model = torch.nn.Sequential(fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")).eval()
-        >>> gm = fx_samepad.symbolic_trace(model, mirror=True)
-        >>> "pad(" in gm.code
-        False
+        >>> gm = fx_samepad.symbolic_trace(model)
+        >>> type(gm.get_submodule("0")) is torch.nn.Conv2d
+        True
     """
     settings = Options.of(options)
     if isinstance(model, ExportedProgram):

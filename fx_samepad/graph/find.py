@@ -37,7 +37,7 @@ from .dialects import (
 )
 from .effects import Effects
 from .leftovers import obstacle_to_op, padding_mode_decision, untabled
-from .lineage import TracedSizes
+from .propagation import PropagatedSizes
 from .recorded import RecordedSizes
 from .shapes import Shapes
 from .site import CroppedSite, Findings, LonePad, PaddedSite, Site, Untabled
@@ -109,7 +109,7 @@ class _Finder:
     def _as_written(self) -> dict[fx.Node, Decision]:
         """Rows for the ops that are no site, and are padded all the same."""
         decisions = {}
-        traced = self._recorded or TracedSizes(self._shapes)
+        traced = self._recorded or PropagatedSizes(self._shapes)
         for node in self._graph.nodes:
             if call := read_call(self._root, node):
                 if chomp := find_chomp(call, traced):

@@ -135,24 +135,27 @@ def test_live_variables():
     def function(read_later, overwritten, never_again):
         total = never_again
         for step in (1, 2):
-            found = live()[0]  # noqa: F821
+            position = positions()[0]  # noqa: F821
             overwritten = step
             total += overwritten
-        return found, read_later, total
+        return position, read_later, total
 
-    found, *_ = captured(function, live=bytecode.live_variables)(5, 6, 7)
-    assert found == {"read_later": 5, "step": 2, "total": 8}
+    position, *_ = captured(function, positions=bytecode.positions)(5, 6, 7)
+    assert position.live == {"read_later": 5, "step": 2, "total": 8}
 
 
 def test_values_that_wait_on_the_stack():
     def function(a, b, c):
         for _ in (1, 2):
-            plain = a, b.real, live()[0]  # noqa: F821
-        last = c, live()[0]  # noqa: F821
-        return plain[-1], last[-1]
+            plain = a, b.real, positions()[0]  # noqa: F821
+        computed = c + 1, positions()[0]  # noqa: F821
+        chosen = 1 if c else 2, positions()[0]  # noqa: F821
+        last = c, positions()[0]  # noqa: F821
+        return plain[-1], computed[-1], chosen[-1], last[-1]
 
-    in_the_loop, last = captured(function, live=bytecode.live_variables)(5, 6, 7)
-    assert (in_the_loop["a"], in_the_loop["b"], last["c"]) == (5, 6, 7) and "a" not in last
+    found = captured(function, positions=bytecode.positions)(5, 6, 7)
+    assert [position.hides_values for position in found] == [False, True, True, False]
+    assert found[-1].live["c"] == 7
 
 
 def test_the_arguments_of_a_bare_super():

@@ -211,14 +211,14 @@ def written_out(m, x):
     return x
 
 
-def with_convs(function, count):
-    return Apply(function, convs=nn.ModuleList(nn.Conv2d(2, 2, 2, 2, 1) for _ in range(count)))
+def ten(function):
+    return Apply(function, convs=nn.ModuleList(nn.Conv2d(2, 2, 2, 2, 1) for _ in range(10)))
 
 
 @pytest.mark.parametrize("function", [with_a_helper, written_out])
-def test_several_convolutions_that_branch_are_proved_together(function):
-    model = with_convs(function, 3).double()
-    assert len(fx_samepad.explain(model)) == 3
+def test_ten_convolutions_that_branch_are_proved_one_by_one(function):
+    model = ten(function).double()
+    assert len(fx_samepad.explain(model)) == 10
     inputs = [torch.randn(1, 2, n, 3 * n % 67 + 1).double() for n in range(1, 200, 7)]
     assert_same(model, fx.symbolic_trace(fx_samepad.transform(model, strict=True)), inputs, 1e-9)
 
@@ -245,6 +245,6 @@ def keeps_a_branch_on_the_stack(m, x):
 @pytest.mark.parametrize(
     "function", [counts_odd_sizes, returns_to_the_first_size, keeps_a_branch_on_the_stack]
 )
-def test_branches_that_reach_past_a_convolution_are_refused(function):
-    (row,) = fx_samepad.explain(with_convs(function, 10))
+def test_branches_that_reach_past_a_convolution_are_not_proved_apart(function):
+    (row,) = fx_samepad.explain(ten(function))
     assert row.becomes == "unchanged"

@@ -1,8 +1,8 @@
 """Every example in the manual runs, and prints or raises what the manual says.
 
 The blocks of one page share their variables. A `text` block is the output of the block before it,
-with each `SamePadWarning` at its end, and a `pytb` block is the error that it raises. In both, `...`
-stands for any text. CI runs `make`, `pip` and the benchmarks itself.
+with each `SamePadWarning` at its end, and a `pytb` block is the error that it raises. In both,
+`...` stands for any text. CI runs `make`, `pip` and the benchmarks itself.
 """
 
 import doctest

@@ -61,6 +61,7 @@ _OPCODES = {
     Action.HANDLE: "PUSH_EXC_INFO",
 }
 _ACTIONS = {name: action for action, names in _OPCODES.items() for name in names.split()}
+_LOADS = (Action.LOAD, Action.LOAD_GLOBAL, Action.LOAD_ATTRIBUTE, Action.CONSTANT, Action.NOTHING)
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RER")
 # Python 3.14 turns `any(... for ...)` into a loop, behind a test that `any` is still the builtin.
@@ -282,6 +283,13 @@ def _live_after(code: CodeType) -> list[frozenset[str]]:
     return [live.union(code.co_cellvars, code.co_freevars) for live in after]
 
 
+class Waiting(NamedTuple):
+    """What lies on Python's own stack during a call, as `a` does in `a * conv(x)`."""
+
+    variables: frozenset[str]  # those that it was made from
+    is_computed: bool  # it is more than those variables, their attributes and constants
+
+
 @functools.lru_cache(maxsize=1024)
 def _depths(code: CodeType) -> dict[int, int]:
     """The height of the stack before each instruction, by its offset."""
@@ -299,15 +307,12 @@ def _depths(code: CodeType) -> dict[int, int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _on_the_stack(code: CodeType, index: int) -> frozenset[str]:
-    """The variables behind what lies on Python's own stack during a call, as `a` in `a * f(x)`.
-
-    The steps before the call's own expression, back to its statement's start, put that there.
-    """
+def _waiting(code: CodeType, index: int) -> Waiting:
+    """The steps before the call's own expression, back to its statement's start, put it there."""
     listed, depths = steps(code), _depths(code)
     after = next((step for step in listed[index:] if step.offset > listed[index].offset), None)
     if after is None or after.offset not in depths:
-        return frozenset(code.co_varnames)
+        return Waiting(frozenset(code.co_varnames), is_computed=True)
     end = index
     while end > 0 and depths.get(listed[end].offset, 0) >= depths[after.offset]:
         end -= 1
@@ -316,8 +321,11 @@ def _on_the_stack(code: CodeType, index: int) -> frozenset[str]:
     start = end
     while start > 0 and depths.get(listed[start].offset, 0) > iterators:
         start -= 1
-    moves = (Action.LOAD, Action.STORE)
-    return frozenset(step.value for step in listed[start:end] if step.action in moves)
+    made_by = listed[start : end + 1]
+    is_computed = any(step.action not in _LOADS for step in made_by[:-1])
+    is_computed |= any(step.is_joined for step in made_by[1:])
+    names = [step.value for step in made_by[:-1] if step.action in (Action.LOAD, Action.STORE)]
+    return Waiting(frozenset(names), is_computed)
 
 
 # What the running code is doing.
@@ -325,6 +333,15 @@ def _on_the_stack(code: CodeType, index: int) -> frozenset[str]:
 
 class CapturedGlobals(dict[str, object]):
     """The globals of a function that runs under capture. They mark its frames as the user's."""
+
+
+class Position(NamedTuple):
+    """Where one frame stands, and the variables that it may yet read."""
+
+    code: CodeType
+    offset: int
+    live: dict[str, object]
+    hides_values: bool  # on Python's own stack, which cannot be read
 
 
 def _captured_frames() -> Iterator[FrameType]:
@@ -386,14 +403,15 @@ def super_arguments() -> tuple[object, object]:
     return frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
 
 
-def live_variables() -> list[dict[str, object]]:
-    """For each frame of the user's, the variables that it may yet read."""
+def positions() -> list[Position]:
     found = []
     for frame in _captured_frames():
         code = frame.f_code
         index = _index_at(code, frame.f_lasti)
-        names = _live_after(code)[index] | _on_the_stack(code, index)
-        found.append({name: value for name, value in frame.f_locals.items() if name in names})
+        waiting = _waiting(code, index)
+        names = _live_after(code)[index] | waiting.variables
+        live = {name: value for name, value in frame.f_locals.items() if name in names}
+        found.append(Position(code, steps(code)[index].offset, live, waiting.is_computed))
     return found
 
 

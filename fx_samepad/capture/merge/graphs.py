@@ -160,6 +160,8 @@ def merge(
     rejected: list[Run] = []
     for run in runs:
         region = at_least(run.region, least or {})
+        if region is None and run is runs[0]:  # the paths that had no run rest on this one
+            raise Refused(refusals.OPS_VARY)
         if region is None:
             continue
         if run.error is not None:

@@ -2,8 +2,8 @@
 
     if n % 2: raise ValueError(...)      ->      torch._assert(n % 2 == 0, ...)
 
-A run that raised made some decisions on its way. The fewest of those that no accepted run could
-have made give one check.
+A run that raised took some branches on its way. The fewest of those that no accepted run could
+have taken give one check.
 """
 
 from __future__ import annotations
@@ -19,37 +19,35 @@ from ...errors import describe
 from .. import refusals
 from ..introspection import bytecode
 from ..paths.runner import Run
-from ..symbolic.shape_env import Decision
+from ..symbolic.shape_env import Branch
 
 _OPPOSITES = {"gt": "le", "lt": "ge", "ge": "lt", "le": "gt", "eq": "ne", "ne": "eq"}
 
 
 class SizeCheck(NamedTuple):
-    """The code raises wherever all of the decisions hold."""
+    """The code raises wherever all of the branches hold."""
 
-    decisions: tuple[Decision, ...]
+    branches: tuple[Branch, ...]
     complaint: str
     location: Location | None  # of the `raise`
 
     @property
     def last_step(self) -> int:
         """The latest step whose result it measures."""
-        return max(
-            var.owner for decision in self.decisions for var in variables_in(decision.condition)
-        )
+        return max(var.owner for branch in self.branches for var in variables_in(branch.condition))
 
     @property
     def ways_out(self) -> list[Expr]:
         """Comparisons, of which an accepted input meets at least one."""
-        return [_comparison(condition, not truth) for condition, truth in self.decisions]
+        return [_comparison(condition, not truth) for condition, truth in self.branches]
 
 
 def size_checks(rejected: Sequence[Run], accepted: Sequence[Region]) -> list[SizeCheck]:
     """In the order in which the code checks, since a size may exist only at a checked rank."""
     found: list[SizeCheck] = []
-    for run in sorted(filter(_is_a_check, rejected), key=_decision_count):
-        decisions = run.recorder.shape_env.decisions
-        if not any(set(known.decisions) <= set(decisions) for known in found):
+    for run in sorted(filter(_is_a_check, rejected), key=_branch_count):
+        branches = run.recorder.shape_env.branches
+        if not any(set(known.branches) <= set(branches) for known in found):
             assert run.error is not None
             location = bytecode.location_of(run.error)
             found.append(SizeCheck(_decisive(run, accepted), describe(run.error), location))
@@ -61,8 +59,8 @@ def one_mode_only(run: Run) -> Refusal:
     return refusals.CHECK_IN_ONE_MODE.at(bytecode.location_of(run.error))
 
 
-def _decision_count(run: Run) -> int:
-    return len(run.recorder.shape_env.decisions)
+def _branch_count(run: Run) -> int:
+    return len(run.recorder.shape_env.branches)
 
 
 def _is_a_check(run: Run) -> bool:
@@ -71,37 +69,37 @@ def _is_a_check(run: Run) -> bool:
     if shape_env.has_wrong_rank:
         return False
     assert run.error is not None
-    asked = [var for decision in shape_env.decisions for var in variables_in(decision.condition)]
+    asked = [var for branch in shape_env.branches for var in variables_in(branch.condition)]
     return bytecode.was_raised_on_purpose(run.error) or any(var.dim != "rank" for var in asked)
 
 
-def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[Decision, ...]:
-    decisions = run.recorder.shape_env.decisions
+def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[Branch, ...]:
+    branches = run.recorder.shape_env.branches
 
-    def rule_out_accepted(some: Sequence[Decision]) -> bool:
+    def rule_out_accepted(some: Sequence[Branch]) -> bool:
         return not any(_admits(region, some) for region in accepted)
 
-    # After the first decision that sets it apart, a run may measure steps that no graph has.
-    starts = (list(decisions[:count]) for count in range(1, len(decisions) + 1))
+    # After the first branch that sets it apart, a run may measure steps that no graph has.
+    starts = (list(branches[:count]) for count in range(1, len(branches) + 1))
     decisive = next(filter(rule_out_accepted, starts), None)
     if decisive is None:
         raise Refused(one_mode_only(run))
-    for decision in decisive[:-1]:
-        fewer = [other for other in decisive if other != decision]
+    for branch in decisive[:-1]:
+        fewer = [other for other in decisive if other != branch]
         if rule_out_accepted(fewer):
             decisive = fewer
     return tuple(decisive)
 
 
-def _admits(region: Region, decisions: Sequence[Decision]) -> bool:
-    return any(all(map(functools.partial(_gives, prover), decisions)) for prover in explore(region))
+def _admits(region: Region, branches: Sequence[Branch]) -> bool:
+    return any(all(map(functools.partial(_gives, prover), branches)) for prover in explore(region))
 
 
-def _gives(prover: Case, decision: Decision) -> bool:
+def _gives(prover: Case, branch: Branch) -> bool:
     try:
-        return prover.truth(decision.condition) == decision.truth
+        return prover.truth(branch.condition) == branch.truth
     except Undecidable:
-        return prover.truth(flag(decision.condition)) == decision.truth
+        return prover.truth(flag(branch.condition)) == branch.truth
 
 
 def _comparison(condition: Size, truth: bool) -> Expr:

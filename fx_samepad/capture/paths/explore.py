@@ -11,9 +11,12 @@ from .. import refusals
 from ..introspection import bytecode
 from ..symbolic.pad_usage import PadUsage
 from ..symbolic.recorder import Recorder
+from .independence import Independence
 from .replay import replay_some
 from .runner import Run, Runner, needs_real_value
 
+# Up to this many runs, every path has one, and the proof rests on no reading of frames.
+_EXHAUSTIVE_RUNS = 24
 # A module that has shown no padding after this many runs and this much work is left alone.
 _GLANCE_RUNS, _GLANCE_UNITS = 8, 4000
 # How code rejects a size without a `raise` of its own. Any other error is the proxies' fault.
@@ -44,20 +47,28 @@ def run_every_path(runner: Runner) -> list[Run]:
 def _explore(runner: Runner) -> list[Run]:
     usage, budget = runner.usage, runner.budget
     pending: deque[Region] = deque([{}])
+    independence = Independence()
+    implied: list[Region] = []
     runs: list[Run] = []
     refusal: Refusal | None = None
     tried, start = 0, budget.spent
     while pending:
-        run, others = runner.run(pending.popleft())
-        pending += others
-        tried += 1
-        refusal = refusal or _refusal_in(run, usage)
-        if not refusal and _is_possible(run.recorder):
-            runs.append(run)
+        region = pending.popleft()
+        if len(runs) >= _EXHAUSTIVE_RUNS and independence.implies(region):
+            implied.append(region)
+        else:
+            run, others = runner.run(region)
+            pending += others
+            tried += 1
+            refusal = refusal or _refusal_in(run, usage)
+            if not refusal and _is_possible(run.recorder):
+                runs.append(run)
+                independence.add(run)
 
         work = budget.spent - start
-        # Each pending region needs a run, so there is no use in starting on too many.
-        if budget.spent + len(pending) * work // tried > budget.units:
+        # Without a cut each pending region needs a run, so there is no use in starting on too many.
+        is_too_much = budget.spent + len(pending) * work // tried > budget.units
+        if is_too_much and not independence.has_cuts:
             refusal = refusal or refusals.TOO_MANY_PATHS
         # After a refusal, further runs only look for a pad that reaches an op.
         has_glanced = tried >= _GLANCE_RUNS and work > _GLANCE_UNITS
@@ -66,6 +77,9 @@ def _explore(runner: Runner) -> list[Run]:
             break
         if has_glanced and pending and not usage.has_padding:
             raise Refused(refusals.NO_PADDING)
+        if not pending:  # a later run may have spoiled the cut that implied a region
+            pending += (region for region in implied if not independence.implies(region))
+            implied = [region for region in implied if independence.implies(region)]
     if refusal:
         raise Refused(refusal)
     return runs

@@ -5,16 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-from torch import fx
 
 from ...core.expr import Size, Var, rank_of, size_of
 from ...core.refusal import Refused
 from ...core.sizes import Region, span
 from .. import refusals
 from ..introspection import bytecode
-from ..symbolic.recorder import Recorder
 from ..symbolic.shape_env import SizeHints, evaluate
 from ..symbolic.state import Budget
 from .arguments import ArgumentKind, CallKind
@@ -42,8 +38,8 @@ def _replay(runner: Runner, run: Run) -> None:
 
 
 def _takes_same_path(run: Run, hints: SizeHints) -> bool:
-    decisions = run.recorder.shape_env.unproved
-    return all(bool(evaluate(condition, hints)) == truth for condition, truth in decisions)
+    branches = run.recorder.shape_env.unproved
+    return all(bool(evaluate(condition, hints)) == truth for condition, truth in branches)
 
 
 def _compare(run: Run, real: Run, hints: SizeHints) -> None:
@@ -51,16 +47,15 @@ def _compare(run: Run, real: Run, hints: SizeHints) -> None:
         raise Refused(real.refusal)
     if run.error is not None and type(real.error) is not type(run.error):
         raise Refused(needs_real_value(run.error))
-    same = _transcript(real.recorder, hints) == _transcript(run.recorder, hints)
+    same = real.transcript(hints) == run.transcript(hints)
     if run.error is None and (real.error or not same):
         raise Refused(refusals.NOT_CONFIRMED)
 
 
 def _hint(call_kind: CallKind, region: Region, distance: int, var: Var) -> Size:
     if var.dim == "value":  # the arguments are the first steps
-        return [a for a in call_kind if a.kind in (ArgumentKind.TENSOR, ArgumentKind.NUMBER)][
-            var.owner
-        ].example
+        traced = [a for a in call_kind if a.kind in (ArgumentKind.TENSOR, ArgumentKind.NUMBER)]
+        return traced[var.owner].example
     # Once the rank is known, an axis has two names, and both must give one size.
     ranks = span(region, rank_of(var.owner))
     if isinstance(var.dim, int) and ranks.length == 1 and var not in region:
@@ -68,17 +63,3 @@ def _hint(call_kind: CallKind, region: Region, distance: int, var: Var) -> Size:
         from_back, from_front = size_of(var.owner, axis - ranks.start), size_of(var.owner, axis)
         var = from_front if from_front in region else from_back
     return span(region, var).member(distance)
-
-
-def _transcript(recorder: Recorder, hints: SizeHints) -> list[object]:
-    """A run's steps as data that can be compared. A pad is written out inside its user."""
-
-    def operand(value: Any) -> Any:
-        if not isinstance(value, fx.Node):
-            return evaluate(value, hints)
-        return ("step", recorder.steps[value]) if value in recorder.steps else entry(value)
-
-    def entry(node: fx.Node) -> object:
-        return node.op, node.target, fx.node.map_aggregate((node.args, node.kwargs), operand)
-
-    return [entry(node) for node in recorder.steps]

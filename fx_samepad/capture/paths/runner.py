@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import fx
+
 from ...core.refusal import Refusal
 from ...core.sizes import Case, Region
 from .. import refusals
@@ -18,7 +20,7 @@ from ..introspection import bytecode
 from ..symbolic.config import CaptureConfig
 from ..symbolic.pad_usage import PadUsage
 from ..symbolic.recorder import Recorder
-from ..symbolic.shape_env import SizeHints
+from ..symbolic.shape_env import SizeHints, evaluate
 from ..symbolic.state import Budget, RunState, Stop
 from ..variables.builder import VariableBuilder
 from .arguments import Argument, ArgumentKind, CallKind
@@ -38,6 +40,20 @@ class Run(NamedTuple):
     @property
     def refusal(self) -> Refusal | None:
         return self.recorder.state.refusal
+
+    def transcript(self, hints: SizeHints | None = None) -> list[object]:
+        """Its steps as data that can be compared. A pad is written out inside its user."""
+        steps = self.recorder.steps
+
+        def operand(value: Any) -> Any:
+            if not isinstance(value, fx.Node):
+                return evaluate(value, hints) if hints else value
+            return ("step", steps[value]) if value in steps else entry(value)
+
+        def entry(node: fx.Node) -> object:
+            return node.op, node.target, fx.node.map_aggregate((node.args, node.kwargs), operand)
+
+        return [entry(node) for node in steps]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import fx, nn
@@ -55,6 +55,13 @@ _CONSTANTS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.d
 _CONSTANTS += (torch.memory_format, torch.layout)  # type: ignore[assignment]
 
 
+class Snapshot(NamedTuple):
+    """A call of a convolution or pool: the steps so far, and where the user's code stood."""
+
+    steps: int
+    positions: list[bytecode.Position]
+
+
 class Recorder(TorchFunctionMode):
     """It hears of torch's functions as a mode, and of operators and modules through `call`."""
 
@@ -71,6 +78,7 @@ class Recorder(TorchFunctionMode):
         self.graph = fx.Graph()
         self.shapes = Shapes(module, self.graph)
         self.steps: dict[fx.Node, int] = {}  # all nodes but pads and plain attributes
+        self.snapshots: list[Snapshot] = []
         self.shape_env = ShapeEnv(state, self.shapes, self.steps, hints)
         self.integers = IntegerTensors(self)
         self.inspected: set[fx.Node] = set()  # the values whose size or type was asked for
@@ -106,12 +114,18 @@ class Recorder(TorchFunctionMode):
         node = self._add(op, target, args, kwargs)
         with self.state.paused():
             window = read_call(self._module, node)
-        if window and self.shape_env.hints is None and not self.shape_env.rank_is_possible(node):
-            raise Stop
+        if window and self.shape_env.hints is None:
+            self._take_snapshot(node)
         if certainty is None:
             gives_tensor = window and not window.arguments.get("return_indices")
             certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None
         return self.proxy(TensorInfo(self, node, certainty or _least_certain(args)))
+
+    def _take_snapshot(self, window: fx.Node) -> None:
+        if not self.shape_env.rank_is_possible(window):
+            raise Stop
+        self.snapshots.append(Snapshot(len(self.steps), bytecode.positions()))
+        self.shape_env.windows_passed += 1
 
     def _with_integers(
         self, op: str, target: Target, args: Sequence[object], kwargs: Mapping[str, object]

@@ -12,7 +12,7 @@ from ...core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_
 from ...core.refusal import Refusal, Refused
 from ...core.sizes import Undecidable, Unprovable, span
 from ...graph.arithmetic import FUNCTIONS, PORTABLE, Sizes
-from ...graph.lineage import TracedSizes
+from ...graph.propagation import PropagatedSizes
 from ...graph.shapes import Shapes
 from .. import refusals
 from ..introspection import bytecode
@@ -24,7 +24,7 @@ SizeHints = Callable[[Var], Size]
 _DEEPEST_ARITHMETIC = 100
 
 
-class Decision(NamedTuple):
+class Branch(NamedTuple):
     """Which way a run went at a condition on sizes."""
 
     condition: Size
@@ -49,13 +49,14 @@ class ShapeEnv:
         self, state: RunState, shapes: Shapes, steps: Mapping[fx.Node, int], hints: SizeHints | None
     ) -> None:
         self.hints = hints
-        self.decisions: list[Decision] = []  # all of them, in order
-        self.unproved: list[Decision] = []  # those that the region does not imply
+        self.branches: list[Branch] = []  # all of them, in order
+        self.unproved: list[Branch] = []  # those that the region does not imply
         self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
-        self.used_sizes: set[Var] = set()
+        self.windows_passed = 0  # the convolutions and pools that the run has called
+        self.used_sizes: dict[Var, set[int]] = {}  # each with `windows_passed` at its uses
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
         self._state, self._shapes, self._steps = state, shapes, steps
-        kind = TracedSizes if state.config.propagates_sizes else Sizes
+        kind = PropagatedSizes if state.config.propagates_sizes else Sizes
         self._sizes = kind(shapes, name=self._step_of)
         self._unspecialized: _Unspecialized | None = None
 
@@ -71,16 +72,16 @@ class ShapeEnv:
         self.untraceable = True
         prover = self._state.prover
         try:
-            decision = Decision(condition, prover.truth(condition))
+            branch = Branch(condition, prover.truth(condition))
         except Undecidable:
             # Such as `h == w`. Follow both ways; they have to agree or fail.
             self._state.usage.compares_sizes = True
-            decision = Decision(condition, prover.truth(flag(condition)))
-            self.unproved.append(decision)
+            branch = Branch(condition, prover.truth(flag(condition)))
+            self.unproved.append(branch)
         except Unprovable as why:
             return self._state.guess(refusals.endless_branching(why))
-        self.decisions.append(decision)
-        return decision.truth
+        self.branches.append(branch)
+        return branch.truth
 
     def specialize(self, expr: Size) -> Size:
         """The value of `expr` as a number. Other values get runs of their own."""
@@ -95,7 +96,7 @@ class ShapeEnv:
             self._unspecialized = _Unspecialized(bytecode.current_instruction(), refusal)
             return 1
         self.untraceable = True
-        self.decisions.append(Decision(Expr("eq", (expr, value)), True))
+        self.branches.append(Branch(Expr("eq", (expr, value)), True))
         return value
 
     def refuse_unspecialized(self) -> None:
@@ -120,7 +121,8 @@ class ShapeEnv:
             self._state.refuse(refusals.HANDLES_ERRORS)
 
     def note_use(self, expr: Size) -> None:
-        self.used_sizes.update(variables_in(expr))
+        for var in variables_in(expr):
+            self.used_sizes.setdefault(var, set()).add(self.windows_passed)
 
     def note_arithmetic(self, op: str, depth: int = 0) -> None:
         self._state.spend(1 + depth // 8)  # each branch on the result goes through all of it
@@ -181,10 +183,10 @@ class ShapeEnv:
             supposed = span(self._state.region, self._rank_var(tensor))
             if supposed.length == 1 and supposed.start in self._shapes.ranks(tensor):
                 self._shapes.narrow_ranks(tensor, supposed.start, supposed.start)
-                # The axes in later decisions mean what they do only at this rank.
-                decision = Decision(Expr("eq", (self._rank_var(tensor), supposed.start)), True)
-                if decision not in self.decisions:
-                    self.decisions.append(decision)
+                # The axes in later branches mean what they do only at this rank.
+                branch = Branch(Expr("eq", (self._rank_var(tensor), supposed.start)), True)
+                if branch not in self.branches:
+                    self.branches.append(branch)
 
     def _rank_var(self, tensor: fx.Node) -> Var:
         return rank_of(self._step_of(self._shapes.family(tensor)))

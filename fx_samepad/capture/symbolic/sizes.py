@@ -179,10 +179,8 @@ class SymbolicShape(TorchOperand):
         return tuple(map(self._size, range(start, stop or 0)))
 
     def _sizes(self) -> tuple[SymbolicSize | int, ...]:
-        dims = range(-self.recorder.shape_env.specialize_rank(self.tensor), 0)[
-            self.start : self.stop
-        ]
-        return tuple(map(self._size, dims))
+        rank = self.recorder.shape_env.specialize_rank(self.tensor)
+        return tuple(map(self._size, range(-rank, 0)[self.start : self.stop]))
 
     def __eq__(self, other: object) -> bool:
         return self._sizes() == (other._sizes() if isinstance(other, SymbolicShape) else other)

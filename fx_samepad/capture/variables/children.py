@@ -212,7 +212,7 @@ class Children:
         passed = {id(value): value for value, _ in reached if type(value) in (list, dict)}
         if not passed:
             return
-        live = [value for variables in bytecode.live_variables() for value in variables.values()]
+        live = [value for position in bytecode.positions() for value in position.live.values()]
         machinery = (ProxyTarget, Children, type(self._builder), Recorder)
         held_by_code = [value for value, _ in walk(live, ends=machinery)]
         for value in (*self._builder.wrapped_values(), *held_by_code):

@@ -18,7 +18,7 @@ _SPECIAL_METHODS = (
 
 
 class Handler(Protocol):
-    """What decisions for a proxy."""
+    """What answers for a proxy."""
 
     def read(self, proxy: object, target: ProxyTarget, name: str) -> object: ...
 

@@ -15,7 +15,7 @@ from .effects import is_library_call
 from .shapes import ELEMENTWISE, shape_read, spelled_shape
 
 
-class TracedSizes(Sizes):
+class PropagatedSizes(Sizes):
     def derived(self, tensor: fx.Node, dim: int) -> Size:
         if dim >= 0 or self.shapes.fixed_value(tensor) is not None:
             return super().derived(tensor, dim)
