@@ -5,7 +5,7 @@ BIN := .venv/bin
 MODEL_TESTS := tests/models tests/manual
 LITERT := .venv/litert
 
-.PHONY: demo test test-models test-litert lint bench runtimes notebooks
+.PHONY: demo test test-models test-litert lint docs bench runtimes notebooks
 
 demo: .venv/.runtime
 	$(BIN)/fx-samepad
@@ -23,6 +23,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/sphinx-build -q -E -n --fail-on-warning docs build/docs
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks

@@ -37,22 +37,6 @@ def table(records: list[Record]) -> str:
     return tabulate(rows, "keys", "github")
 
 
-def plot(records: list[Record], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((8, 1 + 0.36 * len(records)), layout="constrained")
-    axes = figure.subplots()
-    labels = [f"{r['model']}, batch {r['batch']}, {r['format']}" for r in records]
-    for name, marker in (("original", "o"), ("converted", "s"), ("mirror", "D")):
-        medians, spreads = ([r[name][key] for r in records] for key in ("median", "spread"))
-        axes.errorbar(medians, labels, xerr=spreads, fmt=marker, label=name, alpha=0.8)
-    axes.axvline(1, color="grey")
-    axes.set(xlabel="eager inference time, relative to the symmetric twin")
-    axes.invert_yaxis()
-    axes.legend()
-    figure.savefig(path, dpi=80)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default, all")
@@ -66,7 +50,6 @@ def main() -> None:
         "--batch", type=int, default=1, metavar="N", help="for large_layers and decoders"
     )
     parser.add_argument("--json", type=Path, metavar="FILE")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the inference suite")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():
         parser.error(f"unknown suite {name}")
@@ -89,8 +72,6 @@ def main() -> None:
         print(f"\n{suite.__doc__}\n\n{table(results[name])}\n", flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
-    if options.plot and "inference" in results:
-        plot(results["inference"], options.plot)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def every_pad_is_worth_avoiding(monkeypatch):
 def tiny_slabs(every_pad_is_worth_avoiding, monkeypatch):
     monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(cropped=0, avoided=0, sliced=0, slab=256))
     monkeypatch.setattr(slabs, "_WEIGHTS_PER_SLAB", 0)
-    planner_for.cache_clear()  # its layouts remember their routes
+    planner_for.cache_clear()  # its planners remember their plans
     yield
     planner_for.cache_clear()
 

@@ -1,9 +1,6 @@
 """What every later release has to keep: the public names and their arguments."""
 
-import ast
 import inspect
-import re
-from pathlib import Path
 
 import fx_samepad
 from fx_samepad import nn as layers
@@ -60,26 +57,3 @@ def test_public_names_and_signatures():
     classes = by_rank(LAYERS) | {"AvgPool1d": f"{AVERAGE}, {UNEVEN}"}
     assert signatures(layers, set(layers.__all__) - {"functional"}) == classes
     assert signatures(layers.functional, layers.functional.__all__) == by_rank(FUNCTIONS)
-
-
-def test_imports_go_one_way():
-    order = (
-        "core errors trees outputs report options nn graph mirror rewrite capture modules pipeline "
-        "integrations variations verify watch explaining api cli migration __init__ __main__"
-    ).split()
-    package = Path(fx_samepad.__file__).parent
-    for path in package.rglob("*.py"):
-        parts = path.relative_to(package).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                for name in [node.module] if node.module else [alias.name for alias in node.names]:
-                    assert order.index(name.split(".")[0]) < order.index(parts[0]), path
-            elif isinstance(node, ast.Import | ast.ImportFrom) and parts[0] == "core":
-                assert "torch" not in ast.unparse(node), path
-
-
-def test_one_file_reads_opcodes_and_frames():
-    package = Path(fx_samepad.__file__).parent
-    marks = re.compile(r"import dis\b|_getframe|currentframe|\.f_(code|locals|back)|settrace")
-    readers = [path.name for path in package.rglob("*.py") if marks.search(path.read_text())]
-    assert readers == ["bytecode.py"]

@@ -19,6 +19,7 @@ from ..core.expr import Size
 from ..core.geometry import PadTable
 from ..core.kinds import Kind, OpType
 from ..core.plan import Outcome
+from ..nn.deferring import CATS
 from .arithmetic import Sizes, is_size_arithmetic
 from .borders import Border, BorderReader, from_the_end, is_contiguous, is_new_tensor, ranks_shown
 from .dialects import (
@@ -42,7 +43,7 @@ from .leaves import WINDOW_MODULES
 from .recorded import RecordedSizes
 
 CAT = "cat"
-_NAMES = ("cat", "concat", "concatenate")
+_NAMES = frozenset(cat.__name__ for cat in CATS)
 _NEED_THEIR_STRIDES = ("view", "view_as", "as_strided")
 
 

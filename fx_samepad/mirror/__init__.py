@@ -1,1 +1,7 @@
-"""Running parts of a graph in a mirror, where SAME padding is torch's own. Start at `run`."""
+"""Running parts of a graph in a mirror, where SAME padding is torch's own. Start at `run`.
+
+What a flip passes:    table, rules, passages, windows, narrows, uses
+Sizes and ranks:       facts, inferred, estimates
+Choosing and writing:  problem, flips, returned, strides
+Stored tensors:        kernels, ownership, copy_back
+"""

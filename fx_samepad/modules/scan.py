@@ -24,9 +24,7 @@ from ..nn.pad import Pad
 
 _PADS = frozenset(map(id, (*PAD_OPS, *PAD_MODULES)))
 _WINDOWS = frozenset(map(id, WINDOW_OPS))
-_TRANSPOSED = frozenset(
-    id(op) for op, entry in WINDOW_OPS.items() if entry.kind == "conv_transpose"
-)
+_TRANSPOSED = frozenset(id(op) for op, entry in WINDOW_OPS.items() if entry.kind.is_transposed)
 _LARGEST_CONTAINER = 256
 _LARGEST_BLOCK = 24  # modules, in the children of one that may crop
 # Past this many functions the scan has walked into a framework, where it would find everything.

@@ -4,6 +4,11 @@
 "causal", or one (before, after) pair for each axis.
 """
 
+# The layers:      conv, pool, transposed, pad and functional, on base and arguments
+# Running a plan:  planner, flat_plan, ops, adjoint, and fold for a generated `forward`
+# Without a copy:  deferring, deferred, borders, calls, slabs, saved, writes
+# About torch:     state, hooks, values, dynamo, provenance
+
 from . import functional
 from .conv import Conv1d, Conv2d, Conv3d
 from .pool import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d

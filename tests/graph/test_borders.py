@@ -309,3 +309,14 @@ def test_the_type_of_a_device_is_no_test_of_a_class():
         return m.conv(x) if isinstance(m.conv, Causal) and x.device.type else x
 
     assert [becomes for _, becomes in rows(Apply(forward, conv=Causal()))] == ["constant pad"]
+
+
+def test_a_module_that_crops_a_transposed_function_by_its_size_is_converted():
+    def forward(m, x):
+        y = F.conv_transpose1d(x, m.weight, stride=2)
+        return y[..., 1 : int(y.size(-1)) - 1]
+
+    model = Apply(forward, weight=torch.randn(2, 2, 4))
+    (row,) = fx_samepad.explain(model)
+    assert (row.becomes, row.padding) == ("symmetric", (1,))
+    assert_same(model, fx_samepad.symbolic_trace(model, strict=True), WAVES)

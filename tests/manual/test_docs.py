@@ -21,7 +21,7 @@ from fx_samepad.cli import main
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LITERT_PAGE = ROOT / "docs" / "recipes" / "runtimes.md"
-RUN_BY_CI = ("make", "pip", "python")
+RUN_BY_CI = ("make", "pip", "python", ".venv/bin/python")
 
 
 class Example(NamedTuple):

@@ -116,7 +116,7 @@ class _UnpaddedRun:
 
     def _add(self, node: fx.Node, step: int) -> None:
         args, kwargs, call = node.args, node.kwargs, read_call(self._module, node)
-        if call and call.module is None and call.kind != "conv_transpose":
+        if call and call.module is None and not call.kind.is_transposed:
             # A function's own padding may vary with the size, as a pad does.
             arguments = {name: call.arguments[name] for name in WINDOW_OPS[node.target].parameters}
             own = call.per_axis("padding")

@@ -19,7 +19,7 @@ from ...errors import describe
 from .. import refusals
 from ..introspection import bytecode
 from ..paths.runner import Run
-from ..symbolic.shape_env import Branch
+from ..symbolic.shape_env import BranchTaken
 
 _OPPOSITES = {"gt": "le", "lt": "ge", "ge": "lt", "le": "gt", "eq": "ne", "ne": "eq"}
 
@@ -27,7 +27,7 @@ _OPPOSITES = {"gt": "le", "lt": "ge", "ge": "lt", "le": "gt", "eq": "ne", "ne": 
 class SizeCheck(NamedTuple):
     """The code raises wherever all of the branches hold."""
 
-    branches: tuple[Branch, ...]
+    branches: tuple[BranchTaken, ...]
     complaint: str
     location: Location | None  # of the `raise`
 
@@ -73,10 +73,10 @@ def _is_a_check(run: Run) -> bool:
     return bytecode.was_raised_on_purpose(run.error) or any(var.dim != "rank" for var in asked)
 
 
-def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[Branch, ...]:
+def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[BranchTaken, ...]:
     branches = run.recorder.shape_env.branches
 
-    def rule_out_accepted(some: Sequence[Branch]) -> bool:
+    def rule_out_accepted(some: Sequence[BranchTaken]) -> bool:
         return not any(_admits(region, some) for region in accepted)
 
     # After the first branch that sets it apart, a run may measure steps that no graph has.
@@ -91,11 +91,11 @@ def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[Branch, ...]:
     return tuple(decisive)
 
 
-def _admits(region: Region, branches: Sequence[Branch]) -> bool:
+def _admits(region: Region, branches: Sequence[BranchTaken]) -> bool:
     return any(all(map(functools.partial(_gives, prover), branches)) for prover in explore(region))
 
 
-def _gives(prover: Case, branch: Branch) -> bool:
+def _gives(prover: Case, branch: BranchTaken) -> bool:
     try:
         return prover.truth(branch.condition) == branch.truth
     except Undecidable:

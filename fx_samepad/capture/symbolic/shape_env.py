@@ -24,7 +24,7 @@ SizeHints = Callable[[Var], Size]
 _DEEPEST_ARITHMETIC = 100
 
 
-class Branch(NamedTuple):
+class BranchTaken(NamedTuple):
     """Which way a run went at a condition on sizes."""
 
     condition: Size
@@ -49,8 +49,8 @@ class ShapeEnv:
         self, state: RunState, shapes: Shapes, steps: Mapping[fx.Node, int], hints: SizeHints | None
     ) -> None:
         self.hints = hints
-        self.branches: list[Branch] = []  # all of them, in order
-        self.unproved: list[Branch] = []  # those that the region does not imply
+        self.branches: list[BranchTaken] = []  # all of them, in order
+        self.unproved: list[BranchTaken] = []  # those that the region does not imply
         self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
         self.windows_passed = 0  # the convolutions and pools that the run has called
         self.used_sizes: dict[Var, set[int]] = {}  # each with `windows_passed` at its uses
@@ -72,11 +72,11 @@ class ShapeEnv:
         self.untraceable = True
         prover = self._state.prover
         try:
-            branch = Branch(condition, prover.truth(condition))
+            branch = BranchTaken(condition, prover.truth(condition))
         except Undecidable:
             # Such as `h == w`. Follow both ways; they have to agree or fail.
             self._state.usage.compares_sizes = True
-            branch = Branch(condition, prover.truth(flag(condition)))
+            branch = BranchTaken(condition, prover.truth(flag(condition)))
             self.unproved.append(branch)
         except Unprovable as why:
             return self._state.guess(refusals.endless_branching(why))
@@ -96,7 +96,7 @@ class ShapeEnv:
             self._unspecialized = _Unspecialized(bytecode.current_instruction(), refusal)
             return 1
         self.untraceable = True
-        self.branches.append(Branch(Expr("eq", (expr, value)), True))
+        self.branches.append(BranchTaken(Expr("eq", (expr, value)), True))
         return value
 
     def refuse_unspecialized(self) -> None:
@@ -184,7 +184,7 @@ class ShapeEnv:
             if supposed.length == 1 and supposed.start in self._shapes.ranks(tensor):
                 self._shapes.narrow_ranks(tensor, supposed.start, supposed.start)
                 # The axes in later branches mean what they do only at this rank.
-                branch = Branch(Expr("eq", (self._rank_var(tensor), supposed.start)), True)
+                branch = BranchTaken(Expr("eq", (self._rank_var(tensor), supposed.start)), True)
                 if branch not in self.branches:
                     self.branches.append(branch)
 

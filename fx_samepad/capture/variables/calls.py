@@ -119,4 +119,5 @@ class _Globals(CapturedGlobals):
 
 def _can_build(kind: type) -> bool:
     """Whether the class is the user's, and has no part in C that a proxy would lack."""
-    return not is_library(kind) and kind.__new__ is object.__new__
+    allocator: object = kind.__new__
+    return not is_library(kind) and allocator is object.__new__

@@ -68,7 +68,7 @@ def export_onnx(
             `dynamic_shapes` and `input_names`. They mean what they mean there.
 
     Returns:
-        What torch returns: a `torch.onnx.ONNXProgram`, or None with `dynamo=False`.
+        A `torch.onnx.ONNXProgram`, or None with `dynamo=False`, as from torch.
 
     Raises:
         SamePadError: The file could not be made to reject a size at which it is wrong, as when
