@@ -18,7 +18,7 @@ from .graph.dialects import WINDOW_OPS, recorded
 from .trees import leaves_of, map_leaves
 
 Shape = tuple[int, ...]
-Inputs = tuple[Any, ...]
+Args = tuple[Any, ...]
 
 _MOST_RESIDUES = 64
 _USUAL_MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -54,7 +54,7 @@ def _sizes_of(leaf: Any) -> Shape:
     return tuple(leaf.shape) if isinstance(leaf, Tensor) else (leaf,)
 
 
-def leading_shape(inputs: Inputs) -> Shape:
+def leading_shape(inputs: Args) -> Shape:
     """The shape of the input with the most axes."""
     tensors = [leaf for leaf in leaves_of(inputs) if isinstance(leaf, Tensor)]
     return max((tuple(tensor.shape) for tensor in tensors), key=len, default=())
@@ -92,7 +92,7 @@ class Strides(TorchFunctionMode):
 class Variations:
     """Only `open_axes` change. Where that is None, any axis of a tensor may."""
 
-    def __init__(self, args: Inputs, open_axes: Collection[Axis] | None, strides: Strides) -> None:
+    def __init__(self, args: Args, open_axes: Collection[Axis] | None, strides: Strides) -> None:
         self._args, self._leaves = args, leaves_of(args)
         self._offsets = strides.offsets(leading_shape(args))
         self._generator = torch.Generator().manual_seed(0)
@@ -174,7 +174,7 @@ class Variations:
             for offset in offsets:
                 yield self._grown(axes, offset)
 
-    def inputs(self, sizes: Sizes, redraw: bool = False) -> Inputs:
+    def inputs(self, sizes: Sizes, redraw: bool = False) -> Args:
         """With `redraw`, an input that keeps its size gets other values too."""
         places = itertools.count()
 

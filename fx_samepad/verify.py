@@ -15,10 +15,10 @@ from .modules.copies import sandbox
 from .modules.rehearsal import RandomState, is_only_thread, rehearse, run_example
 from .outputs import Leaf, difference, leaves_in, nothing_to_compare
 from .trees import map_leaves
-from .variations import Axis, Inputs, Shape, Sizes, Strides, Variations, leading_shape, open_axes_of
+from .variations import Args, Axis, Shape, Sizes, Strides, Variations, leading_shape, open_axes_of
 
 
-def verify(original: Any, rewritten: Any, args: Inputs) -> list[Shape]:
+def verify(original: Any, rewritten: Any, args: Args) -> list[Shape]:
     """Check that two models give the same outputs, at even and odd sizes.
 
     It runs both on `args`, on larger inputs that reach every remainder at every stride, and on
@@ -97,7 +97,7 @@ class Coverage:
         return f"{skip.cause.value} (at input shape {skip.shape}, {skip.detail})"
 
 
-def compare(original: Any, rewritten: Any, args: Inputs, terms: Terms) -> Coverage:
+def compare(original: Any, rewritten: Any, args: Args, terms: Terms) -> Coverage:
     pair = _Pair(original, rewritten)
     with Strides() as strides:  # on a copy of its own, so that the two stay in step
         run_example(_runnable(original, "original"), args)
@@ -124,10 +124,10 @@ def _unverified(coverage: Coverage, example: Sizes) -> str:
     )
 
 
-def _check_response(original: object, args: Inputs, variations: Variations) -> None:
+def _check_response(original: object, args: Args, variations: Variations) -> None:
     """An output that has faded to the last layer's bias would agree whatever the padding did."""
 
-    def output(inputs: Inputs) -> list[Leaf]:
+    def output(inputs: Args) -> list[Leaf]:
         return list(leaves_in(rehearse(_runnable(original, "original"), inputs)))
 
     def amplified(x: object) -> object:
@@ -202,7 +202,7 @@ class _Pair:
         self._second = _runnable(rewritten, "rewritten")
         self.draws = False  # they draw random numbers, so both have to start from one state
 
-    def compare_example(self, args: Inputs) -> None:
+    def compare_example(self, args: Args) -> None:
         if skipped := self.compare(args, Terms()):
             problem = {
                 Cause.ORIGINAL: "the model rejects the example inputs",
@@ -211,7 +211,7 @@ class _Pair:
             }[skipped.cause]
             raise SamePadError(f"at input shape {skipped.shape} {problem}: {skipped.detail}")
 
-    def compare(self, inputs: Inputs, terms: Terms) -> Skipped | None:
+    def compare(self, inputs: Args, terms: Terms) -> Skipped | None:
         """Returns None if the two agree, and raises if they differ."""
         shape, before = leading_shape(inputs), RandomState.now()
         where = f"at input shape {shape}"
@@ -244,7 +244,7 @@ class _Pair:
             raise SamePadError(f"{where} the outputs differ: {problem}")
         return None
 
-    def _second_takes(self, inputs: Inputs) -> bool:
+    def _second_takes(self, inputs: Args) -> bool:
         try:
             rehearse(self._second, inputs)
         except Exception:

@@ -121,23 +121,23 @@ class _Watcher(TorchDispatchMode):
             self.flipped += result.nbytes
         return result
 
-    def _see_pad(self, sources: list[Tensor], result: Tensor, stride: int | None = None) -> None:
-        earlier = [self._padded_input(source) for source in sources]
+    def _see_pad(self, operands: list[Tensor], result: Tensor, stride: int | None = None) -> None:
+        earlier = [self._padded_input(operand) for operand in operands]
         size = result.untyped_storage().nbytes() + sum(pad.size for pad in earlier if pad)
         self._padded[result.untyped_storage()] = _Padded(self._place(), size, stride)
 
-    def _see_filling(self, part: Tensor, source: Tensor) -> None:
+    def _see_filling(self, part: Tensor, operand: Tensor) -> None:
         storage = part.untyped_storage()
-        made_by = self._outputs.get(source.untyped_storage())
+        made_by = self._outputs.get(operand.untyped_storage())
         collects_slabs = made_by is not None and made_by[0].is_slab
         if storage in self._blanks and part.nbytes < storage.nbytes() and not collects_slabs:
-            self._see_pad([source], part)
+            self._see_pad([operand], part)
         self._blanks.discard(storage)
 
-    def _see_copy(self, source: Tensor, result: Tensor) -> None:
-        if pad := self._padded_input(source):
+    def _see_copy(self, operand: Tensor, result: Tensor) -> None:
+        if pad := self._padded_input(operand):
             self._padded[result.untyped_storage()] = replace(pad, stride=None)
-        elif made_by := self._outputs.get(source.untyped_storage()):
+        elif made_by := self._outputs.get(operand.untyped_storage()):
             op, shape = made_by
             is_alike = result.dim() == len(shape) and result.shape[:2] == shape[:2]
             is_within = is_alike and all(a <= b for a, b in zip(result.shape, shape, strict=True))

@@ -24,7 +24,7 @@ from .guards.sources import Source
 from .guards.tree import Tree
 from .introspection.user_code import forward_location, user_class
 from .merge.bounds import merge_within_bounds
-from .merge.graphs import Choice
+from .merge.graphs import GraphChoice
 from .paths.arguments import ArgumentKind, CallKind, call_kinds, with_default_numbers
 from .paths.explore import AlwaysRaises, run_every_path
 from .paths.runner import Run, Runner
@@ -43,7 +43,7 @@ class Proved:
 
     call_kind: CallKind
     graphs: tuple[fx.Graph, ...]
-    choice: Choice
+    choice: GraphChoice
     untraceable: bool  # torch.fx would fail on the user's own code
     bounds: tuple[Bound, ...]
 

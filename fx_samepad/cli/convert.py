@@ -49,7 +49,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class Command:
     model: Model
     examples: Examples | None
     options: Options

@@ -25,7 +25,7 @@ from ..options import UNEVEN, Options
 from ..variations import open_axes_of
 from ..verify import Cause, Coverage
 from . import demo
-from .convert import Job, Model, Result
+from .convert import Command, Model, Result
 from .inputs import Examples, Input, examples_for, parse_input, parse_opening
 from .models import build_model, load_program
 from .usage import UsageError
@@ -119,9 +119,9 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any]) -> None:
         outcome.update(report=result.report, warnings=list(result.notes))
 
     settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
-    job = Job(model, examples, settings, _target(options), options.opset)
+    command = Command(model, examples, settings, _target(options), options.opset)
     try:
-        coverage = job.run(options.output, keep)
+        coverage = command.run(options.output, keep)
     except Exception:
         if "report" not in outcome:  # what can be converted may show why this failed
             outcome["report"] = explain(model, uneven=options.uneven)

@@ -64,7 +64,7 @@ class BeforeAfter(NamedTuple):
 
 @dataclass(frozen=True)
 class Decision:
-    """One that has no plan leaves its site as it is written. `was` and `reason` are only shown."""
+    """Unless it is `Planned`, the site stays as it is written. `reason` is only ever shown."""
 
     name: str  # the path of a module, or else the name of a node
     subject: OpType | Subject

@@ -20,9 +20,9 @@ _MOST_SOURCES = 4
 
 @dataclass(frozen=True)
 class Periodic(Generic[T]):
-    """One value for each combination of `source % period`, in row-major order."""
+    """One value for each combination of `variable % period`, in row-major order."""
 
-    sources: tuple[Var, ...]
+    variables: tuple[Var, ...]
     periods: tuple[int, ...]
     values: tuple[T, ...]
 
@@ -34,30 +34,30 @@ class Periodic(Generic[T]):
     def build(
         cycles: Iterable[tuple[Var, int]], value_at: Callable[[dict[Var, int]], U]
     ) -> Periodic[U]:
-        """Tabulate `value_at`, with the shortest periods and no source that makes no difference."""
+        """Tabulate `value_at`, with the shortest periods and only the variables that matter."""
         periods: dict[Var, int] = {}
-        for source, period in cycles:
-            periods[source] = math.lcm(period, periods.get(source, 1))
+        for variable, period in cycles:
+            periods[variable] = math.lcm(period, periods.get(variable, 1))
         if math.prod(periods.values()) > 4 * CASE_BUDGET:
             raise Unprovable(f"its pad repeats only after more than {4 * CASE_BUDGET} sizes")
         full = _tabulated(periods, value_at)
-        shortest = {source: full._shortest_period(source) for source in periods}
-        needed = {source: period for source, period in shortest.items() if period > 1}
+        shortest = {variable: full._shortest_period(variable) for variable in periods}
+        needed = {variable: period for variable, period in shortest.items() if period > 1}
         unused = dict.fromkeys(periods, 0)
         return _tabulated(needed, lambda sizes: full.at({**unused, **sizes}))
 
     @property
     def is_constant(self) -> bool:
-        return not self.sources
+        return not self.variables
 
     @property
     def cycles(self) -> list[tuple[Var, int]]:
-        return list(zip(self.sources, self.periods, strict=True))
+        return list(zip(self.variables, self.periods, strict=True))
 
     def at(self, sizes: Mapping[Var, int]) -> T:
         index = 0
-        for source, period in zip(self.sources, self.periods, strict=True):
-            index = index * period + sizes[source] % period
+        for variable, period in zip(self.variables, self.periods, strict=True):
+            index = index * period + sizes[variable] % period
         return self.values[index]
 
     def entries(self) -> Iterator[tuple[dict[Var, int], T]]:
@@ -71,19 +71,19 @@ class Periodic(Generic[T]):
         return Periodic.build(cycles, lambda sizes: function(self.at(sizes), other.at(sizes)))
 
     def renamed(self, names: Mapping[Var, Var]) -> Periodic[T]:
-        new = {source: names.get(source, source) for source in self.sources}
+        new = {variable: names.get(variable, variable) for variable in self.variables}
         return Periodic.build(
-            [(new[source], period) for source, period in self.cycles],
-            lambda sizes: self.at({source: sizes[name] for source, name in new.items()}),
+            [(new[variable], period) for variable, period in self.cycles],
+            lambda sizes: self.at({variable: sizes[name] for variable, name in new.items()}),
         )
 
-    def _shortest_period(self, source: Var) -> int:
-        period = self.periods[self.sources.index(source)]
+    def _shortest_period(self, variable: Var) -> int:
+        period = self.periods[self.variables.index(variable)]
         return next(
             step
             for step in range(1, period + 1)
             if period % step == 0
-            and all(self.at({**at, source: at[source] + step}) == v for at, v in self.entries())
+            and all(self.at({**at, variable: at[variable] + step}) == v for at, v in self.entries())
         )
 
 
@@ -116,8 +116,8 @@ def fit(parts: Sequence[Cell]) -> Periodic[tuple[int, ...]]:
     split = dict.fromkeys(var for region, _ in parts for var in region if var.dim != "flag")
     periods = {var: period for var in split if (period := _period(var, parts)) > 1}
     for count in range(min(len(periods), _MOST_SOURCES) + 1):
-        for sources in itertools.combinations(periods.items(), count):
-            table = _fill(dict(sources), parts)
+        for variables in itertools.combinations(periods.items(), count):
+            table = _fill(dict(variables), parts)
             if table is not None:
                 return table
     raise Undecidable("it is not the same for all sizes with one remainder")

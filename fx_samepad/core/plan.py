@@ -163,7 +163,7 @@ def same_windows(op: PaddedOp, other: PadTable, sizes: Mapping[Var, int] | None 
     That is at every size, except on the axes that `sizes` fixes.
     """
     known = sizes or {}
-    axes = [a.constant(a.at(known)) if known.keys() >= set(a.sources) else a for a in other.axes]
+    axes = [a.constant(a.at(known)) if known.keys() >= set(a.variables) else a for a in other.axes]
     ours = _needs(op, known)
     theirs = _needs(replace(op, table=replace(other, axes=tuple(axes))), known)
     return all(
@@ -223,7 +223,7 @@ def _need(
             most = min(most, max(left, right))  # a longer pad would reject short inputs
         return _Need(left, right, least, most, snug)
 
-    free = size in axis.sources or size not in known
+    free = size in axis.variables or size not in known
     return Periodic.build([*axis.cycles, *([(size, window.stride)] if free else [])], at)
 
 

@@ -64,11 +64,11 @@ def specialize(op: PaddedOp, size: Callable[[Var], int]) -> tuple[PaddedOp, tupl
     periods: dict[Var, int] = {}
     for index in varying:
         # The stride counts too, since it decides which right pads give the same windows.
-        for source, period in [
+        for variable, period in [
             *op.table.axes[index].cycles,
             (own[index], op.windows[index].stride),
         ]:
-            periods[source] = math.lcm(period, periods.get(source, 1))
+            periods[variable] = math.lcm(period, periods.get(variable, 1))
     residues = tuple(
         Residue(var, period, size(var) % period) for var, period in periods.items() if period > 1
     )

@@ -19,7 +19,7 @@ def spell_pads(axes: Sequence[AxisPad], size: Callable[[Var], Size]) -> list[Siz
     amounts: list[Size] = []
     for axis in reversed(axes):
         lefts, rights = zip(*axis.values, strict=True)
-        sizes = [size(source) for source in axis.sources]
+        sizes = [size(variable) for variable in axis.variables]
         amounts += spell_axis(lefts, rights, axis.periods, sizes)
     return amounts
 

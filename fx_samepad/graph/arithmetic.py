@@ -45,15 +45,15 @@ ARITHMETIC |= {
 
 
 class Sizes:
-    """Names each size by the earliest tensor that has it, and those of `source` as its own."""
+    """Names each size by the earliest tensor that has it, and those of `unpadded` as its own."""
 
     def __init__(
         self,
         shapes: Shapes,
-        source: fx.Node | None = None,
+        unpadded: fx.Node | None = None,
         name: Callable[[fx.Node], Hashable] = lambda node: node,
     ) -> None:
-        self.shapes, self._source, self._name = shapes, source, name
+        self.shapes, self._unpadded, self._name = shapes, unpadded, name
         self._values: dict[fx.Node, Size] = {}
 
     def value(self, argument: object) -> Size:
@@ -72,7 +72,7 @@ class Sizes:
             fixed = shapes.fixed_size(tensor, dim)
             if fixed is not None:
                 return fixed
-            if tensor is self._source:
+            if tensor is self._unpadded:
                 return size_of(None, dim)
             if earlier := shapes.same_shape_as(tensor) or _changed_elsewhere(tensor, dim):
                 tensor = earlier
@@ -99,11 +99,11 @@ class Sizes:
 
     @cached_property
     def _own(self) -> dict[Var, Var]:
-        if self._source is None:
+        if self._unpadded is None:
             return {}
-        rank, plain = self.shapes.rank(self._source), Sizes(self.shapes)
+        rank, plain = self.shapes.rank(self._unpadded), Sizes(self.shapes)
         dims = range(-rank, 0) if rank else range(-MAX_RANK, MAX_RANK)
-        sizes = {dim: plain.of(self._source, dim) for dim in dims}
+        sizes = {dim: plain.of(self._unpadded, dim) for dim in dims}
         return {size: size_of(None, dim) for dim, size in sizes.items() if isinstance(size, Var)}
 
     def _read(self, node: fx.Node) -> Size:
@@ -111,7 +111,9 @@ class Sizes:
             return self.of(*read)
         tensor = rank_read(node)
         if isinstance(tensor, fx.Node):
-            own = self._source and self.shapes.family(self._source) is self.shapes.family(tensor)
+            own = self._unpadded and self.shapes.family(self._unpadded) is self.shapes.family(
+                tensor
+            )
             return self.shapes.rank(tensor) or rank_of(None if own else self._name(tensor))
         name = ARITHMETIC.get(node.target) if node.op == "call_function" else None
         arity = 1 if name in ("neg", "abs", "floor", "ceil", "round", "int", "float") else 2

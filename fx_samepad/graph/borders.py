@@ -36,10 +36,10 @@ class Border:
 
 
 class BorderReader:
-    """Reads borders of `source` along `dim`, which counts from the end if `rank` is known."""
+    """Reads borders of `unpadded` along `dim`, which counts from the end if `rank` is known."""
 
-    def __init__(self, sizes: Sizes, source: fx.Node, dim: int, rank: int | None) -> None:
-        self._sizes, self._source, self._dim, self._rank = sizes, source, dim, rank
+    def __init__(self, sizes: Sizes, unpadded: fx.Node, dim: int, rank: int | None) -> None:
+        self._sizes, self._unpadded, self._dim, self._rank = sizes, unpadded, dim, rank
 
     def read(self, node: fx.Node, in_front: bool) -> Border | None:
         name = op_name(node)
@@ -94,16 +94,16 @@ class BorderReader:
 
     def _has_own_dtype(self, factory: fx.Node) -> bool:
         if isinstance(self._sizes, RecordedSizes):
-            return bool(recorded(factory).dtype == recorded(self._source).dtype)
+            return bool(recorded(factory).dtype == recorded(self._unpadded).dtype)
         if "dtype" in factory.kwargs:
             return self._is_own(factory.kwargs["dtype"], "dtype")
         takes_after = op_name(factory) not in _FILLS
         model: Any = factory.args[0] if takes_after and factory.args else None
-        return isinstance(model, fx.Node) and (model is self._source or bool(self._cut(model)))
+        return isinstance(model, fx.Node) and (model is self._unpadded or bool(self._cut(model)))
 
     def _is_own(self, value: object, attribute: str) -> bool:
         is_read = isinstance(value, fx.Node) and value.target is getattr
-        return is_read and value.args == (self._source, attribute)  # type: ignore[attr-defined]
+        return is_read and value.args == (self._unpadded, attribute)  # type: ignore[attr-defined]
 
     def _cast(self, node: fx.Node, border: Border) -> Border | None:
         """Only zeros are the same in whichever dtype they were made."""
@@ -115,7 +115,7 @@ class BorderReader:
         elif all(self._is_own(value, "device") for value in given):
             return border
         else:
-            is_own = any(value is self._source or self._is_own(value, "dtype") for value in given)
+            is_own = any(value is self._unpadded or self._is_own(value, "dtype") for value in given)
         if not is_own:
             return replace(border, obstacle=OTHER_DTYPE)
         return replace(border, obstacle="") if border.obstacle == OTHER_DTYPE else border
@@ -173,18 +173,18 @@ class BorderReader:
         return Border("reflect", cells, (node, *nodes), obstacle=obstacle)
 
     def _unless_as_long(self, part: fx.Node, cells: int, needed: int) -> str:
-        """`part` is a slice that has `cells` only if the source is at least `needed` long."""
+        """`part` is a slice that has `cells` only if the tensor is at least `needed` long."""
         if needed == 1:
             return ""
-        at_one = _size_at_one(self._source, self._dim)
+        at_one = _size_at_one(self._unpadded, self._dim)
         is_sure = self._sizes.of(part, self._dim) == cells and (at_one is None or at_one >= needed)
         return "" if is_sure else TOO_SHORT
 
     def _cut(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...]] | None:
-        """The one cut, with constant ends, that makes `node` of the source; and its nodes."""
+        """The one cut, with constant ends, that makes `node` of the tensor; and its nodes."""
         cuts: list[Cut] = []
         nodes: list[fx.Node] = []
-        while node is not self._source:
+        while node is not self._unpadded:
             its_cuts = cuts_of(node, self._sizes) if node.args else None
             if its_cuts is None or not isinstance(node.args[0], fx.Node):
                 return None

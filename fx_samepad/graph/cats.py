@@ -65,7 +65,7 @@ class Cat:
     node: fx.Node
     reader: Reader
     dim: int
-    source: fx.Node | None = None  # None unless the other operands are its borders
+    unpadded: fx.Node | None = None  # None unless the other operands are its borders
     front: tuple[Border, ...] = ()
     back: tuple[Border, ...] = ()
     obstacle: str = ""  # why it stays a `cat`
@@ -80,7 +80,7 @@ class Cat:
         return Decision(name, op, CAT, Outcome.CONSTANT_PAD, reason, self._pads())
 
     def _pads(self) -> CatPads | NoTable:
-        if self.source is None:
+        if self.unpadded is None:
             return NoTable.TENSOR
         if not all(isinstance(border.cells, int) for border in self.borders):
             return NoTable.COMPUTED
@@ -128,12 +128,12 @@ def read_cat(node: fx.Node, sizes: Sizes, effects: Effects) -> Cat | None:
     dim = from_the_end(dim, rank)
     if dim < -reader.rank or dim in (0, 1):
         return None
-    for index, source in enumerate(parts):
-        borders = BorderReader(sizes, source, dim, rank)
+    for index, unpadded in enumerate(parts):
+        borders = BorderReader(sizes, unpadded, dim, rank)
         front: Any = tuple(borders.read(part, in_front=True) for part in parts[:index])
         back: Any = tuple(borders.read(part, in_front=False) for part in parts[index + 1 :])
         if None not in front + back:
-            cat = Cat(node, reader, dim, source, front, back)
+            cat = Cat(node, reader, dim, unpadded, front, back)
             return replace(cat, obstacle=_obstacle(cat, effects))
     return Cat(node, reader, dim, obstacle="F.pad cannot make what it joins")
 
@@ -153,7 +153,7 @@ def _rank(
 
 
 def _obstacle(cat: Cat, effects: Effects) -> str:
-    assert cat.source is not None
+    assert cat.unpadded is not None
     if cat.dim >= 0:
         return "its axis depends on the rank of its input"
     if obstacles := [border.obstacle for border in cat.borders if border.obstacle]:
@@ -170,7 +170,7 @@ def _obstacle(cat: Cat, effects: Effects) -> str:
     if mode == "circular" and _is_decomposed(cat):
         return "a decomposed program has no circular pad"
     for made in (made for border in cat.borders for made in border.nodes):
-        is_written = any(effects.disturbs(x, made, cat.node) for x in (made, cat.source))
+        is_written = any(effects.disturbs(x, made, cat.node) for x in (made, cat.unpadded))
         if is_written or effects.changes_mode(made, cat.node):
             return "its operands are changed in place, or made in another grad mode"
     return ""
@@ -181,20 +181,20 @@ def _is_decomposed(cat: Cat) -> bool:
 
 
 def write_as_pad(root: nn.Module, cat: Cat, is_whole_model: bool) -> None:
-    node, source, first = cat.node, cat.source, cat.borders[0]
-    assert source is not None
-    emitter = Emitter(node, source)
+    node, unpadded, first = cat.node, cat.unpadded, cat.borders[0]
+    assert unpadded is not None
+    emitter = Emitter(node, unpadded)
     if is_aten(node.target):
         core_pads = FIXED_RANK_PADS | {("constant", cat.reader.rank): aten.constant_pad_nd.default}
         core_pad = core_pads[first.mode, cat.reader.rank] if _is_decomposed(cat) else None
-        emitter = AtenEmitter(node, source, core_pad)
+        emitter = AtenEmitter(node, unpadded, core_pad)
 
     def total(side: Sequence[Border]) -> Size:
         cells = [emitter.proxy(b.cells) if isinstance(b.cells, fx.Node) else b.cells for b in side]
         return functools.reduce(operator.add, cells) if cells else 0
 
     with emitter.before(node):
-        x = emitter.proxy(source)
+        x = emitter.proxy(unpadded)
         if _needs_contiguous_input(cat, is_whole_model):
             x = emitter.contiguous(x)
         amounts: list[Size] = [0, 0] * cat.reader.rank
@@ -204,7 +204,7 @@ def write_as_pad(root: nn.Module, cat: Cat, is_whole_model: bool) -> None:
     pad.meta.update({WAS: CAT, FROM_CAT: True})
     redirect(node, pad)
     made = [node, *(made for border in cat.borders for made in border.nodes)]
-    properties = [read for read in source.users if read.target is getattr]
+    properties = [read for read in unpadded.users if read.target is getattr]
     checks = [user for part in made for user in part.users if op_name(user).startswith("_assert")]
     erase_orphans(root, [node, *checks], also=made + properties + checks)
 
@@ -214,13 +214,13 @@ def _needs_contiguous_input(cat: Cat, is_whole_model: bool) -> bool:
 
     A later `view` may rely on that. In one module's graph it may be the caller's.
     """
-    assert cat.source is not None
+    assert cat.unpadded is not None
     if cat.reader.rank == 1 or not any(border.is_contiguous for border in cat.borders):
         return False
-    parts, _ = cat_operands(cat.source) or ((), 0)
+    parts, _ = cat_operands(cat.unpadded) or ((), 0)
     if any(map(is_new_tensor, parts)):  # that `cat` is contiguous, and its pad will be too
         return False
     later = (node for node in cat.node.graph.nodes if node > cat.node)
     if any(op_name(node) in _NEED_THEIR_STRIDES for node in later):
         return True
-    return not (is_whole_model if recorded(cat.source) is None else is_contiguous(cat.source))
+    return not (is_whole_model if recorded(cat.unpadded) is None else is_contiguous(cat.unpadded))

@@ -40,8 +40,8 @@ _INHERITED = ("nn_module_stack", "stack_trace", "custom")
 class Emitter:
     """Adds nodes around `anchor`. Proxies do the arithmetic; a dialect does the rest."""
 
-    def __init__(self, anchor: fx.Node, source: fx.Node, pad_target: object = None) -> None:
-        self._anchor, self._source, self._pad_target = anchor, source, pad_target
+    def __init__(self, anchor: fx.Node, unpadded: fx.Node, pad_target: object = None) -> None:
+        self._anchor, self._unpadded, self._pad_target = anchor, unpadded, pad_target
         self._tracer = fx.proxy.GraphAppendingTracer(anchor.graph)
         self._sizes: dict[Var, Size] = {}
 
@@ -63,7 +63,7 @@ class Emitter:
             added.append(last)
 
     def padded(self, table: PadTable, guard: RemainderGuard | None = None) -> fx.Node:
-        x = self.proxy(self._source)
+        x = self.proxy(self._unpadded)
         with self.before(self._anchor):
             if guard is not None:
                 x = self._guard(x, guard.mismatch(self._size), guard.complaint)
@@ -93,7 +93,7 @@ class Emitter:
 
     def _size(self, var: Var) -> Value:
         if var not in self._sizes:
-            self._sizes[var] = self._measure(var.owner or self._source, var)
+            self._sizes[var] = self._measure(var.owner or self._unpadded, var)
         return self._sizes[var]
 
     def _measure(self, tensor: fx.Node, var: Var) -> Value:
@@ -141,11 +141,11 @@ class AtenEmitter(Emitter):
         return self.call(aten.slice.Tensor, self.call(aten.select.int, split, 1, 0), 0, 0, first)
 
     def _extent(self, dim: int) -> Size:
-        """One size of the source: a number if the program fixes it."""
-        source = self._source
-        while recorded(source) is None:  # a flip that was just added
-            source = source.all_input_nodes[0]
-        size = recorded(source).shape[dim]
+        """One size of the unpadded: a number if the program fixes it."""
+        unpadded = self._unpadded
+        while recorded(unpadded) is None:  # a flip that was just added
+            unpadded = unpadded.all_input_nodes[0]
+        size = recorded(unpadded).shape[dim]
         return size if isinstance(size, int) else self._size(Var(None, dim))
 
     def pad(self, x: Value, amounts: list[Size], table: PadTable) -> Value:
@@ -171,10 +171,10 @@ class AtenEmitter(Emitter):
 def emitter_at(site: Site) -> Emitter:
     kind = AtenEmitter if is_aten(site.node.target) else Emitter
     if pads := pads_of(site):
-        return kind(site.node, site.source, pads[0].node.target)
+        return kind(site.node, site.unpadded, pads[0].node.target)
     # A pool looks the same in a decomposed program, which has no `aten.pad`.
     core_pad = None if site.op.kind.has_weight else aten.constant_pad_nd.default
-    return kind(site.node, site.source, core_pad)
+    return kind(site.node, site.unpadded, core_pad)
 
 
 def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None) -> None:

@@ -120,7 +120,7 @@ class _Finder:
                     decisions[node] = decision
             if cat := read_cat(node, self._sizes, self._effects):
                 # A site's decision covers the frames of a cache, but not a second pad.
-                is_second = cat.source is not None and cat.reader.node in self._sites
+                is_second = cat.unpadded is not None and cat.reader.node in self._sites
                 decisions[node if is_second else cat.reader.node] = cat.decision()
         return {node: decision for node, decision in decisions.items() if node not in self._sites}
 
@@ -185,8 +185,8 @@ class _Finder:
     def _site(
         self, call: Call, known: tuple[Window, ...] | None, pads: Sequence[PadCall]
     ) -> PaddedSite:
-        source = pads[-1].input if pads else call.input
-        tables = Tables(self._shapes, self._recorded, source)
+        unpadded = pads[-1].input if pads else call.input
+        tables = Tables(self._shapes, self._recorded, unpadded)
         own = tables.of_op(call, known)
         if pads:
             self._check_movable(call, pads, own)
@@ -210,10 +210,10 @@ class _Finder:
         computed = any(is_computed(pad.amounts) for pad in pads) or not own.is_constant
         was = _describe(call, pads, computed)
         # torch pads a copy for an uneven 'same', so the input was free to be overwritten.
-        overwritten = self._effects.disturbs(source, call.node, call.node)
+        overwritten = self._effects.disturbs(unpadded, call.node, call.node)
         return PaddedSite(
             call,
-            source,
+            unpadded,
             op,
             was,
             tuple(pads),
@@ -281,7 +281,7 @@ class _Finder:
 
     def _note_untabled(self, pad: fx.Node, verdict: Untabled) -> None:
         """Where an op has taken in the other axes, its decision speaks for this pad too."""
-        sites = [site for site in self._sites_with_pads() if site.source is pad]
+        sites = [site for site in self._sites_with_pads() if site.unpadded is pad]
         for site in sites:
             self._sites[site.node] = replace(site, untabled=verdict)
         if not sites:

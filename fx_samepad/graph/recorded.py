@@ -97,24 +97,24 @@ class RecordedSizes(Sizes):
             return None
         return found.pop()
 
-    def narrowed(self, axis: AxisPad, source: fx.Node) -> AxisPad:
+    def narrowed(self, axis: AxisPad, unpadded: fx.Node) -> AxisPad:
         """One pair in place of the table, if the program admits no size that takes another."""
         remainders = {}
         for size, period in axis.cycles:
             remainder = (
-                None if size.dim == "rank" else self.remainder(source, int(size.dim), period)
+                None if size.dim == "rank" else self.remainder(unpadded, int(size.dim), period)
             )
             if remainder is None:
                 return axis
             remainders[size] = remainder
         return Periodic.constant(axis.at(remainders))
 
-    def by_own_size(self, pair: Sequence[Size], source: fx.Node, dim: int, hint: int) -> AxisPad:
+    def by_own_size(self, pair: Sequence[Size], unpadded: fx.Node, dim: int, hint: int) -> AxisPad:
         """Key one axis's pads by a size of the padded tensor, and not by the program's input."""
-        rank = recorded(source).dim()
+        rank = recorded(unpadded).dim()
         dims = [dim, *(other for other in range(-1, -rank - 1, -1) if other != dim)]
         for axis in dims:
-            size = self.of(source, axis)
+            size = self.of(unpadded, axis)
             periods = [1] if isinstance(size, int) else dict.fromkeys((hint, *_PERIODS_TRIED))
             for period in periods:
                 if table := _by_residue(pair, size, period):

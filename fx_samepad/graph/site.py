@@ -40,17 +40,17 @@ class Untabled(NamedTuple):
 class PaddedSite:
     """A convolution or pool with the pads of its input.
 
-    source -> pads -> call
+    unpadded -> pads -> call
     """
 
     call: Call
-    source: fx.Node
+    unpadded: fx.Node
     op: PaddedOp
     was: str
-    pads: tuple[PadCall, ...] = ()  # from the op back to the source
+    pads: tuple[PadCall, ...] = ()  # from the op back to the unpadded tensor
     kernel_known: bool = True
-    needs_copy: bool = False  # `source` is overwritten while autograd needs the op's input
-    untabled: Untabled | None = None  # `source` is a pad too, of the axes that have no table
+    needs_copy: bool = False  # `unpadded` is overwritten while autograd needs the op's input
+    untabled: Untabled | None = None  # `unpadded` is a pad too, of the axes that have no table
 
     @property
     def node(self) -> fx.Node:
@@ -79,11 +79,11 @@ class PaddedSite:
 class CroppedSite:
     """A transposed convolution with the crops of its output.
 
-    source -> call -> crops
+    unpadded -> call -> crops
     """
 
     call: Call
-    source: fx.Node
+    unpadded: fx.Node
     op: CroppedOp
     crops: tuple[fx.Node, ...] = ()
     was: str = "output crop"
@@ -105,11 +105,11 @@ class CroppedSite:
 class LonePad:
     """A pad that no op takes in.
 
-    source -> pad
+    unpadded -> pad
     """
 
     pad: PadCall
-    source: fx.Node
+    unpadded: fx.Node
     op: PaddedOp  # a `bare_pad`
     was: str
     reason: str  # why the op that it reaches does not; empty if it reaches none
@@ -141,5 +141,5 @@ class Findings:
     # On what is no site, and stays: ops and pads that could not be read, then cats and chomps.
     unresolved: dict[fx.Node, Decision] = field(default_factory=dict)
     as_written: dict[fx.Node, Decision] = field(default_factory=dict)
-    # The pads with no table that are a site's `source`, or that are expected to have none.
+    # The pads with no table that are a site's `unpadded`, or that are expected to have none.
     untabled: set[fx.Node] = field(default_factory=set)

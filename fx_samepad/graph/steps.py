@@ -86,7 +86,7 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
     if isinstance(sizes, RecordedSizes):
         known = _fixed_remainders(site, sizes) | known
     if context.examples:
-        lengths = context.examples[0](site.source)[-call.rank :]
+        lengths = context.examples[0](site.unpadded)[-call.rank :]
 
     op, residues = _specialized(site, context.examples)
     known |= _window_counts_pinned_by(residues, op)
@@ -120,13 +120,13 @@ def _specialized(
     site: PaddedSite | LonePad, examples: Sequence[Example]
 ) -> tuple[PaddedOp, tuple[Residue, ...]]:
     """A site that meets two residues keeps its table."""
-    results = {specialize(site.op, _measurer(example, site.source)) for example in examples}
+    results = {specialize(site.op, _measurer(example, site.unpadded)) for example in examples}
     return results.pop() if len(results) == 1 else (site.op, ())
 
 
-def _measurer(example: Example, source: fx.Node) -> Callable[[Var], int]:
+def _measurer(example: Example, unpadded: fx.Node) -> Callable[[Var], int]:
     def size(var: Var) -> int:
-        shape = example(var.owner or source)
+        shape = example(var.owner or unpadded)
         return len(shape) if var.dim == "rank" else shape[int(var.dim)]
 
     return size
@@ -135,7 +135,7 @@ def _measurer(example: Example, source: fx.Node) -> Callable[[Var], int]:
 def _fixed_sizes(site: PaddedSite, sizes: Sizes) -> dict[Var, int]:
     known = {}
     for var in own_sizes(len(site.op.windows)):
-        size = sizes.of(site.source, int(var.dim))
+        size = sizes.of(site.unpadded, int(var.dim))
         if isinstance(size, int):
             known[var] = size
     return known
@@ -146,7 +146,7 @@ def _fixed_remainders(site: PaddedSite, sizes: RecordedSizes) -> dict[Var, int]:
     known = {}
     for var, window in zip(own_sizes(len(site.op.windows)), site.op.windows, strict=True):
         if window.stride > 1:
-            remainder = sizes.remainder(site.source, int(var.dim), window.stride)
+            remainder = sizes.remainder(site.unpadded, int(var.dim), window.stride)
             if remainder is not None:
                 known[var] = remainder
     return known
@@ -200,6 +200,6 @@ def _reads_as(site: PaddedSite, call: Call, chosen: Plan, shapes: Shapes) -> boo
         return False
     if call.per_axis("padding") != chosen.inner or call.arguments.get("ceil_mode"):
         return False
-    sizes = Sizes(shapes, site.source)
+    sizes = Sizes(shapes, site.unpadded)
     written = [sizes.value(side) for side in site.pads[0].amounts]
     return written == spell_pads(chosen.outer.axes, lambda var: var)

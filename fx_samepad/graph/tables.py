@@ -26,10 +26,10 @@ class Stays(Exception):
 
 
 class Tables:
-    """Reads tables whose own sizes are those of `source`."""
+    """Reads tables whose own sizes are those of `unpadded`."""
 
-    def __init__(self, shapes: Shapes, recorded: RecordedSizes | None, source: fx.Node) -> None:
-        self._sizes, self._recorded, self._source = Sizes(shapes, source), recorded, source
+    def __init__(self, shapes: Shapes, recorded: RecordedSizes | None, unpadded: fx.Node) -> None:
+        self._sizes, self._recorded, self._unpadded = Sizes(shapes, unpadded), recorded, unpadded
 
     def of_pad(self, pad: PadCall, windows: Windows = None) -> PadTable:
         _check_plain(pad)
@@ -91,13 +91,13 @@ class Tables:
             proved = cast(AxisPad, fit(cells([self._sizes.value(side) for side in pair])))
             if self._recorded is None:
                 return proved
-            if all(size.owner is None for size in proved.sources):
-                return self._recorded.narrowed(proved, self._source)
+            if all(size.owner is None for size in proved.variables):
+                return self._recorded.narrowed(proved, self._unpadded)
         except Unprovable:
             if self._recorded is None:
                 raise
         sides = [self._recorded.value(side) for side in pair]
-        return self._recorded.by_own_size(sides, self._source, dim, stride)
+        return self._recorded.by_own_size(sides, self._unpadded, dim, stride)
 
 
 def _check_plain(pad: PadCall) -> None:

@@ -160,9 +160,9 @@ def _cast_first(facts: _Facts, pad: PadCall) -> Edit | None:
         return None
 
     def edit() -> None:
-        source = pad.node.all_input_nodes[0]
+        unpadded = pad.node.all_input_nodes[0]
         for user in (*checks, cast):
-            user.replace_input_with(pad.node, source)
+            user.replace_input_with(pad.node, unpadded)
         cast.append(pad.node)
         redirect(cast, pad.node)
         set_input(pad.node, cast)

@@ -303,22 +303,22 @@ def resolve_annotations(gm: fx.GraphModule) -> None:
             node.type = _ANNOTATIONS.get(node.type.replace("torch.", "").replace(" ", ""))
 
 
-def _carry_state(source: nn.Module, target: nn.Module, keys: set[str], prefix: str = "") -> None:
-    """Give a GraphModule the `state_dict` of its source: tracing drops what no node uses.
+def _carry_state(original: nn.Module, target: nn.Module, keys: set[str], prefix: str = "") -> None:
+    """Give a GraphModule the `state_dict` of its original: tracing drops what no node uses.
 
-    Each entry is taken out and put back, so that the order is the source's too.
+    Each entry is taken out and put back, so that the order is the original's too.
     """
-    target.training = source.training
-    for name, parameter in source._parameters.items():
+    target.training = original.training
+    for name, parameter in original._parameters.items():
         if parameter is not None:
             target._parameters.pop(name, None)
             target._parameters[name] = parameter
-    for name, buffer in source._buffers.items():
+    for name, buffer in original._buffers.items():
         if prefix + name in keys:
             target._buffers.pop(name, None)
             target._buffers[name] = buffer
     target._non_persistent_buffers_set.update(n for n in target._buffers if prefix + n not in keys)
-    for name, child in source._modules.items():
+    for name, child in original._modules.items():
         part = target._modules.pop(name, None)
         if child is None or (part is None and not child.state_dict(keep_vars=True)):
             continue

@@ -99,8 +99,8 @@ def may_be_tensor(value: object) -> bool:
     if value.target is getattr:
         return value.args[1] in _TENSOR_PROPERTIES
     if value.target is operator.getitem:
-        source = value.all_input_nodes[0]
-        return may_be_tensor(source) or op_name(source) in _GIVE_SEQUENCES - {"tolist"}
+        container = value.all_input_nodes[0]
+        return may_be_tensor(container) or op_name(container) in _GIVE_SEQUENCES - {"tolist"}
     if is_size_arithmetic(value):
         joins_lists = any(isinstance(operand, tuple | list) for operand in value.args)
         is_operator = op_name(value) not in _GIVE_NUMBERS and op_name(value) != "ndimension"

@@ -1,4 +1,4 @@
-"""All that stored models of earlier formats need. Nothing else in the package knows of those.
+"""All that it takes to load the pickled models of earlier formats.
 
 Formats 1 and 2 name modules that have moved, and keep a layer's planner under another key. Format 1
 also stored the code of a generated `forward`, which `format_1` undoes.

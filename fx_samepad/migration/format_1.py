@@ -31,9 +31,9 @@ class Convolve(Padded):
         self.use(vars(self)["_planner"])
 
 
-def revive(base: type[nn.Module], source: str) -> nn.Module:
+def revive(base: type[nn.Module], code: str) -> nn.Module:
     """Stored models call this function. Keep its arguments."""
-    members = {"_samepad_stored": (base, source), "__module__": __name__}
+    members = {"_samepad_stored": (base, code), "__module__": __name__}
     return object.__new__(subclass(base.__name__, (_Loading, base), members))
 
 
@@ -44,11 +44,11 @@ class _Loading(nn.Module):
         """A user's base class may register its subclasses, and this one is none of the user's."""
 
     def __setstate__(self: Any, state: object) -> None:
-        base, source = self._samepad_stored
+        base, code = self._samepad_stored
         self.__class__ = base
         self.__setstate__(state)
         try:
-            recipe = _undo_conversion(self, source)
+            recipe = _undo_conversion(self, code)
         except Unprovable as why:
             raise SamePadError(
                 f"a {base.__name__} that an earlier fx_samepad converted cannot be restored: "
@@ -61,11 +61,11 @@ class _Loading(nn.Module):
         self.__setstate__(state)
 
 
-def _undo_conversion(module: nn.Module, source: str) -> Recipe:
+def _undo_conversion(module: nn.Module, code: str) -> Recipe:
     """Make `module` what it was before its conversion, and say how to convert it again."""
     if not _is_whole(module):
         raise Unprovable("it was saved as an attribute of its own child, which is not loaded yet")
-    outline = outline_of(source, module)
+    outline = outline_of(code, module)
     uneven = _uneven(module, outline)
     restore_children(module, outline)
     for name in list(filter(is_helper, module._modules)):

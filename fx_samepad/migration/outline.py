@@ -24,11 +24,11 @@ def is_helper(path: str) -> bool:
     return re.fullmatch(r"samepad_\d+", path) is not None
 
 
-def outline_of(source: str, module: nn.Module) -> fx.Graph:
+def outline_of(code: str, module: nn.Module) -> fx.Graph:
     """A node has only its first operand. A pad also has its amounts, if they are constants."""
     graph = fx.Graph()
     nodes: dict[str, fx.Node] = {}
-    lines = [line for line in ast.walk(ast.parse(source)) if isinstance(line, ast.Assign)]
+    lines = [line for line in ast.walk(ast.parse(code)) if isinstance(line, ast.Assign)]
     for line in sorted(lines, key=lambda line: line.lineno):
         operand = nodes.get(_first_variable(line.value)) or graph.placeholder(_UNKNOWN)
         nodes[ast.unparse(line.targets[0])] = _add_node(graph, line.value, operand, module)

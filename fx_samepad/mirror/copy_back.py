@@ -57,12 +57,12 @@ def copy_back(
         >>> torch.equal(conv.weight, gm.get_parameter("0_mirrored_hw.weight").flip(-2, -1))
         True
     """
-    sources, targets, read = _state_of(mirrored), _tensors_in(original), _keys_read(mirrored)
+    state, targets, read = _state_of(mirrored), _tensors_in(original), _keys_read(mirrored)
     entries: dict[Tensor, list[_Entry]] = defaultdict(list)
-    for key, source in sources.items():
+    for key, trained in state.items():
         if key in targets or not _TRACED_CONSTANT.fullmatch(key):
-            target, dims = _target_of(key, source, targets)
-            value = _fitted(key, source, dims, target)
+            target, dims = _target_of(key, trained, targets)
+            value = _fitted(key, trained, dims, target)
             is_read = any(prefix in read for prefix in _prefixes(key))
             entries[target].append(_Entry(key, value, bool(dims), is_read))
     values = {target: _trained_value(tied) for target, tied in entries.items()}
@@ -121,14 +121,14 @@ def _prefixes(key: str) -> Iterator[str]:
 
 
 def _target_of(
-    key: str, source: Tensor, targets: Mapping[str, Tensor]
+    key: str, trained: Tensor, targets: Mapping[str, Tensor]
 ) -> tuple[Tensor, Orientation]:
     """The original's tensor for a key, and the dims along which the two are mirror images."""
     for upright_key, dims in _earlier_keys(key):
         if upright_key in targets:
             return targets[upright_key], dims
     hint = ""
-    if "_mirrored_" in key.rpartition(".")[0] and source.dim():
+    if "_mirrored_" in key.rpartition(".")[0] and trained.dim():
         hint = " Merge what pruning, a parametrization or an adapter added into the weight first."
     raise _mismatch(f"it has no tensor for {key}.{hint}")
 
@@ -154,14 +154,14 @@ def _earlier_names(name: str) -> Iterator[tuple[str, Orientation]]:
         yield name, dims
 
 
-def _fitted(key: str, source: Tensor, dims: Orientation, target: Tensor) -> Tensor:
-    for tensor, side in ((source, "the mirrored model"), (target, "the original")):
+def _fitted(key: str, trained: Tensor, dims: Orientation, target: Tensor) -> Tensor:
+    for tensor, side in ((trained, "the mirrored model"), (target, "the original")):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise _mismatch(f"{key} has no values in {side}.")
-    if source.shape != target.shape:
-        shapes = f"{tuple(source.shape)}, and the original's has {tuple(target.shape)}"
+    if trained.shape != target.shape:
+        shapes = f"{tuple(trained.shape)}, and the original's has {tuple(target.shape)}"
         raise _mismatch(f"{key} has the shape {shapes}.")
-    value = source.detach().to(target.device, target.dtype)
+    value = trained.detach().to(target.device, target.dtype)
     return value.flip(sorted(dims)) if dims else value
 
 

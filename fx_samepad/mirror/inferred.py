@@ -143,20 +143,20 @@ class InferredFacts:
             needed: Fixed = {}
             if node in self._calls:
                 call = self._calls[node]
-                source = self._sites[node].source if node in self._sites else call.input
-                needed, after = self._after_window(call, known(source, node))
+                unpadded = self._sites[node].unpadded if node in self._sites else call.input
+                needed, after = self._after_window(call, known(unpadded, node))
                 results = first_part(node) if call.arguments.get("return_indices") else (node,)
                 fixed.update(dict.fromkeys(results or (), after))
             elif passage := self.passages.of(node, ranks):
-                source = passage.operands[0]
+                unpadded = passage.operands[0]
                 operands = [self._with_missing_dims(o, known(o, node)) for o in passage.operands]
                 after = _after_passage(passage, operands)
                 if on_clash and passage.per_channel and (count := self._channel_count(node)):
-                    needed = {1 - ranks(source).start: count}
+                    needed = {1 - ranks(unpadded).start: count}
                 fixed.update(dict.fromkeys(passage.results, after | needed))
             elif node not in fixed:
                 fixed[node] = self._spelled_sizes(node)
-            given = known(source, node) if needed else {}
+            given = known(unpadded, node) if needed else {}
             if on_clash and any(given.get(dim, size) != size for dim, size in needed.items()):
                 on_clash(node)
         return fixed
@@ -185,7 +185,7 @@ class InferredFacts:
         for var in own_sizes(call.rank):
             dim = int(var.dim)
             axis, window = site.op.table.axes[dim], site.op.windows[dim]
-            if dim in before and set(axis.sources) <= {var}:
+            if dim in before and set(axis.variables) <= {var}:
                 padded = before[dim] + sum(axis.at({var: before[dim]}))
                 after[dim] = (padded - window.extent) // window.stride + 1
         return needed, after

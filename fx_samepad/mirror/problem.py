@@ -121,7 +121,7 @@ class Problem:
     def _add_window(self, op: WindowCall) -> list[fx.Node]:
         node, weight = op.call.node, op.call.arguments.get("weight")
         choice = self.choices[node] = Choice(op.axes, op.price)
-        self._read(op.source, node, self._end(choice, op.source, op.frame))
+        self._read(op.unpadded, node, self._end(choice, op.unpadded, op.frame))
         if isinstance(weight, fx.Node):
             self.kernels.add(weight)
             self._read(weight, node, self._end(choice, weight, op.frame))

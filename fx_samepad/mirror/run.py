@@ -118,7 +118,7 @@ class Mirror:
         planned = [self._step_of(op) for op in self._windows.values()]
         for step in self._upright.values():
             if isinstance(step.site, LonePad):  # it copies in any orientation
-                cells = self._facts.cells(step.site.source)
+                cells = self._facts.cells(step.site.unpadded)
                 decision = replace(step.decision, copied_cells=BeforeAfter(cells, cells))
                 planned.append(replace(step, decision=decision))
         taken = self._flips.insert()
@@ -126,13 +126,13 @@ class Mirror:
         steps = []
         for step in filter(None, planned):
             site = step.site
-            source = taken.get((site.source, site.node), site.source)
+            unpadded = taken.get((site.unpadded, site.node), site.unpadded)
             # A pad that stays for another user may be mirrored along with that one.
-            is_moved = source is not site.source or any(
+            is_moved = unpadded is not site.unpadded or any(
                 (pad.input, pad.node) in taken or self._mirroring(pad.node) for pad in pads_of(site)
             )
             settled = step.settled and not (isinstance(site, PaddedSite) and site.pads and is_moved)
-            steps.append(replace(step, site=replace(site, source=source), settled=settled))
+            steps.append(replace(step, site=replace(site, unpadded=unpadded), settled=settled))
         return steps
 
     def _step_of(self, op: WindowCall) -> Step | None:

@@ -45,8 +45,8 @@ class Expanded:
         self._tensors = set()
         if context.forms.in_torch:
             self._tensors = _may_be_expanded(graph, facts, effects, context.lifted)
-        self._channel_dims = {op.source: -1 - op.call.rank for op in windows if op.call.rank > 1}
-        self._window_inputs = {(op.source, op.call.node) for op in windows}
+        self._channel_dims = {op.unpadded: -1 - op.call.rank for op in windows if op.call.rank > 1}
+        self._window_inputs = {(op.unpadded, op.call.node) for op in windows}
 
     def channel_dim(self, tensor: fx.Node, user: fx.Node) -> int | None:
         """The dim to swap with the batch for a flip, if `user` picks its format as convs do."""

@@ -53,7 +53,7 @@ class WindowCall:
         self._shapes, self._facts, self._context = shapes, facts, context
         self._keeps_padding = keeps_padding
         self.frame: Frame = tuple(range(-1, -1 - call.rank, -1))
-        self.source = site.source if site else call.input
+        self.unpadded = site.unpadded if site else call.input
         self.pads = site.pads if isinstance(site, PaddedSite) else ()
         self.crops = site.crops if isinstance(site, CroppedSite) else ()
         results = self.crops[-1:] or (call.node,)
@@ -126,7 +126,7 @@ class WindowCall:
         step = self.step(mirroring)
         if step and step.plan.crops:
             return self._facts.cells(self.call.node)
-        return self._facts.cells(self.source) if step and not step.plan.outer.is_empty else 0
+        return self._facts.cells(self.unpadded) if step and not step.plan.outer.is_empty else 0
 
     def best_mirroring(self) -> Mirroring:
         """The fewest axes that bring its price lowest."""
@@ -179,7 +179,7 @@ class WindowCall:
         residues = []
         for dim in sorted(dims):
             stride = site.op.windows[dim].stride
-            met = {example(self.source)[dim] % stride for example in self._context.examples}
+            met = {example(self.unpadded)[dim] % stride for example in self._context.examples}
             if stride > 1 and len(met) == 1:
                 residues.append(Residue(size_of(None, dim), stride, met.pop()))
         return tuple(residues)
@@ -197,7 +197,7 @@ class WindowCall:
         sizes, known = RecordedSizes(self._shapes, self._context.forms.multiples), {}
         for dim, window in enumerate(self._windows, -self.call.rank):
             if window.stride > 1:
-                known[dim] = sizes.remainder(self.source, dim, window.stride)
+                known[dim] = sizes.remainder(self.unpadded, dim, window.stride)
         return {dim: remainder for dim, remainder in known.items() if remainder is not None}
 
 

@@ -14,7 +14,7 @@ from torch import fx
 from ..capture.guards.constants import Constants, is_plain
 from ..capture.guards.sources import expression_for
 from ..capture.introspection.library import path_of
-from ..capture.merge.graphs import Branch, Choice
+from ..capture.merge.graphs import Branch, GraphChoice
 from ..capture.paths.arguments import Argument, ArgumentKind, annotation_of
 from ..capture.proof import Proved
 from ..capture.symbolic.tensors import unpacked
@@ -209,7 +209,7 @@ def _script_type(choices: Sequence[Argument]) -> str | None:
     return "" if written in ("", "Tensor") and default is parameter.empty else None
 
 
-def _branches(statements: Sequence[_Statements], choice: Choice) -> Iterator[str]:
+def _branches(statements: Sequence[_Statements], choice: GraphChoice) -> Iterator[str]:
     if isinstance(choice, Branch):
         yield f"if {choice.condition}:"
         yield from _indented(_branches(statements, choice.then))

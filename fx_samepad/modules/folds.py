@@ -123,15 +123,15 @@ def _fold(step: Step, uneven: str) -> bool:
     with graph.inserting_before(site.node):
         if isinstance(site, LonePad):
             assert isinstance(fold, PadFold)
-            redirect(site.node, graph.call_function(fold.pad, (site.source,)))
+            redirect(site.node, graph.call_function(fold.pad, (site.unpadded,)))
             return True  # the old pad goes with the other orphans
         call = site.call
         if call.module is not None and call.kind.has_weight:
             child = graph.get_attr(str(site.node.target))
-            new = graph.call_function(fold.child, (site.source, child))
+            new = graph.call_function(fold.child, (site.unpadded, child))
         else:
             operands = [call.arguments.get(name) for name in call.kind.operands]
-            new = graph.call_function(getattr(fold, call.kind.function), (site.source, *operands))
+            new = graph.call_function(getattr(fold, call.kind.function), (site.unpadded, *operands))
     if isinstance(site, CroppedSite) and site.crops:
         redirect(site.result, new)
     redirect(site.node, new)

@@ -25,7 +25,7 @@ from ..graph.trace import Fixed, Frozen, IsLeaf, Recording, Untraceable, record,
 from ..graph.writes import may_be_tensor
 from .autograd_functions import functions_in, has_plain_gradient
 from .rehearsal import RandomState
-from .rollback import State, buffers_put_back
+from .rollback import Contents, buffers_put_back
 from .scan import CodeScan
 
 _GRAD_QUERIES = (
@@ -42,7 +42,7 @@ class Tracing:
 
     def __init__(self, model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any]) -> None:
         self._model, self._is_leaf, self._concrete_args = model, is_leaf, concrete_args
-        self._state = State(model)
+        self._state = Contents(model)
         self._records_buffers = False
         self._paths = {module: path for path, module in model.named_modules()}
 

@@ -43,7 +43,7 @@ from .folds import Rewritten, rewrite_proved
 from .scan import CodeScan
 
 # The shape of each tensor in one call of one graph, by the name of its node.
-Shapes = dict[str, tuple[int, ...]]
+ExampleShapes = dict[str, tuple[int, ...]]
 
 READS_TRAINING = "_samepad_reads_training"  # on a class: tracing it would freeze a mode
 _CONVERSION = "_samepad_conversion"
@@ -82,7 +82,9 @@ class Recipe:
     own_pads: bool  # it has padding code of its own, beyond a `padding_mode`
     own_forward: types.FunctionType | None = None  # one that was set on the instance
     path: str = ""  # which the checks of `specialize_for` name
-    examples: dict[int, list[Shapes]] = field(default_factory=dict)  # by the number of the graph
+    examples: dict[int, list[ExampleShapes]] = field(
+        default_factory=dict
+    )  # by the number of the graph
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ def _decisions(proof: Proof, rewritten: list[Rewritten]) -> list[Decision]:
     return decisions
 
 
-def _example(shapes: Shapes) -> Example:
+def _example(shapes: ExampleShapes) -> Example:
     return lambda node: shapes[node.name]
 
 

@@ -55,7 +55,7 @@ def adopt(module: nn.Module, planner: Planner) -> None:
 
 
 def _padding_for(module: nn.Module, planner: Planner) -> Extended:
-    """The `padding` argument that builds a layer with the same planner."""
+    """The `padding` argument that builds a layer which pads alike."""
     op = planner.op
     mode = vars(module).get("padding_mode", "zeros")
     fills_as_usual = op.fold != "none" if mode == "zeros" else op.table.mode == mode
@@ -124,14 +124,14 @@ def _become_pad(module: nn.Module, pad: PadCall, found: Findings) -> PaddedOp | 
 def _become_op(
     module: nn.Module, site: PaddedSite, found: Findings, uneven: str, pads: bool
 ) -> bool:
-    call, source = site.call, site.source
+    call, unpadded = site.call, site.unpadded
     if call.module is not None or not site.is_self_contained:
         return False
-    while (identity := read_pad(module, source)) and not identity.amounts:
-        source = identity.input
+    while (identity := read_pad(module, unpadded)) and not identity.amounts:
+        unpadded = identity.input
     # An Identity stands where other instances of the class have a pad.
-    has_padding_code = pads or source is not site.source or (site.was and not site.pads)
-    if source.op != "placeholder" or not has_padding_code:
+    has_padding_code = pads or unpadded is not site.unpadded or (site.was and not site.pads)
+    if unpadded.op != "placeholder" or not has_padding_code:
         return False
     is_conv = call.kind.has_weight
     attributes = _conv_attributes(module, site, found) if is_conv else _pool_attributes(site)

@@ -60,7 +60,7 @@ def buffers_put_back(root: nn.Module) -> Iterator[list[Tensor]]:
                 changed.append(buffer)
 
 
-class State:
+class Contents:
     """The containers that a model can reach, such as its modules' attributes, as they are now."""
 
     def __init__(self, root: nn.Module) -> None:

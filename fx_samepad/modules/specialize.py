@@ -17,7 +17,14 @@ from ..nn.base import Padded
 from ..nn.flat_plan import FlatPlan
 from ..nn.planner import Planner, measure
 from .copies import sandbox
-from .generated import Conversion, Shapes, conversion_of, generate_class, install, plan_conversion
+from .generated import (
+    Conversion,
+    ExampleShapes,
+    conversion_of,
+    generate_class,
+    install,
+    plan_conversion,
+)
 from .layers import adopt
 from .rehearsal import run_example
 
@@ -25,7 +32,7 @@ from .rehearsal import run_example
 def specialize_modules(root: nn.Module, args: tuple[object, ...]) -> None:
     trial = sandbox(root)
     inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
-    calls: dict[str, dict[int, list[Shapes]]] = defaultdict(dict)
+    calls: dict[str, dict[int, list[ExampleShapes]]] = defaultdict(dict)
     for path, part in trial.named_modules():
         if conversion := conversion_of(part):
             install(part, generate_class(_measuring(conversion, calls[path]), is_measuring=True))
@@ -67,7 +74,9 @@ def _specialize_layer(layer: nn.Module, path: str, inputs: list[torch.Tensor]) -
         layer.use(fixed)
 
 
-def _specialize_generated(module: nn.Module, path: str, examples: dict[int, list[Shapes]]) -> None:
+def _specialize_generated(
+    module: nn.Module, path: str, examples: dict[int, list[ExampleShapes]]
+) -> None:
     conversion = conversion_of(module)
     assert conversion is not None
     if not examples or conversion.recipe.examples:
@@ -85,20 +94,20 @@ def _specialize_generated(module: nn.Module, path: str, examples: dict[int, list
 class _Log:
     """The calls of one graph."""
 
-    def __init__(self, number: int, calls: dict[int, list[Shapes]]) -> None:
+    def __init__(self, number: int, calls: dict[int, list[ExampleShapes]]) -> None:
         self._number, self._calls = number, calls
 
-    def start(self) -> Shapes:
-        shapes: Shapes = {}
+    def start(self) -> ExampleShapes:
+        shapes: ExampleShapes = {}
         self._calls.setdefault(self._number, []).append(shapes)
         return shapes
 
-    def note(self, shapes: Shapes, name: str, value: object) -> None:
+    def note(self, shapes: ExampleShapes, name: str, value: object) -> None:
         if isinstance(value, torch.Tensor):
             shapes[name] = tuple(value.shape)
 
 
-def _measuring(conversion: Conversion, calls: dict[int, list[Shapes]]) -> Conversion:
+def _measuring(conversion: Conversion, calls: dict[int, list[ExampleShapes]]) -> Conversion:
     """The conversion with graphs that do what was proved, and note every tensor's shape."""
     graphs = []
     for number, proved in enumerate(conversion.proof.graphs):
@@ -114,7 +123,7 @@ def _measuring(conversion: Conversion, calls: dict[int, list[Shapes]]) -> Conver
 
 
 def measure_graph(gm: fx.GraphModule, args: tuple[object, ...]) -> Example:
-    shapes: Shapes = {}
+    shapes: ExampleShapes = {}
 
     class Measure(fx.Interpreter):
         def run_node(self, n: fx.Node) -> object:

@@ -1,9 +1,9 @@
 """A padded or joined tensor as a description, from which any box of its cells can be read.
 
-    F.pad(torch.cat([cache, x], 2), ...)      is      Pad(Cat([Whole, Whole], 2), ...)
+    F.pad(torch.cat([cache, x], 2), ...)      is      LazyPad(LazyCat([Whole, Whole], 2), ...)
 
-A description holds no tensor, so that autograd alone decides how long its sources live. Each method
-takes the sources, in order.
+A description holds no tensor, so that autograd alone decides how long its inputs live. Each method
+takes the inputs, in order.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..core.geometry import Pair
 # A start and a stop on every dim.
 Box = tuple[slice, ...]
 # Tensors, or whatever else gives a tensor for a box.
-Sources = Sequence[Any]
+Tensors = Sequence[Any]
 
 
 def whole_box(shape: Sequence[int]) -> Box:
@@ -36,17 +36,17 @@ def with_range(box: Box, dim: int, start: int, stop: int) -> Box:
 
 @dataclass(frozen=True)
 class Whole:
-    """One of the sources."""
+    """One of the inputs."""
 
     shape: tuple[int, ...]
     memory_format: torch.memory_format
-    source_count = 1
+    input_count = 1
 
-    def build(self, sources: Sources) -> Tensor:
-        return sources[0]
+    def build(self, inputs: Tensors) -> Tensor:
+        return inputs[0]
 
-    def read(self, box: Box, sources: Sources) -> Tensor:
-        return sources[0][box]
+    def read(self, box: Box, inputs: Tensors) -> Tensor:
+        return inputs[0][box]
 
 
 @dataclass(frozen=True)
@@ -63,20 +63,20 @@ class Slice:
         return self.inner.memory_format
 
     @property
-    def source_count(self) -> int:
-        return self.inner.source_count
+    def input_count(self) -> int:
+        return self.inner.input_count
 
-    def build(self, sources: Sources) -> Tensor:
-        return self.inner.build(sources)[self.box]
+    def build(self, inputs: Tensors) -> Tensor:
+        return self.inner.build(inputs)[self.box]
 
-    def read(self, box: Box, sources: Sources) -> Tensor:
+    def read(self, box: Box, inputs: Tensors) -> Tensor:
         pairs = zip(self.box, box, strict=True)
         moved = tuple(slice(own.start + part.start, own.start + part.stop) for own, part in pairs)
-        return self.inner.read(moved, sources)
+        return self.inner.read(moved, inputs)
 
 
 @dataclass(frozen=True)
-class Cat:
+class LazyCat:
     parts: tuple[Description, ...]
     dim: int
 
@@ -92,21 +92,21 @@ class Cat:
         return formats.pop() if len(formats) == 1 else torch.contiguous_format
 
     @property
-    def source_count(self) -> int:
-        return sum(part.source_count for part in self.parts)
+    def input_count(self) -> int:
+        return sum(part.input_count for part in self.parts)
 
-    def _with_sources(self, sources: Sources) -> Iterator[tuple[Description, Sources]]:
+    def _with_inputs(self, inputs: Tensors) -> Iterator[tuple[Description, Tensors]]:
         for part in self.parts:
-            yield part, sources[: part.source_count]
-            sources = sources[part.source_count :]
+            yield part, inputs[: part.input_count]
+            inputs = inputs[part.input_count :]
 
-    def build(self, sources: Sources) -> Tensor:
-        return torch.cat([part.build(own) for part, own in self._with_sources(sources)], self.dim)
+    def build(self, inputs: Tensors) -> Tensor:
+        return torch.cat([part.build(own) for part, own in self._with_inputs(inputs)], self.dim)
 
-    def read(self, box: Box, sources: Sources) -> Tensor:
+    def read(self, box: Box, inputs: Tensors) -> Tensor:
         start, stop = box[self.dim].start, box[self.dim].stop
         pieces = []
-        for part, own in self._with_sources(sources):
+        for part, own in self._with_inputs(inputs):
             size = part.shape[self.dim]
             if start < size and stop > 0:
                 inside = with_range(box, self.dim, max(start, 0), min(stop, size))
@@ -116,7 +116,7 @@ class Cat:
 
 
 @dataclass(frozen=True)
-class Pad:
+class LazyPad:
     """`pairs` has (before, after) for the last dims, in their order. No amount is negative."""
 
     inner: Description
@@ -133,8 +133,8 @@ class Pad:
         return tuple(sizes)
 
     @property
-    def source_count(self) -> int:
-        return self.inner.source_count
+    def input_count(self) -> int:
+        return self.inner.input_count
 
     @property
     def _first_dim(self) -> int:
@@ -143,12 +143,12 @@ class Pad:
     def _padded(self, x: Tensor, pairs: Sequence[Pair]) -> Tensor:
         return F.pad(x, [side for pair in reversed(pairs) for side in pair], self.mode, self.value)
 
-    def build(self, sources: Sources) -> Tensor:
-        return self._padded(self.inner.build(sources), self.pairs)
+    def build(self, inputs: Tensors) -> Tensor:
+        return self._padded(self.inner.build(inputs), self.pairs)
 
-    def read(self, box: Box, sources: Sources) -> Tensor:
+    def read(self, box: Box, inputs: Tensors) -> Tensor:
         if self.mode == "circular":
-            return self._as_cat().read(box, [*sources] * 3 ** len(self.pairs))
+            return self._as_cat().read(box, [*inputs] * 3 ** len(self.pairs))
         inside, pairs, kept = box, [], whole_box([part.stop - part.start for part in box])
         for dim, (before, _) in enumerate(self.pairs, self._first_dim):
             start, stop = box[dim].start - before, box[dim].stop - before
@@ -160,7 +160,7 @@ class Pad:
             inside = with_range(inside, dim, first, last)
             kept = with_range(kept, dim, start - first + left, stop - first + left)
             pairs.append((left, right))
-        cells = self.inner.read(inside, sources)
+        cells = self.inner.read(inside, inputs)
         return (self._padded(cells, pairs) if any(map(any, pairs)) else cells)[kept]
 
     def _cells_for(self, amount: int) -> int:
@@ -173,29 +173,29 @@ class Pad:
             box, size = whole_box(joined.shape), joined.shape[dim]
             end = Slice(joined, with_range(box, dim, size - before, size))
             beginning = Slice(joined, with_range(box, dim, 0, after))
-            joined = Cat((end, joined, beginning), dim)
+            joined = LazyCat((end, joined, beginning), dim)
         return joined
 
 
-Description = Whole | Slice | Cat | Pad
+Description = Whole | Slice | LazyCat | LazyPad
 
 
 class Lazy(NamedTuple):
-    """A description with its sources. They have one dtype and one device."""
+    """A description with its inputs. They have one dtype and one device."""
 
     description: Description
-    sources: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...]
 
     @staticmethod
     def of(x: Tensor) -> Lazy:
         return Lazy(Whole(tuple(x.shape), suggest_memory_format(x)), (x,))
 
     def build(self) -> Tensor:
-        return self.description.build(self.sources)
+        return self.description.build(self.inputs)
 
     def padded(self, amounts: Sequence[int], mode: str, value: float | None) -> Lazy | None:
         """As `F.pad`. None for a crop, and wherever torch would raise or cast."""
-        inner, like = self.description, self.sources[0]
+        inner, like = self.description, self.inputs[0]
         pairs = tuple(zip(amounts[::2], amounts[1::2], strict=False))[::-1]
         if not pairs or len(amounts) % 2 or min(amounts) < 0 or len(pairs) > len(inner.shape):
             return None
@@ -209,7 +209,7 @@ class Lazy(NamedTuple):
         memory_format = _format_of_pad(*kind, len(pairs), mode, is_cast)
         if memory_format is None:
             return None
-        return Lazy(Pad(inner, pairs, mode, value, memory_format), self.sources)
+        return Lazy(LazyPad(inner, pairs, mode, value, memory_format), self.inputs)
 
 
 def joined(parts: Sequence[Lazy], dim: int) -> Lazy | None:
@@ -220,8 +220,8 @@ def joined(parts: Sequence[Lazy], dim: int) -> Lazy | None:
         kinds.add((len(shape), shape[:dim], shape[dim + 1 :], like.dtype, like.device))
     if len(kinds) != 1:
         return None
-    sources = tuple(source for part in parts for source in part.sources)
-    return Lazy(Cat(tuple(part.description for part in parts), dim), sources)
+    inputs = tuple(input for part in parts for input in part.inputs)
+    return Lazy(LazyCat(tuple(part.description for part in parts), dim), inputs)
 
 
 @functools.lru_cache(maxsize=256)

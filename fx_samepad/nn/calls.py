@@ -17,7 +17,7 @@ from ..core.kinds import Kind
 from ..core.slabs import limits_on
 from . import slabs
 from .arguments import Geometry, geometry_of, integers
-from .borders import Lazy, Pad, Whole
+from .borders import Lazy, LazyPad, Whole
 from .fold import PadFold
 from .planner import planner_for
 from .state import is_plain
@@ -39,7 +39,7 @@ FUNCTIONS: dict[object, tuple[Kind, int]] = {
 
 
 @dataclass(frozen=True)
-class Call:
+class DeferredCall:
     kind: Kind
     geometry: Geometry
     padding: tuple[int, ...]
@@ -50,7 +50,7 @@ class Call:
     pool: Callable[[Tensor], Tensor] | None = None
 
     def needs_grad(self, x: Lazy) -> bool:
-        operands = [self.weight, self.bias, *x.sources]
+        operands = [self.weight, self.bias, *x.inputs]
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
 
     def run(self, x: Lazy, uneven: str) -> Tensor | None:
@@ -59,7 +59,7 @@ class Call:
             return None
         if self._can_take_in(x):
             return self._as_a_layer(x, uneven)
-        like = x.sources[0]
+        like = x.inputs[0]
         size = math.prod(x.description.shape) * like.element_size()
         if uneven != "auto" or size < limits_on(like.device.type).sliced:
             return None
@@ -69,7 +69,7 @@ class Call:
     def _can_take_in(self, x: Lazy) -> bool:
         """Whether `x` is one pad that fills as the op's own padding does, or that adds nothing."""
         pad = x.description
-        if not isinstance(pad, Pad) or not isinstance(pad.inner, Whole):
+        if not isinstance(pad, LazyPad) or not isinstance(pad.inner, Whole):
             return False
         if any(map(any, pad.pairs[: -len(self.padding)])):
             return False
@@ -78,18 +78,18 @@ class Call:
         return keeps_format and (is_alike or not any(map(any, pad.pairs)))
 
     def _as_a_layer(self, x: Lazy, uneven: str) -> Tensor:
-        assert isinstance(x.description, Pad)
-        (source,), rank = x.sources, len(self.padding)
+        assert isinstance(x.description, LazyPad)
+        (input,), rank = x.inputs, len(self.padding)
         outer = (((0, 0),) * rank + x.description.pairs)[-rank:]
         pairs = tuple(
             (before + own, after + own)
             for (before, after), own in zip(outer, self.padding, strict=True)
         )
         fold = PadFold(planner_for(self.kind, self.geometry, pairs, uneven))
-        return getattr(fold, self.kind.function)(source, *self.operands)
+        return getattr(fold, self.kind.function)(input, *self.operands)
 
 
-def read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+def read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DeferredCall | None:
     """None for arguments that only torch's own op understands, or can word the error for."""
     kind, rank = FUNCTIONS[func]
     parameters = _PARAMETERS[kind]
@@ -110,11 +110,11 @@ def read(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | Non
     if weight is not None:
         if min(padding) < 0 or weight.dim() != rank + 2:
             return None
-        return Call(kind, geometry, padding, operands, weight, bias, given["groups"])
+        return DeferredCall(kind, geometry, padding, operands, weight, bias, given["groups"])
     if any(padding):  # its cells count differently from those of a pad
         return None
     pool = functools.partial(_pool, func, args[1:], kwargs)
-    return Call(kind, geometry, padding, operands, pool=pool)
+    return DeferredCall(kind, geometry, padding, operands, pool=pool)
 
 
 def _pool(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor) -> Any:

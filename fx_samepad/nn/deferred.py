@@ -43,7 +43,7 @@ class Promise:
         self.lineage: list[list[Tensor]] = [[]]
         for operand in operands:
             self.lineage += operand.promise.lineage if type(operand) is Deferred else []
-        self._watches = list(map(Watch, lazy.sources))
+        self._watches = list(map(Watch, lazy.inputs))
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
     def checked(self) -> Lazy:
@@ -67,7 +67,7 @@ class Promise:
         return built(self.base)[self.lazy.description.box]
 
     def _copy(self) -> Tensor:
-        with without_autocast(self.lazy.sources[0]), _saving_only_shapes():
+        with without_autocast(self.lazy.inputs[0]), _saving_only_shapes():
             return self.checked().build()
 
 
@@ -121,10 +121,10 @@ def defer(
     lazy: Lazy, waiting: Waiting, operands: Sequence[object], base: Deferred | None = None
 ) -> Deferred:
     if not torch.is_grad_enabled():
-        detached = (x.detach() if x.requires_grad else x for x in lazy.sources)
+        detached = (x.detach() if x.requires_grad else x for x in lazy.inputs)
         lazy = Lazy(lazy.description, tuple(detached))
-    needs_grad = any(source.requires_grad for source in lazy.sources)
-    x = (_WithHistory.apply if needs_grad else _without_cells)(lazy.description, *lazy.sources)
+    needs_grad = any(input.requires_grad for input in lazy.inputs)
+    x = (_WithHistory.apply if needs_grad else _without_cells)(lazy.description, *lazy.inputs)
     x.promise, key = Promise(lazy, waiting, operands, base), id(x)
     waiting[key] = weakref.ref(x, lambda _: waiting.pop(key, None))
     return x
@@ -132,7 +132,7 @@ def defer(
 
 def view_of(x: Deferred, box: Box) -> Deferred:
     lazy = x.promise.lazy
-    return defer(Lazy(Slice(lazy.description, box), lazy.sources), x.promise.waiting, [x], base=x)
+    return defer(Lazy(Slice(lazy.description, box), lazy.inputs), x.promise.waiting, [x], base=x)
 
 
 def built(value: Any) -> Any:
@@ -164,15 +164,15 @@ class _WithHistory(torch.autograd.Function):
     """An `autograd.Function` takes its inputs' history without a call that anything could see."""
 
     @staticmethod
-    def forward(ctx: Any, description: Description, *sources: Tensor) -> Any:
-        ctx.description, ctx.shapes = description, [source.shape for source in sources]
-        return _without_cells(description, *sources)
+    def forward(ctx: Any, description: Description, *inputs: Tensor) -> Any:
+        ctx.description, ctx.shapes = description, [input.shape for input in inputs]
+        return _without_cells(description, *inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad(), without_autocast(grad):
             # Padding is linear, so any values serve.
-            sources = [grad.new_zeros(shape, requires_grad=True) for shape in ctx.shapes]
-            padded = ctx.description.build(sources)
-        return None, *torch.autograd.grad(padded, sources, grad, create_graph=is_recorded)
+            inputs = [grad.new_zeros(shape, requires_grad=True) for shape in ctx.shapes]
+            padded = ctx.description.build(inputs)
+        return None, *torch.autograd.grad(padded, inputs, grad, create_graph=is_recorded)

@@ -138,7 +138,7 @@ class Scope(TorchFunctionMode):
             return
         for x in self._deferred():
             lazy = lazy_of(x)
-            if lazy and not memory.isdisjoint(map(memory_of, lazy.sources)):
+            if lazy and not memory.isdisjoint(map(memory_of, lazy.inputs)):
                 built(x)
         for saved in self._saved:
             if memory_of(saved.alias) in memory:
@@ -170,8 +170,8 @@ class Scope(TorchFunctionMode):
             return None
         amounts = list(map(operator.index, given))
         is_large = self._is_large([x], may_fold=mode == "constant" or not any(amounts))
-        source = self._operand(x) if is_large else None
-        lazy = source and source.padded(amounts, mode, value)
+        input = self._operand(x) if is_large else None
+        lazy = input and input.padded(amounts, mode, value)
         return lazy and defer(lazy, self._waiting, [x])
 
     def _cat(self, _func: object, args: Any, kwargs: Any) -> Tensor | None:
@@ -196,8 +196,8 @@ class Scope(TorchFunctionMode):
         lazy = lazy_of(args[0])
         if lazy is None or kwargs or not isinstance(lazy.description, borders.Slice):
             return None
-        with without_autocast(lazy.sources[0]):
-            cells = lazy.description.read(borders.whole_box(lazy.description.shape), lazy.sources)
+        with without_autocast(lazy.inputs[0]):
+            cells = lazy.description.read(borders.whole_box(lazy.description.shape), lazy.inputs)
         return cells.clone(memory_format=lazy.description.memory_format)
 
     def _cast(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -206,7 +206,7 @@ class Scope(TorchFunctionMode):
         lazy = lazy_of(x)
         if lazy is None or "memory_format" in kwargs or Deferred in map(type, others):
             return None
-        empty = lazy.sources[0].new_empty(0)
+        empty = lazy.inputs[0].new_empty(0)
         return x if func(empty, *others, **kwargs) is empty else None
 
     def _window(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -216,12 +216,12 @@ class Scope(TorchFunctionMode):
             return None
         if not call.needs_grad(lazy):
             return call.run(lazy, self._uneven)
-        if any(source.is_inference() for source in lazy.sources):
+        if any(input.is_inference() for input in lazy.inputs):
             return None
-        saved = list(map(Saved, lazy.sources))
-        result = call.run(lazy._replace(sources=tuple(s.alias for s in saved)), self._uneven)
+        saved = list(map(Saved, lazy.inputs))
+        result = call.run(lazy._replace(inputs=tuple(s.alias for s in saved)), self._uneven)
         if result is not None:
-            check_in_backward(result, [source.watch for source in saved], args[0].promise.lineage)
+            check_in_backward(result, [input.watch for input in saved], args[0].promise.lineage)
             if saved_tensor_hooks() is None:  # a hook has the alias's memory, which cannot be moved
                 self._saved += saved
         return result

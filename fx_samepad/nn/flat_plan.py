@@ -100,7 +100,7 @@ def flatten_pads(axes: Sequence[AxisPad]) -> tuple[AxisPads, ...]:
     encoded = []
     for axis in reversed(axes):
         lefts, rights = zip(*axis.values, strict=True)
-        encoded.append(AxisPads(tuple(map(_dim, axis.sources)), axis.periods, lefts, rights))
+        encoded.append(AxisPads(tuple(map(_dim, axis.variables)), axis.periods, lefts, rights))
     return tuple(encoded)
 
 

@@ -54,10 +54,10 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def carry_gradient_hooks(source: Tensor, target: Tensor) -> None:
-    for hook in (source._backward_hooks or {}).values():
+def carry_gradient_hooks(original: Tensor, target: Tensor) -> None:
+    for hook in (original._backward_hooks or {}).values():
         target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
+    for hook in (original._post_accumulate_grad_hooks or {}).values():
         target.register_post_accumulate_grad_hook(hook)
 
 
@@ -78,11 +78,11 @@ def refresh_weights(module: nn.Module) -> None:
             hook(module, None)
 
 
-def carry_observers(source: nn.Module, target: nn.Module) -> None:
-    """Give `target` the hooks that see `source`'s inputs and outputs."""
+def carry_observers(original: nn.Module, target: nn.Module) -> None:
+    """Give `target` the hooks that see `original`'s inputs and outputs."""
     for name in _CALL_HOOKS:
-        hooks = getattr(source, name).items()
+        hooks = getattr(original, name).items()
         kept = OrderedDict((key, h) for key, h in hooks if not isinstance(h, _WEIGHT_HOOKS))
         setattr(target, name, kept)
     for name in _SETTINGS:
-        setattr(target, name, copy.copy(getattr(source, name)))
+        setattr(target, name, copy.copy(getattr(original, name)))

@@ -94,7 +94,7 @@ class Planner:
         op, table, guard = self.op, self.op.table, self.guard
         windows = [tuple(window) for window in op.windows]
         axes = tuple(
-            (tuple(var.dim for var in axis.sources), axis.periods, axis.values)
+            (tuple(var.dim for var in axis.variables), axis.periods, axis.values)
             for axis in table.axes
         )
         residues, complaint = [], ""

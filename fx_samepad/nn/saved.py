@@ -1,6 +1,6 @@
-"""An op that reads a pad's source saves that for backward, and not the padded copy.
+"""An op that reads a pad's input saves that for backward, and not the padded copy.
 
-The user's code is free to overwrite the source afterwards, as in `x += conv(F.pad(x, ...))`. So the
+The user's code is free to overwrite the input afterwards, as in `x += conv(F.pad(x, ...))`. So the
 op gets an alias with a version of its own, which can be moved to a copy before such a write.
 """
 
@@ -55,9 +55,9 @@ class Watch:
 
 
 class Saved:
-    def __init__(self, source: Tensor) -> None:
-        self.alias: Tensor = _Alias.apply(source)
-        self.watch = Watch(source)
+    def __init__(self, input: Tensor) -> None:
+        self.alias: Tensor = _Alias.apply(input)
+        self.watch = Watch(input)
 
     def move_to_copy(self) -> None:
         if not self.watch.is_written:

@@ -20,7 +20,7 @@ from torch._prims_common import suggest_memory_format
 
 from ..core.geometry import Window
 from ..core.slabs import Cut, cut_for, limits_on
-from .borders import Box, Description, Lazy, Pad
+from .borders import Box, Description, Lazy, LazyPad
 from .state import is_plain, without_autocast
 
 _CONVS = (F.conv1d, F.conv2d, F.conv3d)
@@ -71,8 +71,8 @@ class _Job:
                 (part, slice(0, in_channels), *inputs), (part, slice(0, channels), *outputs)
             )
 
-    def read(self, slab: _Slab, sources: Sequence[Any]) -> Tensor:
-        cells = self.description.read(slab.input, sources)
+    def read(self, slab: _Slab, inputs: Sequence[Any]) -> Tensor:
+        cells = self.description.read(slab.input, inputs)
         # Unlike `contiguous`, this also resets the stride of a single channel.
         return cells.to(cells.dtype, memory_format=self.description.memory_format)
 
@@ -91,7 +91,7 @@ def _ranges(size: int, length: int, parts: int, window: Window) -> list[tuple[sl
 def run(x: Lazy, op: Op, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor | None:
     """None where slabs do not apply, which includes every call that torch would reject."""
     shape, rank = x.description.shape, len(op.windows)
-    operands = [tensor for tensor in (weight, bias, *x.sources) if tensor is not None]
+    operands = [tensor for tensor in (weight, bias, *x.inputs) if tensor is not None]
     if len(shape) != rank + 2 or 0 in shape or not all(map(is_plain, operands)):
         return None
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
@@ -101,12 +101,12 @@ def run(x: Lazy, op: Op, weight: Tensor | None = None, bias: Tensor | None = Non
     if job is None:
         return None
     if needs_grad:
-        return _InSlabs.apply(job, weight, bias, *x.sources)
-    return _forward(job, weight, bias, x.sources)
+        return _InSlabs.apply(job, weight, bias, *x.inputs)
+    return _forward(job, weight, bias, x.inputs)
 
 
 def _job_for(x: Lazy, op: Op, weight: Tensor | None) -> _Job | None:
-    description, like = x.description, x.sources[0]
+    description, like = x.description, x.inputs[0]
     batch, channels, *sizes = description.shape
     outputs = [
         (size + 2 * padding - window.extent) // window.stride + 1
@@ -121,18 +121,18 @@ def _job_for(x: Lazy, op: Op, weight: Tensor | None) -> _Job | None:
     explicit = [own if parts > 1 else 0 for own, parts in zip(op.padding, cut.parts, strict=True)]
     if any(explicit):
         pairs = tuple((cells, cells) for cells in explicit)
-        description = Pad(description, pairs, "constant", None, description.memory_format)
+        description = LazyPad(description, pairs, "constant", None, description.memory_format)
         op = replace(op, padding=tuple(map(operator.sub, op.padding, explicit)))
     return _Job(description, op, cut, output_shape)
 
 
 def _forward(
-    job: _Job, weight: Tensor | None, bias: Tensor | None, sources: Sequence[Tensor]
+    job: _Job, weight: Tensor | None, bias: Tensor | None, inputs: Sequence[Tensor]
 ) -> Tensor:
     result = None
     for slab in job.slabs():
-        with without_autocast(sources[0]):
-            cells = job.read(slab, sources)
+        with without_autocast(inputs[0]):
+            cells = job.read(slab, inputs)
         part = job.op(cells, weight, bias)
         if part.shape == job.output_shape:
             return part
@@ -150,27 +150,27 @@ def _forward(
 class _InSlabs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, job: _Job, weight: Tensor | None, bias: Tensor | None, *sources: Tensor
+        ctx: Any, job: _Job, weight: Tensor | None, bias: Tensor | None, *inputs: Tensor
     ) -> Tensor:
-        ctx.job, ctx.has_bias = job, bias is not None
-        ctx.save_for_backward(weight, *sources)
+        ctx.job = job
+        ctx.save_for_backward(weight, *inputs)
         # Autocast would keep a parameter's cast, which has no history here, for its next use.
         weight, bias = (x if x is None else x.detach() for x in (weight, bias))
-        return _forward(job, weight, bias, sources)
+        return _forward(job, weight, bias, inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *sources = ctx.saved_tensors
+        weight, *inputs = ctx.saved_tensors
         _, needs_weight, needs_bias, *needs = ctx.needs_input_grad
         # A gradient that is differentiated again, or batched, cannot be summed in place.
         by_slab = is_plain(grad) and not torch.is_grad_enabled()
         with without_autocast(grad):
             backward = _backward_in_slabs if by_slab else _backward_at_once
-            of_weight, *of_sources = backward(
-                ctx.job, grad, [weight, *sources], [needs_weight, *needs]
+            of_weight, *of_inputs = backward(
+                ctx.job, grad, [weight, *inputs], [needs_weight, *needs]
             )
             of_bias = grad.sum([0, *range(2, grad.dim())]) if needs_bias else None
-        return None, of_weight, of_bias, *of_sources
+        return None, of_weight, of_bias, *of_inputs
 
 
 def _backward_at_once(
@@ -180,8 +180,8 @@ def _backward_at_once(
     with torch.enable_grad():
         # One tensor may be several operands, or lie in the history of another.
         views: list[Any] = [x if x is None else x.view_as(x) for x in operands]
-        weight, *sources = views
-        padded = job.description.build(sources).to(grad.dtype)
+        weight, *inputs = views
+        padded = job.description.build(inputs).to(grad.dtype)
         y = job.op(padded, weight if weight is None else weight.to(grad.dtype), None)
     wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
     found = iter(torch.autograd.grad(y, wanted, grad, create_graph=is_recorded) if wanted else ())
@@ -189,7 +189,7 @@ def _backward_at_once(
 
 
 class _Source:
-    """Gives each box as a leaf of its own, so that no gradient is of the whole source's size."""
+    """Gives each box as a leaf of its own, so that no gradient is of the whole input's size."""
 
     def __init__(self, tensor: Tensor, needs_grad: bool) -> None:
         self._tensor = tensor.detach()
@@ -207,11 +207,11 @@ def _backward_in_slabs(
     job: _Job, grad: Tensor, operands: list[Any], needs: list[bool]
 ) -> list[Tensor | None]:
     weight, op = operands[0], job.op
-    sources = list(map(_Source, operands[1:], needs[1:]))
+    inputs = list(map(_Source, operands[1:], needs[1:]))
     of_weight = None
     for slab in job.slabs():
         with torch.enable_grad():
-            cells = job.read(slab, sources).to(grad.dtype)
+            cells = job.read(slab, inputs).to(grad.dtype)
             end = op.pool(cells) if op.pool else cells
         of_end = grad[slab.output]
         if not op.pool:
@@ -219,12 +219,12 @@ def _backward_in_slabs(
             if needs[0]:  # summed in single precision at least
                 part = part.to(torch.promote_types(part.dtype, torch.float32))
                 of_weight = part if of_weight is None else of_weight.add_(part)
-        reads = [source.reads.pop() for source in sources for _ in range(len(source.reads))]
+        reads = [input.reads.pop() for input in inputs for _ in range(len(input.reads))]
         if reads:
             leaves, places = zip(*reads, strict=True)
             for place, part in zip(places, torch.autograd.grad(end, leaves, of_end), strict=True):
                 place.add_(part)
-    return [of_weight, *(source.grad for source in sources)]
+    return [of_weight, *(input.grad for input in inputs)]
 
 
 def _conv_backward(

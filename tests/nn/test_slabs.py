@@ -55,7 +55,7 @@ def random_lazy(rng, rank):
         else:
             box = [slice(0, size) for size in x.shape]
             box[dim] = slice(x.size(dim) // 3, x.size(dim))
-            x, lazy = x[tuple(box)], Lazy(Slice(lazy.description, tuple(box)), lazy.sources)
+            x, lazy = x[tuple(box)], Lazy(Slice(lazy.description, tuple(box)), lazy.inputs)
     return x, lazy
 
 
@@ -88,7 +88,7 @@ def test_any_border_before_any_conv(rank, seed):
                 conv(padded)
             continue
         expected, twice = conv(padded), rng.random() < 0.3
-        leaves = [x for x in (*lazy.sources, *conv.parameters()) if x.requires_grad]
+        leaves = [x for x in (*lazy.inputs, *conv.parameters()) if x.requires_grad]
         torch.testing.assert_close(y, expected)
         assert y.is_contiguous() == expected.is_contiguous()
         torch.testing.assert_close(

@@ -14,7 +14,7 @@ from .sources import SELF, Source
 STORES = ("_parameters", "_buffers", "_modules")
 
 
-class Place(NamedTuple):
+class Member(NamedTuple):
     path: str
     source: Source
     holder: nn.Module
@@ -25,7 +25,7 @@ class Tree:
 
     def __init__(self, root: nn.Module) -> None:
         self.root = root
-        self.places = {id(root): Place("", SELF, root)}
+        self.places = {id(root): Member("", SELF, root)}
         self.within_reach = functools.cache(within_reach)
         self.names_assigned = functools.cache(names_assigned)
         for module in root.modules():
@@ -40,4 +40,4 @@ class Tree:
                 if issubclass(type(value), torch.Tensor):
                     members.append((name, value, source.attribute(name)))
             for name, value, its_source in members:
-                self.places.setdefault(id(value), Place(prefix + name, its_source, module))
+                self.places.setdefault(id(value), Member(prefix + name, its_source, module))

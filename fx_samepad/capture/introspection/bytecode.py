@@ -68,7 +68,7 @@ _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CON
 _COMPILERS_OWN_TEST = ["COPY", "LOAD_COMMON_CONSTANT", "IS_OP"]
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     action: Action
     value: Any  # a name, a constant or a count
     offset: int
@@ -79,7 +79,7 @@ class Step(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def steps(code: CodeType) -> tuple[Step, ...]:
+def steps(code: CodeType) -> tuple[Instruction, ...]:
     found = []
     listed = list(dis.get_instructions(code))
     for index, instruction in enumerate(listed):
@@ -94,7 +94,9 @@ def steps(code: CodeType) -> tuple[Step, ...]:
         is_joined = instruction.is_jump_target
         for action, value in _actions(name, instruction.argval):
             found.append(
-                Step(action, value, instruction.offset, line, is_joined, target, falls_through)
+                Instruction(
+                    action, value, instruction.offset, line, is_joined, target, falls_through
+                )
             )
             is_joined = False
     return tuple(found)
@@ -172,7 +174,7 @@ def summarize(function: CodeType) -> Summary:
     return summary
 
 
-def _note(summary: Summary, step: Step, before: Step, is_own: bool) -> None:
+def _note(summary: Summary, step: Instruction, before: Instruction, is_own: bool) -> None:
     holder = before.value if before.action is Action.LOAD_ATTRIBUTE else None
     match step.action:
         case Action.LOAD:
@@ -283,7 +285,7 @@ def _live_after(code: CodeType) -> list[frozenset[str]]:
     return [live.union(code.co_cellvars, code.co_freevars) for live in after]
 
 
-class Waiting(NamedTuple):
+class OnTheStack(NamedTuple):
     """What lies on Python's own stack during a call, as `a` does in `a * conv(x)`."""
 
     variables: frozenset[str]  # those that it was made from
@@ -307,12 +309,12 @@ def _depths(code: CodeType) -> dict[int, int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _waiting(code: CodeType, index: int) -> Waiting:
+def _waiting(code: CodeType, index: int) -> OnTheStack:
     """The steps before the call's own expression, back to its statement's start, put it there."""
     listed, depths = steps(code), _depths(code)
     after = next((step for step in listed[index:] if step.offset > listed[index].offset), None)
     if after is None or after.offset not in depths:
-        return Waiting(frozenset(code.co_varnames), is_computed=True)
+        return OnTheStack(frozenset(code.co_varnames), is_computed=True)
     end = index
     while end > 0 and depths.get(listed[end].offset, 0) >= depths[after.offset]:
         end -= 1
@@ -325,7 +327,7 @@ def _waiting(code: CodeType, index: int) -> Waiting:
     is_computed = any(step.action not in _LOADS for step in made_by[:-1])
     is_computed |= any(step.is_joined for step in made_by[1:])
     names = [step.value for step in made_by[:-1] if step.action in (Action.LOAD, Action.STORE)]
-    return Waiting(frozenset(names), is_computed)
+    return OnTheStack(frozenset(names), is_computed)
 
 
 # What the running code is doing.

@@ -53,14 +53,14 @@ class Branch(NamedTuple):
     """`if condition:`, on the mode of a module."""
 
     condition: str
-    then: Choice
-    otherwise: Choice
+    then: GraphChoice
+    otherwise: GraphChoice
 
 
-Choice: TypeAlias = Branch | int  # an integer is the index of a graph
+GraphChoice: TypeAlias = Branch | int  # an integer is the index of a graph
 
 
-def conditions_in(choice: Choice) -> set[str]:
+def conditions_in(choice: GraphChoice) -> set[str]:
     if not isinstance(choice, Branch):
         return set()
     return {choice.condition} | conditions_in(choice.then) | conditions_in(choice.otherwise)
@@ -68,7 +68,7 @@ def conditions_in(choice: Choice) -> set[str]:
 
 class Merged(NamedTuple):
     graphs: tuple[fx.Graph, ...]
-    choice: Choice
+    choice: GraphChoice
     widest_pad: int  # on one side, among the axes that have a table
 
 
@@ -199,7 +199,7 @@ def _conditions(regions: Iterator[Region]) -> list[str]:
     return sorted(owner for owner in owners if isinstance(owner, str))
 
 
-def _choice(graph_by_region: list[tuple[Region, int]], conditions: Sequence[str]) -> Choice:
+def _choice(graph_by_region: list[tuple[Region, int]], conditions: Sequence[str]) -> GraphChoice:
     """How the modes pick a graph. Sizes may not."""
     graphs = {index for _, index in graph_by_region}
     if len(graphs) == 1:

@@ -33,7 +33,7 @@ from ...nn.planner import measure
 from .. import refusals
 from ..guards.checks import is_not_replaced
 from ..guards.sources import Source, expression_for
-from ..guards.tree import STORES, Place, Tree
+from ..guards.tree import STORES, Member, Tree
 from ..introspection import bytecode
 from ..introspection.library import is_library
 from ..introspection.references import walk
@@ -82,7 +82,7 @@ class Children:
         memory = {fetch(self._tree.root, path).untyped_storage().data_ptr() for path in paths}
         return tensor.untyped_storage().data_ptr() in memory
 
-    def _guard_values(self, tensor: torch.Tensor, place: Place) -> None:
+    def _guard_values(self, tensor: torch.Tensor, place: Member) -> None:
         self._side_effects.note_read(place.holder, place.path)
         self._side_effects.note_read(tensor, place.path)
         self._state.usage.reads_integers = True
@@ -121,7 +121,7 @@ class Children:
                 return self._builder.wrap(members[name], source.member(store, name))
         return NotImplemented
 
-    def _parametrized(self, module: nn.Module, place: Place, name: str) -> TensorProxy:
+    def _parametrized(self, module: nn.Module, place: Member, name: str) -> TensorProxy:
         self._builder.wrap(module, place.source)
         chain = self._guard_parametrization(module, place.source, name)
         path = f"{place.path}.{name}".lstrip(".")
@@ -179,7 +179,7 @@ class Children:
         self,
         proxy: Any,
         module: nn.Module,
-        place: Place,
+        place: Member,
         args: Sequence[object],
         kwargs: Mapping[str, object],
     ) -> object:
@@ -247,7 +247,7 @@ class Children:
         if weight is not None and isinstance(module, nn.modules.conv._ConvNd):
             self._guard_shape(weight, source.member("_parameters", "weight"))
 
-    def _run_pad_layer(self, layer: nn.Module, place: Place, x: Any) -> object:
+    def _run_pad_layer(self, layer: nn.Module, place: Member, x: Any) -> object:
         planner = planner_of(layer)
         assert planner is not None
         self._guards.equal(planner.portable, place.source.attribute("_flat_plan"))

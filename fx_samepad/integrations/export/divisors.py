@@ -58,13 +58,13 @@ def spell_out_divisors(gm: fx.GraphModule) -> bool:
         if pool is None or not pool.arguments.get("divisor_override"):
             continue
         found = True
-        source, users = pool.input, list(node.users)
-        plain, emitter = _without_divisor(pool.arguments, pool.rank), Emitter(node, source)
+        unpadded, users = pool.input, list(node.users)
+        plain, emitter = _without_divisor(pool.arguments, pool.rank), Emitter(node, unpadded)
         write_call(node, plain.settings)
         if any(plain.amounts):
             with emitter.before(node):
                 pad = aten.constant_pad_nd.default
-                set_input(node, emitter.call(pad, emitter.proxy(source), plain.amounts, 0.0).node)
+                set_input(node, emitter.call(pad, emitter.proxy(unpadded), plain.amounts, 0.0).node)
         with emitter.before(node.next):
             scaled = emitter.call(aten.mul.Tensor, emitter.proxy(node), plain.factor)
         redirect(node, scaled.node, users)

@@ -108,17 +108,17 @@ def _takes_all(start: object = None, end: object = None, step: object = 1) -> bo
 
 
 def _looks_like_same(gm: fx.GraphModule, call: Call) -> bool:
-    source, padding = call.input, call.per_axis("padding") or ()
+    unpadded, padding = call.input, call.per_axis("padding") or ()
     pairs = [[cells, cells] for cells in padding]
-    pad = read_pad(gm, source)
+    pad = read_pad(gm, unpadded)
     if pad and pad.mode == "constant" and call.kind.has_weight:
-        source = pad.input
+        unpadded = pad.input
         for index, side in enumerate(pad.amounts[: 2 * call.rank]):
             pairs[-1 - index // 2][index % 2] += side if isinstance(side, int) else _hint(side)
     kernel = call.per_axis("kernel_size")
     if call.kind.has_weight:
         kernel = recorded(call.arguments["weight"]).shape[2:]
-    sizes = map(_example, recorded(source).shape[-call.rank :])
+    sizes = map(_example, recorded(unpadded).shape[-call.rank :])
     geometry = (kernel or (), call.per_axis("stride") or (), call.per_axis("dilation") or ())
     same = []
     for size, cells, stride, dilation in zip(sizes, *geometry, strict=True):

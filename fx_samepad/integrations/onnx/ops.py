@@ -102,7 +102,7 @@ def translate(
 
 class _Fusable(NamedTuple):
     call: Call
-    source: fx.Node
+    unpadded: fx.Node
     op: PaddedOp
     crops: Sequence[fx.Node] = ()
 
@@ -142,7 +142,7 @@ def _fusable_sites(gm: fx.GraphModule, job: Job) -> Iterator[_Fusable]:
         site = sites.get(call.node)
         if isinstance(site, PaddedSite):
             if site.pads and site.kernel_known and site.op.fold == "part":
-                yield _Fusable(call, site.source, site.op)
+                yield _Fusable(call, site.unpadded, site.op)
             continue
         chomp = find_chomp(call, sizes)
         if chomp and not any(FIXED in node.meta for node in (call.node, *chomp.crops)):
@@ -155,11 +155,11 @@ def _fuse(site: _Fusable) -> Outcome | None:
     groups = arguments.get("groups", 1)
     if arguments.get("divisor_override") or not isinstance(groups, int):
         return None
-    padding = _explicit(op, make_plan(op)) or _automatic(op, recorded(site.source).shape)
+    padding = _explicit(op, make_plan(op)) or _automatic(op, recorded(site.unpadded).shape)
     if padding is None:
         return None
     geometry = [list(values) for values in zip(*op.windows, strict=True)]
-    operands = site.source, arguments.get("weight"), arguments.get("bias")
+    operands = site.unpadded, arguments.get("weight"), arguments.get("bias")
     with node.graph.inserting_before(node):
         new = node.graph.call_function(
             WINDOW, (*operands, op.kind.function, *geometry, groups, *padding, True)
