@@ -185,6 +185,11 @@ class BorderReader:
         cuts: list[Cut] = []
         nodes: list[fx.Node] = []
         while node is not self._unpadded:
+            if picked := self._picked_cell(node):
+                cut, its_nodes, node = picked
+                cuts.append(cut)
+                nodes += its_nodes
+                continue
             its_cuts = cuts_of(node, self._sizes) if node.args else None
             if its_cuts is None or not isinstance(node.args[0], fx.Node):
                 return None
@@ -196,6 +201,28 @@ class BorderReader:
         cut = cuts[0]._replace(start=cuts[0].start or 0)
         is_constant = type(cut.start) is int and isinstance(cut.stop, int | None)
         return (cut, tuple(nodes)) if is_constant else None
+
+    def _picked_cell(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...], fx.Node] | None:
+        """`x[..., i].unsqueeze(-1)` or `x[..., i, None]`: its cut, its nodes, and `x`."""
+        nodes, is_unsqueezed = [node], op_name(node) == "unsqueeze"
+        if is_unsqueezed:
+            given = bind(node, {"input": None, "dim": None})
+            if not (self._is_axis(given["dim"]) and isinstance(given["input"], fx.Node)):
+                return None
+            nodes.append(given["input"])
+        pick = nodes[-1]
+        if pick.target is operator.getitem:
+            tensor, index = pick.args
+            dim, cell = _indexed_cell(index, gets_axis_back=not is_unsqueezed)
+        elif is_unsqueezed and op_name(pick) == "select":
+            given = bind(pick, {"input": None, "dim": None, "index": None})
+            tensor, dim, cell = given["input"], given["dim"], given["index"]
+        else:
+            return None
+        is_plain = type(cell) is int and all(map(is_library_call, nodes))
+        if not (is_plain and isinstance(tensor, fx.Node) and self._is_axis(dim)):
+            return None
+        return Cut(dim, cell, cell + 1 or None), tuple(nodes), tensor
 
     def _is_axis(self, dim: object) -> bool:
         return type(dim) is int and from_the_end(dim, self._rank) == self._dim
@@ -244,6 +271,20 @@ def _size_at_one(tensor: fx.Node, dim: int) -> int | None:
     if all(bound > 2 for bound in least.values()):
         return None
     return int(term.subs({symbol: bound if bound > 2 else 1 for symbol, bound in least.items()}))
+
+
+def _indexed_cell(index: object, gets_axis_back: bool) -> tuple[Any, Any]:
+    """The axis and the entry, if `index` takes all of each other axis. Otherwise None for both."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    picks = [at for at, part in enumerate(parts) if part not in (Ellipsis, slice(None))]
+    if gets_axis_back:
+        if len(picks) != 2 or parts[picks[0] + 1] is not None:
+            return None, None
+        del parts[picks.pop()]
+    if len(picks) != 1:
+        return None, None
+    (at,) = picks
+    return at - len(parts) if Ellipsis in parts[:at] else at, parts[at]
 
 
 def _stem(name: str) -> str:

@@ -146,10 +146,16 @@ def _rank(
     known = [sizes.shapes.rank(tensor) for tensor in (node, *parts)]
     known += [rank for part in parts for rank in ranks_shown(part)]
     indexed = [part.args[1] for part in parts if part.target is operator.getitem]
-    spans_a_batch = any(isinstance(i, tuple) and len(i) == reader.rank + 2 for i in indexed)
+    spans_a_batch = any(_axes_named(index) == reader.rank + 2 for index in indexed)
     if dim == reader.rank + 1 or spans_a_batch:  # only a batch has that axis
         known.append(reader.rank + 2)
     return next(filter(None, known), None)
+
+
+def _axes_named(index: object) -> int:
+    """`None` adds an axis and `...` may stand for none, so neither shows one of the input."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return sum(part is not None and part is not Ellipsis for part in parts)
 
 
 def _obstacle(cat: Cat, effects: Effects) -> str:

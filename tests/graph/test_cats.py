@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from checks import DIALECTS, count
 from torch import nn
 from torch.export import Dim
 
@@ -92,6 +93,21 @@ AT_EVERY_SIZE = {
         1,
         ((0, 2), "replicate"),
     ),
+    "indexed edges": (
+        lambda x: torch.cat([x[..., 0].unsqueeze(-1), x, x[..., -1].unsqueeze(-1)], -1),
+        1,
+        ((1, 1), "replicate"),
+    ),
+    "selected edge": (
+        lambda x: torch.cat([x.select(2, 0).unsqueeze(2).repeat(1, 1, 2, 1, 1), x], 2),
+        3,
+        ((0, 0, 0, 0, 2, 0), "replicate"),
+    ),
+    "edge with a new axis": (
+        lambda x: torch.cat([x, x[..., -1, None, :]], -2),
+        2,
+        ((0, 0, 0, 1), "replicate"),
+    ),
     "wrap of one": (
         lambda x: torch.cat([x[..., -1:], x, x[..., :1]], -1),
         2,
@@ -175,6 +191,8 @@ NO_PADS = {
     "flip of the channels": lambda x: torch.cat([x[..., 1:3].flip(1), x], -1),
     "two modes": lambda x: torch.cat([x.new_zeros(x.size(0), 2, 1), x, x[..., -1:]], -1),
     "far edge, repeated": lambda x: torch.cat([x[..., -1:].repeat(1, 1, 2), x], -1),
+    "indexed middle": lambda x: torch.cat([x[..., 2].unsqueeze(-1), x], -1),
+    "indexed edge of another": lambda x: torch.cat([x.relu()[..., 0, None], x], -1),
     "detached edge": lambda x: torch.cat([x[..., :1].detach(), x], -1),
     "edge of another": lambda x: torch.cat([x.relu()[..., :1], x], -1),
 }
@@ -203,6 +221,33 @@ def test_an_axis_that_depends_on_the_rank_stays():
     model = Padded(lambda x: torch.cat([x[:, :, :1], x], 2), rank=2)
     assert_same(model, fx_samepad.symbolic_trace(model), [torch.randn(2, 5, 6), *inputs(2)])
     assert not has_cat(fx_samepad.export(model, (torch.randn(2, 5, 6),)).graph)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("name", ["indexed edges", "selected edge", "edge with a new axis"])
+def test_an_indexed_edge_in_each_dialect(name, dialect):
+    pad, rank, _ = AT_EVERY_SIZE[name]
+    model, xs, graphs = Padded(pad, rank), inputs(rank), []
+    options = {"graphs": graphs} if dialect == "dynamo" else {}
+    result = DIALECTS[dialect](model, xs[0], **options)
+    assert_same(model, result, xs[:1] if dialect == "static" else xs)
+    if dialect != "module":  # which keeps its `cat`
+        graph = graphs[0] if dialect == "dynamo" else result
+        assert (count(graph, "cat") - count(graph, "replicat"), count(graph, "pad")) == (0, 1)
+
+
+def test_an_edge_that_comes_back_on_another_axis_stays():
+    model = Padded(lambda x: torch.cat([x[..., 0, :].unsqueeze(-1), x], -1), rank=2)
+    x = torch.randn(2, 2, 5, 5)
+    for gm in (fx_samepad.symbolic_trace(model), fx_samepad.export(model, (x,)).module()):
+        assert has_cat(gm.graph)
+        assert_same(model, gm, [x])
+
+
+@pytest.mark.parametrize("edge", [lambda x: x[:, :, 0, None], lambda x: x[:, :, :1, ...]])
+def test_none_or_dots_in_an_index_do_not_show_a_batch(edge):
+    model = Padded(lambda x: torch.cat([edge(x), x], 2), rank=2)
+    assert_same(model, fx_samepad.symbolic_trace(model), [torch.randn(2, 5, 6), *inputs(2)])
 
 
 def test_a_cat_of_channels_has_no_row():
