@@ -9,22 +9,19 @@ class SamePadError(RuntimeError):
     """Padding code could not be converted, or a model failed a check. The model is unchanged."""
 
 
-class _Advising(SamePadError):
+class _WithCause(SamePadError):
     """A caller that goes on without the failed step reports `cause`, with advice of its own."""
 
-    def __init__(self, cause: str, advice: str) -> None:
-        super().__init__(cause, advice)
-        self.cause, self.advice = cause, advice
-
-    def __str__(self) -> str:
-        return f"{self.cause.removesuffix('.')}. {self.advice}"
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause.removesuffix('.')}. {advice}" if advice else cause)
+        self.cause = cause
 
 
-class Untraced(_Advising):
+class Untraced(_WithCause):
     """torch.fx cannot trace the model, or its trace would be wrong."""
 
 
-class NotCopied(_Advising):
+class NotCopied(_WithCause):
     """Something that refers to the model would go on referring to it, and not to its copy."""
 
 

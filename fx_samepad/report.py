@@ -37,9 +37,11 @@ class Row:
         padding: The padding that the op itself takes.
         pads: If the op cannot take all of the padding, what your code pads, as (before, after) by
             the remainder of the size `n`. It is `computed` if the amounts follow no such rule.
+            In a graph it may count a last cell that no window reads.
         holds_for: `every size`, the remainders that `specialize_for` declared, a least or greatest
             size, or `under this program's guards`.
-        reason: Why a pad is left. For `unchanged`, it has your file and line, and what to change.
+        reason: Why a pad is left. For `unchanged`, it says what to change, and names your file
+            and line unless the graph that you passed does not record them.
         mirrored: The dims on which the op runs flipped, counted from the end.
         copied: With `mirror=True`, the cells that the site copies without and with the mirror.
         advice: What `specialize_for` or `mirror=True` would do to the pad.

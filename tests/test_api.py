@@ -86,3 +86,11 @@ def test_a_missing_package_names_its_extra(monkeypatch):
         fx_samepad.register_opacus()
     with pytest.raises(ImportError, match=r"\[onnx\]"):
         fx_samepad.export_onnx(strided(), (images()[0],))
+
+
+def test_each_error_can_be_made_from_its_message_as_torch_does_across_threads():
+    pending = [fx_samepad.SamePadError]
+    for kind in pending:
+        pending += [sub for sub in kind.__subclasses__() if sub.__module__ == "fx_samepad.errors"]
+        assert str(kind("the message")) == "the message"
+    assert len(pending) > 1

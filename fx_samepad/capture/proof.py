@@ -22,6 +22,7 @@ from .guards.checks import CheckFn, GuardSet
 from .guards.constants import Constants
 from .guards.sources import Source
 from .guards.tree import Tree
+from .introspection.library import is_library
 from .introspection.user_code import forward_location, user_class
 from .merge.bounds import merge_within_bounds
 from .merge.graphs import GraphChoice
@@ -154,7 +155,9 @@ def _prove(
         else:
             guards.update(attempt.guards)
     if hasattr(forward, "__wrapped__") and _takes_anything(forward):
-        proved, refusal = [], refusals.VARIADIC_DECORATOR.at(forward_location(module))
+        is_torchs = is_library(forward)
+        refusal = refusals.LIBRARY_DECORATOR if is_torchs else refusals.VARIADIC_DECORATOR
+        proved, refusal = [], refusal.at(forward_location(module))
     proof = Proof(forward, guards.check(), usage, config, budget.spent)
     if not proved:
         assert refusal is not None

@@ -12,9 +12,15 @@ from ..core.refusal import Refusal
 from ..core.sizes import Unprovable
 from ..errors import describe
 
-_ISOLATE = "Move the pad and its conv or pool into a child module that does not do this"
+_ISOLATE = (
+    "Move the pad and its conv or pool into a module that does nothing else "
+    "(a subclass of the conv keeps the state_dict keys)"
+)
 _SPLIT = "Give each pad and its conv or pool a module of its own, and loop over no size"
-_ONE_FORMULA = "Compute the amounts from the size's remainder, as in `-n % stride`"
+_ONE_FORMULA = (
+    "Compute the amounts from the size's remainder, as in `-n % stride`, "
+    "or move this pad out of the module"
+)
 _FROM_SHAPE = "Compute the amounts from x.shape, not from a tensor's values"
 _IN_INTEGERS = "Compute the amounts with Python's integers, as in `(n + stride - 1) // stride`"
 
@@ -121,7 +127,10 @@ WRITES_STATE = Refusal(
     "its forward writes to the module or to other state",
     f"Keep the value in a local variable. {_or(_ISOLATE)}",
 )
-LIBRARY_DECORATOR = Refusal("it runs under a decorator such as torch.no_grad", _ISOLATE)
+LIBRARY_DECORATOR = Refusal(
+    "it runs under a decorator such as torch.no_grad",
+    f"Remove the decorator, and wrap the module's call instead. {_or(_ISOLATE)}",
+)
 VARIADIC_DECORATOR = Refusal(
     "its forward has a decorator that takes any arguments",
     f"Give the decorator's function the signature of `forward`. {_or(_ISOLATE)}",
@@ -142,7 +151,9 @@ def always_fails(error: Exception | None) -> Refusal:
 
 
 def unfollowed_call(name: str) -> Refusal:
-    return Refusal(f"it calls {name}, which the proof cannot follow", _ISOLATE)
+    return Refusal(
+        f"it calls {name}, which the proof cannot follow", f"Remove that call. {_or(_ISOLATE)}"
+    )
 
 
 def unknown_op(name: str) -> Refusal:
@@ -243,11 +254,12 @@ MISSING_AXIS = Refusal(
 
 
 def no_table(why: Unprovable, modes: Sequence[str]) -> Refusal:
+    cause = f"its pad does not follow the size's remainder alone: {why}"
     if not modes:
-        return Refusal(f"its pad has no table: {why}", _ONE_FORMULA)
+        return Refusal(cause, _ONE_FORMULA)
     return Refusal(
-        f"its pad has no table: {why}; it may depend on {' or '.join(modes)}",
-        f"{_ONE_FORMULA}, and alike in every mode",
+        f"{cause}; it may depend on {' or '.join(modes)}",
+        f"Pad alike in every mode. {_ONE_FORMULA}",
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import SymInt, Tensor, fx
 
@@ -33,6 +33,14 @@ class Border:
     fill: float = 0.0
     is_contiguous: bool = False  # whatever the input's memory format, and so is the `cat` then
     obstacle: str = ""  # why `F.pad` may give something else
+
+
+class _Picked(NamedTuple):
+    """One cell of `tensor` that is taken by its index, and gets its axis back."""
+
+    cut: Cut
+    nodes: tuple[fx.Node, ...]
+    tensor: fx.Node
 
 
 class BorderReader:
@@ -138,6 +146,7 @@ class BorderReader:
         return replace(border, cells=cells, is_contiguous=border.is_contiguous or name != "expand")
 
     def _slice(self, node: fx.Node, in_front: bool) -> Border | None:
+        """In front, `x[..., :1]` replicates, `x[..., 1:2]` reflects, and `x[..., -2:]` wraps."""
         found = self._cut(node)
         if found is None:
             return None
@@ -173,7 +182,7 @@ class BorderReader:
         return Border("reflect", cells, (node, *nodes), obstacle=obstacle)
 
     def _unless_as_long(self, part: fx.Node, cells: int, needed: int) -> str:
-        """`part` is a slice that has `cells` only if the tensor is at least `needed` long."""
+        """An obstacle, unless `part` is sure to have `cells`. `x[..., -2:]` needs a length of 2."""
         if needed == 1:
             return ""
         at_one = _size_at_one(self._unpadded, self._dim)
@@ -181,14 +190,14 @@ class BorderReader:
         return "" if is_sure else TOO_SHORT
 
     def _cut(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...]] | None:
-        """The one cut, with constant ends, that makes `node` of the tensor; and its nodes."""
+        """The one constant cut by which `node` is taken from the tensor, and the ops that do it."""
         cuts: list[Cut] = []
         nodes: list[fx.Node] = []
         while node is not self._unpadded:
             if picked := self._picked_cell(node):
-                cut, its_nodes, node = picked
-                cuts.append(cut)
-                nodes += its_nodes
+                cuts.append(picked.cut)
+                nodes += picked.nodes
+                node = picked.tensor
                 continue
             its_cuts = cuts_of(node, self._sizes) if node.args else None
             if its_cuts is None or not isinstance(node.args[0], fx.Node):
@@ -202,8 +211,8 @@ class BorderReader:
         is_constant = type(cut.start) is int and isinstance(cut.stop, int | None)
         return (cut, tuple(nodes)) if is_constant else None
 
-    def _picked_cell(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...], fx.Node] | None:
-        """`x[..., i].unsqueeze(-1)` or `x[..., i, None]`: its cut, its nodes, and `x`."""
+    def _picked_cell(self, node: fx.Node) -> _Picked | None:
+        """`x[..., i].unsqueeze(-1)` or `x[..., i, None]`."""
         nodes, is_unsqueezed = [node], op_name(node) == "unsqueeze"
         if is_unsqueezed:
             given = bind(node, {"input": None, "dim": None})
@@ -222,13 +231,13 @@ class BorderReader:
         is_plain = type(cell) is int and all(map(is_library_call, nodes))
         if not (is_plain and isinstance(tensor, fx.Node) and self._is_axis(dim)):
             return None
-        return Cut(dim, cell, cell + 1 or None), tuple(nodes), tensor
+        return _Picked(Cut(dim, cell, cell + 1 or None), tuple(nodes), tensor)
 
     def _is_axis(self, dim: object) -> bool:
         return type(dim) is int and from_the_end(dim, self._rank) == self._dim
 
     def _entry(self, numbers: tuple[Any, ...]) -> Size:
-        """This axis's, in a list that ends with the last axis's."""
+        """The number for this axis. In `repeat(1, 1, 2)` that is 2 if it is the last axis."""
         return numbers[self._dim] if -len(numbers) <= self._dim < 0 else None
 
 

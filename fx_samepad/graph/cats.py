@@ -135,7 +135,7 @@ def read_cat(node: fx.Node, sizes: Sizes, effects: Effects) -> Cat | None:
         if None not in front + back:
             cat = Cat(node, reader, dim, unpadded, front, back)
             return replace(cat, obstacle=_obstacle(cat, effects))
-    return Cat(node, reader, dim, obstacle="F.pad cannot make what it joins")
+    return Cat(node, reader, dim, obstacle="what it joins is not read as a constant or a border")
 
 
 def _rank(

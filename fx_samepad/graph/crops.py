@@ -144,7 +144,10 @@ def cuts_of(node: fx.Node, sizes: Sizes) -> list[Cut] | None:
     if node.kwargs or not rest or not isinstance(rest[0], int):
         return None
     if name == "narrow" and len(rest) == 3:
-        return [Cut(rest[0], rest[1], Expr("add", (rest[1], rest[2])))]
+        dim, start, length = rest
+        if type(start) is not int or type(length) is not int or length == 0:
+            return [Cut(dim, start, Expr("add", (start, length)))]
+        return [Cut(dim, start, start + length or None)]  # as in `narrow(dim, -1, 1)`
     if name == "slice":
         dim, start, stop, step = rest + [0, None, None, 1][len(rest) :]
         endless = isinstance(stop, int) and stop >= _ENDLESS

@@ -197,10 +197,14 @@ def site_name(node: fx.Node) -> str:
 
 
 def location_of(node: fx.Node) -> Location | None:
-    """The innermost line of the model's code. Export and Dynamo record it; torch.fx does not."""
+    """The innermost line of the model's code. torch.fx records only each child's class."""
     for file, line in reversed(re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")):
         if not file.startswith(_NOT_THE_MODEL):
             return Location(file, int(line))
+    for _path, kind in reversed((node.meta.get("nn_module_stack") or {}).values()):
+        code = getattr(getattr(kind, "forward", None), "__code__", None)
+        if code and not code.co_filename.startswith(_NOT_THE_MODEL):
+            return Location(code.co_filename, code.co_firstlineno)
     return None
 
 

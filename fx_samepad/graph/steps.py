@@ -111,9 +111,16 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
 def _plan_pad(site: LonePad, context: Context) -> Step:
     name = context.name(site.node)
     op, residues = _specialized(site, context.examples if site.reason or site.awkward else ())
-    reason = site.reason or "no convolution or pool follows it directly"
-    decision = on_pad(name, site.was, op.table, reason, guard_for(name, residues))
+    decision = on_pad(name, site.was, op.table, _why_alone(site), guard_for(name, residues))
     return Step(site, decision, settled=not (residues or site.awkward))
+
+
+def _why_alone(site: LonePad) -> str:
+    if site.reason:
+        return site.reason
+    if any(user.op == "output" for user in site.node.users):
+        return "it is returned; a trace or an export of its caller can fold it into an op there"
+    return "no convolution or pool follows it directly"
 
 
 def _specialized(

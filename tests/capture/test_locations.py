@@ -59,6 +59,12 @@ def grows(m, x):
     return m.conv(x)
 
 
+def pads_to_a_least_length(m, x):
+    if x.shape[-1] < 1000:
+        x = F.pad(x, (0, 1000 - x.shape[-1]))  # here
+    return m.conv(F.pad(x, (0, x.shape[-1] % 2)))
+
+
 def branches_on_a_size(m, x):
     y = m.conv(F.pad(x, (0, 1)))  # here
     return y.relu() if x.shape[-1] > 600 else y
@@ -85,13 +91,14 @@ def reason_for(model):
     ("forward", "remedy"),
     [
         (reads_values, "Compute the amounts from x.shape"),
-        (in_a_helper, "Move the pad"),
+        (in_a_helper, "Remove that call"),
         (writes, "Keep the value in a local variable"),
         (writes_through_torch, "Keep the value in a local variable"),
         (compares_identity, "Move the pad"),
         (counts_to_a_size, "Keep the size out of `range`"),
         (trips_over_a_proxy, "Move the pad"),
         (grows, "Compute the amounts from the size's remainder"),
+        (pads_to_a_least_length, "Compute the amounts from the size's remainder"),
         (branches_on_a_size, "Let only the pad's amounts depend on a size"),
         (checks_in_one_mode, "Check in every mode"),
     ],
@@ -117,6 +124,17 @@ def test_an_obstacle_names_the_forward_and_its_remedy_works():
     fx_samepad.transform(model, strict=True)
 
 
+class WithoutGrad(nn.Conv2d):
+    @torch.no_grad()  # here
+    def forward(self, x):
+        return super().forward(F.pad(x, (0, x.shape[-1] % 2)))
+
+
+def test_torchs_own_decorator_is_not_the_users_to_rewrite():
+    place = f"({__file__}:{marked_line(WithoutGrad)}). Remove the decorator"
+    assert place in reason_for(WithoutGrad(2, 2, 3))
+
+
 class HidesABuiltin(nn.Conv2d):
     def forward(self, x, type="tanh"):
         x = F.pad(x, (0, x.shape[-1] % 2))  # here
@@ -126,6 +144,21 @@ class HidesABuiltin(nn.Conv2d):
 def test_a_refusal_after_the_capture_names_the_pad():
     place = f"({__file__}:{marked_line(HidesABuiltin)}). Rename the argument"
     assert place in reason_for(HidesABuiltin(2, 2, 3))
+
+
+class Grows(nn.Conv2d):
+    def forward(self, x):  # here
+        return super().forward(F.pad(x, (0, 700 - x.shape[-1])))
+
+
+def test_a_stock_trace_names_the_forward_of_the_child():
+    class Through(torch.fx.Tracer):
+        def is_leaf_module(self, *_):
+            return False
+
+    model = nn.Sequential(Grows(2, 2, 3))
+    gm = torch.fx.GraphModule(model, Through().trace(model))
+    assert f"({__file__}:{marked_line(Grows)}). Compute the amounts" in reason_for(gm)
 
 
 def test_no_line_of_torchs_is_named():

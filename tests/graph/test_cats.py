@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import DIALECTS, count
+from checks import DIALECTS, checked_graph, count
 from torch import nn
 from torch.export import Dim
 
@@ -108,6 +108,7 @@ AT_EVERY_SIZE = {
         2,
         ((0, 0, 0, 1), "replicate"),
     ),
+    "narrowed edge": (lambda x: torch.cat([x.narrow(-1, 0, 1), x], -1), 1, ((1, 0), "replicate")),
     "wrap of one": (
         lambda x: torch.cat([x[..., -1:], x, x[..., :1]], -1),
         2,
@@ -223,17 +224,31 @@ def test_an_axis_that_depends_on_the_rank_stays():
     assert not has_cat(fx_samepad.export(model, (torch.randn(2, 5, 6),)).graph)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
-@pytest.mark.parametrize("name", ["indexed edges", "selected edge", "edge with a new axis"])
-def test_an_indexed_edge_in_each_dialect(name, dialect):
+@pytest.mark.parametrize("name", AT_EVERY_SIZE)
+def test_it_is_right_for_one_item_without_a_batch(name):
+    """A traced graph cannot tell from `dim=2` whether its input has a batch."""
     pad, rank, _ = AT_EVERY_SIZE[name]
-    model, xs, graphs = Padded(pad, rank), inputs(rank), []
-    options = {"graphs": graphs} if dialect == "dynamo" else {}
-    result = DIALECTS[dialect](model, xs[0], **options)
-    assert_same(model, result, xs[:1] if dialect == "static" else xs)
-    if dialect != "module":  # which keeps its `cat`
-        graph = graphs[0] if dialect == "dynamo" else result
-        assert (count(graph, "cat") - count(graph, "replicat"), count(graph, "pad")) == (0, 1)
+    model, x = Padded(pad, rank), inputs(rank)[0]
+    gm = fx_samepad.symbolic_trace(model)
+    assert_same(model, gm, [x])
+    try:
+        model(x[0])
+    except (IndexError, RuntimeError):
+        return
+    assert_same(model, gm, [x[0]])
+
+
+@pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "module"])
+@pytest.mark.parametrize("name", ["indexed edges", "selected edge", "narrowed edge"])
+def test_it_becomes_a_pad_in_each_kind_of_graph(name, dialect):
+    pad, rank, _ = AT_EVERY_SIZE[name]
+    graph = checked_graph(Padded(pad, rank), dialect, inputs(rank))
+    assert not has_cat(graph.graph) and count(graph, "pad") == 1
+
+
+def test_narrow_may_count_from_the_end():
+    model = Padded(lambda x: torch.cat([x, x.narrow(-1, -1, 1)], -1))
+    assert not has_cat(checked_graph(model, "trace", inputs(1)).graph)
 
 
 def test_an_edge_that_comes_back_on_another_axis_stays():

@@ -167,3 +167,39 @@ def test_a_mismatch_is_zero_exactly_where_its_condition_holds():
             sizes = dict(zip((h, w), values, strict=True))
             expected = 0 if condition.subs(sizes) else 1
             assert mismatch([condition], sizes.__getitem__) == expected, (condition, sizes)
+
+
+class Residual(nn.Module):
+    """Its two branches have one size, which torch cannot prove."""
+
+    def __init__(self):
+        super().__init__()
+        self.same = fx_samepad.nn.Conv2d(2, 2, 3, 2, "same")
+
+    def forward(self, x):
+        halves = [(size + size % 2) // 2 for size in x.shape[2:]]
+        return self.same(x) + x.new_ones(halves)
+
+
+def test_named_dims_survive_a_guard_that_holds_at_every_size():
+    model, x = Residual(), torch.randn(1, 2, 32, 32)
+    sizes = ({2: Dim("height", min=16, max=64), 3: Dim("width", min=16, max=64)},)
+    with pytest.raises(Exception, match="Constraints violated"):
+        torch.export.export(fx_samepad.transform(model), (x,), dynamic_shapes=sizes)
+    program = fx_samepad.export(model, (x,), dynamic_shapes=sizes, strict=True).module()
+    for side in range(16, 24):
+        other = torch.randn(1, 2, side, 80 - side)
+        torch.testing.assert_close(program(other), model(other))
+    for side in (15, 65):
+        with pytest.raises(AssertionError):
+            program(torch.randn(1, 2, side, 32))
+
+
+def test_a_named_dim_that_the_model_narrows_is_still_torchs_error():
+    class ByParity(nn.Module):
+        def forward(self, x):
+            return 2 * x if x.size(-1) % 2 == 0 else x
+
+    sizes = ({1: Dim("width", min=16, max=64)},)
+    with pytest.raises(Exception, match="Constraints violated"):
+        fx_samepad.export(ByParity(), (torch.randn(2, 32),), dynamic_shapes=sizes)

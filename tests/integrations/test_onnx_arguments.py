@@ -216,3 +216,12 @@ def test_the_file_does_not_rest_on_declared_multiples():
     program = fx_samepad.export_onnx(model, (X,), dynamic_shapes=shapes)
     assert op_types(program) == ["Conv"]
     torch.testing.assert_close(run_file(program, other), model(other))
+
+
+@pytest.mark.parametrize("padding", ["same", "causal", ((1, 2),)])
+def test_a_mirrored_export_keeps_the_crop_of_a_transposed_convolution(padding):
+    model = nn.Sequential(fx_samepad.nn.ConvTranspose1d(2, 2, 5, 2, padding)).eval()
+    x, shapes = torch.randn(1, 2, 12), ({2: "length"},)
+    program = fx_samepad.export_onnx(model, (x,), dynamic_shapes=shapes, mirror=True)
+    for other in (x, torch.randn(1, 2, 7)):
+        torch.testing.assert_close(run_file(program, other), model(other))

@@ -142,3 +142,14 @@ def test_a_model_with_no_padded_op_passes_in_silence_and_with_little_work(name):
     with proofs_made() as proofs:
         assert repr(fx_samepad.transform(model, strict=True)) == repr(model)
     assert sum(proof.work for proof in proofs) < 40_000
+
+
+def test_bit_under_its_head_exports_with_named_dims():
+    from transformers import BitConfig, BitForImageClassification
+
+    small = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1], "num_groups": 4}
+    config = BitConfig(**small, global_padding="SAME", embedding_dynamic_padding=True)
+    model, x = BitForImageClassification(config).eval(), torch.randn(1, 3, 64, 64)
+    sizes = ({dim: torch.export.Dim(f"size{dim}", min=32, max=512) for dim in (2, 3)},)
+    program = fx_samepad.export(model, (x,), dynamic_shapes=sizes, strict=True)
+    assert (1, 3, 65, 64) in fx_samepad.verify(model, program, (x,))

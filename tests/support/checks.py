@@ -255,6 +255,15 @@ DIALECTS = {
 }
 
 
+def checked_graph(model, dialect, inputs):
+    """The converted GraphModule, once its outputs and gradients have matched the model's."""
+    graphs = []
+    options = {"graphs": graphs} if dialect == "dynamo" else {}
+    result = DIALECTS[dialect](model, inputs[0], **options)
+    assert_same_gradients(model, result, inputs[:1] if dialect == "static" else inputs)
+    return graphs[0] if graphs else result
+
+
 @contextlib.contextmanager
 def proofs_made():
     """The proofs that the pass makes in the block. Their `work` is counted, and not timed."""

@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -293,7 +294,7 @@ class _GraphBuilder:
         try:
             axes = tuple(self._axis([row[start : start + 2] for row in rows]) for start in starts)
         except Refused as why:
-            raise Refused(why.refusal.at(_location(made[0]))) from None
+            raise Refused(why.refusal.at(self._least_reached(made))) from None
         mode, fill = made[0].mode, made[0].fill
         key = tensor, axes, mode, fill
         if key not in self._made:
@@ -305,6 +306,12 @@ class _GraphBuilder:
                 if isinstance(axis, _OpenAxis):
                     self._made[key].meta[UNTABLED] = axis.reason
         return self._made[key]
+
+    def _least_reached(self, pads: Sequence[PadCall]) -> Location | None:
+        """Of several lines that pad, the one behind a condition is the likeliest culprit."""
+        chains = [chain for run in self._group for chain in run.pads.values()]
+        reached = Counter(_location(pad) for chain in chains for pad in chain)
+        return min(map(_location, pads), key=reached.__getitem__)
 
     def _axis(self, pairs: Sequence[Sequence[Size]]) -> AxisPad | _OpenAxis:
         try:

@@ -13,7 +13,7 @@ from ...core.decision import Decision
 from ...errors import SamePadError
 from ...graph.fakes import sizes_may_be_one
 from ..sizes.declared import OpenSizes, Origin
-from ..sizes.guards import SizeGuards, Sizes
+from ..sizes.guards import SizeGuards, Sizes, violates_constraints
 from ..sizes.limits import admits_example, narrowed_in_torch, restore_ranges
 from ..sizes.mismatch import Unchecked
 from ..sizes.trials import differs, holds, takes, with_sizes
@@ -68,7 +68,8 @@ def capture_for_torch(
     total stride of 32 then rejects 32x32. A wary capture, which does not assume it, has no such
     guard. It is taken only where it is needed, since its graph has more arithmetic.
     """
-    program = capture(sizes.shapes)
+    origin = Origin(module, sizes, is_as_declared=True)
+    program = _as_declared(origin, decisions, capture)
     if not sizes.declared:
         return program, []
     made: dict[str, ExportedProgram] = {}
@@ -79,7 +80,6 @@ def capture_for_torch(
                 made[repr(shapes)] = capture(shapes)
         return made[repr(shapes)]
 
-    origin = Origin(module, sizes, is_as_declared=True)
     program = _right_at_one(program, module, sizes, decisions, capture_warily)
     limits = narrowed_in_torch(program, origin)
     if not limits:
@@ -92,6 +92,28 @@ def capture_for_torch(
     if fewer == limits or len(fewer) > len(limits):
         return program, limits
     return _right_at_one(wary, module, sizes, decisions, capture_warily), fewer
+
+
+def _as_declared(
+    origin: Origin, decisions: Iterable[Decision], capture: Callable[[Any], ExportedProgram]
+) -> ExportedProgram:
+    """A named Dim tolerates no guard, not even one that holds at every size.
+
+    torch cannot see that a SAME conv and a 1x1 conv of stride 2 give one size, and guards on that
+    where a residual adds them. Such a model is captured without its Dims, and gets their ranges.
+    """
+    sizes = origin.sizes
+    try:
+        return capture(sizes.shapes)
+    except Exception as error:
+        may_help = violates_constraints(error) and not _needs_multiples(decisions)
+        program = sizes.capture_without_limits(capture) if may_help else None
+        if program is None:
+            raise
+        restore_ranges(program, SizeGuards(program, is_as_declared=False).axes, sizes.declared)
+        if narrowed_in_torch(program, origin):
+            raise
+        return program
 
 
 def _right_at_one(

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils._sympy.functions import FloorDiv, Mod
@@ -243,3 +244,8 @@ def adopt_ranges(program: ExportedProgram) -> None:
 
 def wording(condition: Condition) -> str:
     return str(PythonPrinter().doprint(condition))
+
+
+def violates_constraints(error: BaseException) -> bool:
+    """Whether export failed on a guard that the declared Dims do not imply."""
+    return isinstance(error, UserError) and error.error_type is UserErrorType.CONSTRAINT_VIOLATION
