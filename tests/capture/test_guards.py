@@ -344,6 +344,7 @@ def test_dynamo_notices_an_edit_after_compiling():
 
 
 @pytest.mark.parametrize("edit", [edit for edit in EDITS if "hook" not in edit])
+@pytest.mark.slow
 def test_dynamo_notices_each_edit_of_a_child(edit):
     """It notices no new hook, on any model."""
     model = nn.Sequential(Configured())

@@ -72,6 +72,7 @@ def test_it_has_a_row_in_every_form(name):
 
 
 @pytest.mark.parametrize("name", CHOMPS)
+@pytest.mark.slow
 def test_it_is_one_conv_in_onnx(name):
     build, pads = CHOMPS[name]
     nodes = written(build())

@@ -63,6 +63,7 @@ CROPPED = [
 
 
 @pytest.mark.parametrize(("kind", "rank", "kernel", "stride", "pad"), CROPPED)
+@pytest.mark.slow
 def test_a_crop_follows_the_size_with_no_more_compiles(kind, rank, kernel, stride, pad):
     channels = (2, 2) if kind == "Conv" else ()
     fill = -math.inf if kind == "MaxPool" else 0

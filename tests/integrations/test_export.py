@@ -257,6 +257,7 @@ def as_layer(model):
     ("form", "consumer"),
     [*itertools.product(list(SPECIALIZED)[:3], CONSUMERS), ("program", "eager")],
 )
+@pytest.mark.slow
 def test_a_guard_passes_any_layout_and_stops_any_other_size(form, consumer, rank):
     model, x = strided(rank), torch.randn(3, 2, *(9, 8, 7)[:rank])
     fixed = CONSUMERS[consumer](SPECIALIZED[form](model, x), x)

@@ -42,6 +42,7 @@ def runner(proto):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.slow
 def test_output_padding_stays_below_the_stride(rank):
     theirs, ours = (getattr(home, f"ConvTranspose{rank}d") for home in (nn, layers))
 

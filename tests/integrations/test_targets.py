@@ -25,6 +25,7 @@ def reloaded(program):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_each_site_computes_the_same_at_a_fixed_size(target):
     for build in SITES.values():
         model, (x,) = between_convs(build()), images_of(ODD)
