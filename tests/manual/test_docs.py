@@ -57,6 +57,18 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     run_examples(page, capsys)
 
 
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_site(page):
+    """`make docs` checks those inside it."""
+    links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (ROOT / page).read_text())
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", (ROOT / path).read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
 def run_examples(page, capsys, with_litert=False):
     """LiteRT has an environment of its own, where test_litert.py runs its recipe."""
     scope = {"__name__": "example"}
