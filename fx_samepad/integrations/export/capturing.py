@@ -48,10 +48,10 @@ def with_fewest_limits(
 def _gains_without_limits(target: Target, sizes: OpenSizes, decisions: Iterable[Decision]) -> bool:
     if not sizes.declared or target.checks.ranges:
         return False
-    return not (sizes.has_multiples and (target.forms.multiples or _needs_multiples(decisions)))
+    return not (sizes.has_multiples and (target.forms.multiples or _has_refusal(decisions)))
 
 
-def _needs_multiples(decisions: Iterable[Decision]) -> bool:
+def _has_refusal(decisions: Iterable[Decision]) -> bool:
     """Padding code that was refused can take minutes to export at sizes of any remainder."""
     return any(decision.is_refusal for decision in decisions)
 
@@ -106,7 +106,7 @@ def _as_declared(
     try:
         return capture(sizes.shapes)
     except Exception as error:
-        may_help = violates_constraints(error) and not _needs_multiples(decisions)
+        may_help = violates_constraints(error) and not _has_refusal(decisions)
         program = sizes.capture_without_limits(capture) if may_help else None
         if program is None:
             raise
@@ -132,7 +132,7 @@ def _right_at_one(
     if not unchecked:
         return program
     wary = None
-    if not (sizes.has_multiples and _needs_multiples(decisions)):
+    if not (sizes.has_multiples and _has_refusal(decisions)):
         wary = sizes.capture_without_limits(capture_warily)
     if wary is None:
         _try_each(unchecked, program, module, sizes, guards)
