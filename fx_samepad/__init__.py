@@ -1,7 +1,7 @@
 """A torch.fx pass that turns "same" padding into plain convolution padding."""
 
 from . import migration, nn
-from .api import SamePadPass, explain, symbolic_trace, transform
+from .api import SamePadPass, chunked, explain, explain_chunks, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
 from .integrations.compile import backend
 from .integrations.export.driver import export
@@ -15,8 +15,10 @@ __all__ = [
     "SamePadPass",
     "SamePadWarning",
     "backend",
+    "chunked",
     "copy_back",
     "explain",
+    "explain_chunks",
     "export",
     "export_onnx",
     "nn",

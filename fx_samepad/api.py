@@ -13,6 +13,8 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
+from .chunks.module import ChunkedForward, ChunkOptions
+from .chunks.report import ChunkReport
 from .explaining import report_on
 from .integrations.export.driver import transform_program
 from .integrations.opacus import register_opacus
@@ -24,6 +26,7 @@ from .options import Options
 from .report import Report
 
 Model = TypeVar("Model", bound=nn.Module | ExportedProgram)
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def transform(
@@ -111,14 +114,99 @@ def explain(
     settings = replace(Options.of(options), inplace=False, strict=False)
     if not isinstance(x, ExportedProgram):
         check_convertible(x)
-    if not isinstance(args, tuple | None):
-        kind = type(args).__name__
-        raise TypeError(f"args must be a tuple of example inputs such as (x,), not {kind}")
+    _check_args(args)
     if args is None and not kwargs:
         args = settings.specialize_for
     inputs = (args or (), kwargs or {}) if args is not None or kwargs else None
     with blaming_depth(x):
         return report_on(x, settings, inputs)
+
+
+def chunked(
+    model: Module, *, dim: int | None = None, chunk_bytes: int | None = None, progress: bool = False
+) -> Module:
+    """Make a model run a large input chunk by chunk, through all of its layers at once.
+
+    The result is the model's own, float rounding aside: no chunk is blended with the next. An op
+    that needs all of a tensor gets it, which costs memory and changes nothing. `explain_chunks`
+    lists those ops. Only a call of the module itself runs in chunks, so pass the part that is
+    called, such as `vae.decoder`.
+
+    Args:
+        model: The module. It is converted as by `transform`, and is not changed.
+        dim: The dim to cut along, of the first tensor in a call. By default it is the one that
+            saves the most memory.
+        chunk_bytes: About how large a chunk of one tensor is. By default it is 2 MiB on a CPU, and
+            64 MiB on any other device. A tensor of up to twice this size is not cut.
+        progress: Show a progress bar while a call runs in chunks.
+
+    Returns:
+        A module of the model's class, with its attributes and `state_dict` keys. It shares the
+        model's parameters.
+
+    Raises:
+        TypeError: `model` is no module or is compiled already, or an option has the wrong type.
+        ValueError: `chunk_bytes` is not positive.
+        SamePadError: The model cannot be copied.
+
+    Warns:
+        SamePadWarning: Once, at a call that runs whole because it records gradients, or because
+            Dynamo cannot capture it. The result is still right.
+
+    Example:
+        >>> layers = [torch.nn.Conv1d(1, 64, 7, padding=3), torch.nn.Conv1d(64, 1, 7, padding=3)]
+        >>> model, sound = torch.nn.Sequential(*layers), torch.randn(1, 1, 100_000)
+        >>> with torch.no_grad():
+        ...     torch.allclose(fx_samepad.chunked(model)(sound), model(sound), atol=1e-5)
+        True
+    """
+    settings = ChunkOptions(dim, chunk_bytes, progress)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"chunked takes an nn.Module, not {type(model).__name__}")
+    with _editable(model, Options()) as module:
+        own_forward = vars(module).pop("forward", None)
+        if isinstance(own_forward, ChunkedForward):
+            own_forward = own_forward.own_forward
+        if own_forward is not None:
+            module.forward = own_forward
+        # Padding code that stays as it is may still be captured. If not, the call says so.
+        pipeline.convert(module, Options())
+    module.forward = ChunkedForward(module, settings, vars(module).get("forward"))
+    _finish(module, model, Options())
+    return module  # type: ignore[return-value]
+
+
+def explain_chunks(
+    model: nn.Module, args: tuple[Any, ...] | None = None, kwargs: dict[str, Any] | None = None
+) -> ChunkReport:
+    """Report where the chunks of a call have to stop: at which op and line, and for how many bytes.
+
+    It only plans the call, so the inputs may be larger than the model could run.
+
+    Args:
+        model: A result of `chunked`. Any other module is explained as `chunked(model)` would be.
+        args: A tuple of example inputs. Without any, it reports on the module's latest call.
+        kwargs: Example inputs by keyword.
+
+    Returns:
+        A `ChunkReport`.
+
+    Raises:
+        TypeError: `model` is no module, or `args` is not a tuple.
+        ValueError: There are no example inputs, and the module has not been called.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv1d(1, 64, 7), torch.nn.GroupNorm(4, 64))
+        >>> (stop,) = fx_samepad.explain_chunks(model, (torch.randn(1, 1, 100_006),))
+        >>> stop.name, stop.op, stop.held_bytes
+        ('1', 'group_norm', 25600000)
+    """
+    _check_args(args)
+    forward = getattr(model, "forward", None)
+    if not isinstance(forward, ChunkedForward):
+        forward = chunked(model).forward
+    assert isinstance(forward, ChunkedForward)
+    return forward.explain(args, kwargs or {})
 
 
 def symbolic_trace(
@@ -187,6 +275,12 @@ class SamePadPass(PassBase):
         before = _outline(graph_module)
         result = _transform(graph_module, self._options)
         return PassResult(result, _outline(result) != before)
+
+
+def _check_args(args: object) -> None:
+    if not isinstance(args, tuple | None):
+        kind = type(args).__name__
+        raise TypeError(f"args must be a tuple of example inputs such as (x,), not {kind}")
 
 
 def _transform(x: Any, options: Options) -> Any:

@@ -196,14 +196,18 @@ def site_name(node: fx.Node) -> str:
     return node.meta.get(NAME) or path or node.name
 
 
+def is_model_file(file: str) -> bool:
+    return not file.startswith(_NOT_THE_MODEL)
+
+
 def location_of(node: fx.Node) -> Location | None:
     """The innermost line of the model's code. torch.fx records only each child's class."""
     for file, line in reversed(re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")):
-        if not file.startswith(_NOT_THE_MODEL):
+        if is_model_file(file):
             return Location(file, int(line))
     for _path, kind in reversed((node.meta.get("nn_module_stack") or {}).values()):
         code = getattr(getattr(kind, "forward", None), "__code__", None)
-        if code and not code.co_filename.startswith(_NOT_THE_MODEL):
+        if code and is_model_file(code.co_filename):
             return Location(code.co_filename, code.co_firstlineno)
     return None
 

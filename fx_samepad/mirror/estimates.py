@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ..axes.passage import Passage
 from ..graph.arithmetic import Sizes
 from ..graph.dialects import Call, op_name
 from ..graph.shapes import Shapes, shape_read, size_read
 from ..graph.steps import Example, channels_of
 from .facts import Facts
-from .rules import Passage
 
 # Each input is taken to be one item of this many positions.
 ASSUMED_POSITIONS = 224 * 224

@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import fx, nn
 
+from ..axes.passage import Shape
 from ..graph.dialects import recorded
 from .passages import Passages
-from .rules import Shape
 
 ANY_RANK = range(64)
 _UNKNOWN_SIZE = 56

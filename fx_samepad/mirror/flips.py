@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ..axes.uses import data_users
 from ..core.orient import UPRIGHT, Choice, Mirroring, Orientation
 from ..graph.dialects import aten, is_aten, recorded, site_name
 from ..graph.emit import Emitter
@@ -15,7 +16,6 @@ from .narrows import mirror_crop
 from .problem import Problem, Read
 from .returned import forbid_autograd
 from .strides import swap_with_batch
-from .uses import data_users
 
 
 class Flip(NamedTuple):

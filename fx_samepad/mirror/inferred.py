@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import fx
 
+from ..axes.passage import DIMS, Passage, Shape
+from ..axes.uses import first_part
 from ..core.geometry import own_sizes
 from ..graph.arithmetic import ARITHMETIC, Sizes, rank_read
 from ..graph.dialects import Call, fetch, read_call
@@ -22,8 +24,6 @@ from ..graph.steps import Example, channels_of
 from .estimates import estimate_cells
 from .facts import ANY_RANK
 from .passages import RANKS_TRIED, Passages
-from .rules import DIMS, Passage, Shape
-from .uses import first_part
 
 # The sizes of one tensor that are the same for every input, by dim.
 Fixed = dict[int, int]

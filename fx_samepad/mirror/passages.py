@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from torch import fx, nn
 
+from ..axes.arithmetic import pointwise
+from ..axes.passage import DIMS, NoPassage, Op, Passage, Shape, WrongRank
+from ..axes.table import look_up
 from ..graph.dialects import read_call
-from .rules import DIMS, BlocksFlip, Op, Passage, Shape, WrongRank, pointwise
-from .table import look_up
 
 # At higher ranks, a dim that counts from the front is further from the end than any spatial one.
 RANKS_TRIED = len(DIMS)
@@ -50,7 +51,7 @@ class Passages:
                 passages[rank] = found.rule(op)
             except WrongRank:
                 continue
-            except BlocksFlip:
+            except NoPassage:
                 if rank:  # a scalar has no dims to ask about
                     return {}
         if found.rule is not pointwise and any(map(_has_two_roles(node), passages.values())):

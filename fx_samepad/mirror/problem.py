@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
+from ..axes.passage import DIMS, Passage
+from ..axes.uses import data_users, reads_cells
 from ..core.orient import NEVER, Choice, End, Frame, Link, Mirroring
 from ..graph.arithmetic import Sizes
 from ..graph.dialects import FIXED
@@ -22,9 +24,7 @@ from .facts import Facts
 from .kernels import Kernel, Store
 from .narrows import is_fitting_crop
 from .returned import is_for_inference, needs_gradients, path_to_other_users
-from .rules import DIMS, Passage
 from .strides import Expanded
-from .uses import data_users, reads_cells
 from .windows import WindowCall
 
 _LAST_DIMS: Frame = (-1, -2, -3)

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from ..axes.uses import data_users
 from ..graph.dialects import aten, op_name, recorded
 from ..graph.effects import Effects, is_library_call
 from ..graph.steps import Context
-from .uses import data_users
 
 # Besides the ops that work in place, these may return their operand itself.
 _HANDING_ON = frozenset(

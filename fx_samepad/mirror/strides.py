@@ -16,12 +16,12 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import fx
 
+from ..axes.uses import data_users
 from ..graph.dialects import aten, op_name, recorded
 from ..graph.effects import Effects
 from ..graph.emit import Emitter, Value
 from ..graph.steps import Context
 from .facts import Facts
-from .uses import data_users
 from .windows import WindowCall
 
 _EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "as_strided")

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..axes.uses import first_part
 from ..core.expr import size_of
 from ..core.geometry import Window
 from ..core.mirror import mirrored, mirrored_crop
@@ -19,7 +20,6 @@ from ..graph.shapes import Shapes
 from ..graph.site import CroppedSite, OpSite, PaddedSite
 from ..graph.steps import Context, Step, plan_step
 from .facts import Facts
-from .uses import first_part
 
 # A mirror may not leave a site with a pad that is harder to export than the one it has.
 _DIFFICULTY = {

@@ -37,12 +37,18 @@ def keep_every_guard() -> None:
 
 @constant_result
 def turn_shortcut_off() -> bool:
-    config, callbacks = torch._dynamo.config, torch._dynamo.callback_handler
+    config = torch._dynamo.config
     if config.use_recursive_dict_tags_for_guards:
-        _UNTIL_COMPILED.enter_context(config.patch(use_recursive_dict_tags_for_guards=False))
-        if _restore not in callbacks.end_callbacks:
-            callbacks.register_end_callback(_restore)
+        until_compiled(config.patch(use_recursive_dict_tags_for_guards=False))
     return True
+
+
+def until_compiled(context: contextlib.AbstractContextManager[object]) -> None:
+    """Enter a context, and leave it when the compilation that is under way has ended."""
+    _UNTIL_COMPILED.enter_context(context)
+    callbacks = torch._dynamo.callback_handler
+    if _restore not in callbacks.end_callbacks:
+        callbacks.register_end_callback(_restore)
 
 
 def _restore(_compilation: object) -> None:

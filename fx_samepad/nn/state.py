@@ -45,10 +45,10 @@ def is_plain(x: Tensor) -> bool:
         return False
     if not x.is_floating_point() or x.is_nested or x.is_meta:
         return False
-    return not (_is_transformed() or _functorch.is_legacy_batchedtensor(x))
+    return not (is_transformed() or _functorch.is_legacy_batchedtensor(x))
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """By `torch.func`, forward-mode autograd or `make_fx`."""
     if _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0:
         return True

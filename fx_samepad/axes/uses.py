@@ -20,7 +20,7 @@ _PROPERTIES = ("shape", "ndim", "dtype", "device")
 
 
 def reads_cells(user: fx.Node, tensor: fx.Node) -> bool:
-    """Whether `user` could tell `tensor` from its mirror image."""
+    """Whether `user` reads more of `tensor` than its sizes and its type."""
     if user.op == "call_module":
         return user.target != GUARD_MODULE
     if user.op == "output" or not is_library_call(user):

@@ -1,0 +1,102 @@
+"""Which cells of its operands a range of an op's result reads along one axis.
+
+`chunks.kernels` has one kernel for each of these. All dims are negative.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from ..core.geometry import Window
+
+
+class Reach:
+    """An op that has none for an axis needs its operands whole along it."""
+
+
+@dataclass(frozen=True)
+class Periodic(Reach):
+    """Each `inputs` cells give `outputs` cells, which may read `halo` periods to either side."""
+
+    inputs: int = 1
+    outputs: int = 1
+    halo: int = 0
+
+
+EACH_CELL = Periodic()
+
+
+@dataclass(frozen=True)
+class Reshaped(Periodic):
+    """The op's arguments spell the whole shape, so a chunk is reshaped to its own."""
+
+    dim: int = field(kw_only=True)  # of the result. A flip does not follow it there
+
+
+class Expanded(Periodic):
+    """The same for `expand`."""
+
+
+@dataclass(frozen=True)
+class Resampled(Periodic):
+    """Interpolation. With `by_factor` it scales by its factor, and otherwise to its size."""
+
+    by_factor: bool = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class Sliced(Reach):
+    """Cell i is cell `start + i * step` of `operand[others]`, where `others` keeps the axis."""
+
+    start: int
+    step: int = 1
+    others: Any = ...
+
+
+class Joined(Reach):
+    """The operands follow each other, as in `cat`."""
+
+
+class Border(Reach):
+    """The op turns a short slice into a border for `cat`, and is run on all of it at once."""
+
+
+@dataclass(frozen=True)
+class Padded(Reach):
+    before: int
+    after: int
+    mode: str
+
+
+@dataclass(frozen=True)
+class Windowed(Reach):
+    """A convolution or a pool."""
+
+    window: Window
+    padding: int  # in front
+
+
+class Spread(Windowed):
+    """A transposed convolution."""
+
+
+@dataclass(frozen=True)
+class Normalized(Reach):
+    """Each cell is normalized by statistics over `dims`, which include the axis.
+
+    With `groups`, the statistics also span each group of dim 1, and the parameters follow that dim.
+    """
+
+    dims: tuple[int, ...]
+    groups: int | None
+    weight: fx.Node | None
+    bias: fx.Node | None
+    eps: float | None
+    subtracts_mean: bool = True
+
+
+class Recurrent(Reach):
+    """Each cell follows from a state that the cells in front of it left."""

@@ -1,0 +1,111 @@
+"""Quicker spellings of some ops for a CPU's chunks. Each gives the op's result, rounding aside.
+
+oneDNN copies each tensor into a layout of its own and back, unless it is channels-last. So a conv
+makes its chunks channels-last, and the ops between two convs leave them so. The user never sees
+that: a whole tensor is put together in the layout that the model gave it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..graph.dialects import Call
+from .sizes import TensorMeta
+
+_ONEDNN_DTYPES = (torch.float32, torch.bfloat16)
+
+
+def spelling(name: str, result: TensorMeta) -> Callable[..., Tensor] | None:
+    """A function that takes the arguments of the op of this name; None if the op is best."""
+    is_usual = result.device.type == "cpu" and result.dtype in _ONEDNN_DTYPES
+    return _SPELLINGS.get(name) if is_usual else None
+
+
+def joined(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+    """`torch.cat`, in the layout of the largest tensor. torch's own knows only a few layouts."""
+    if len(tensors) == 1:
+        return tensors[0]
+    largest = max(tensors, key=Tensor.numel)
+    order = sorted(range(largest.dim()), key=largest.stride, reverse=True)
+    place = order.index((dim if axis is None else axis) % len(order))
+    result = torch.cat([tensor.permute(order) for tensor in tensors], place)
+    return result.permute([order.index(each) for each in range(len(order))])
+
+
+def _as_it_lies(x: Tensor, *_args: object, **_kwargs: object) -> Tensor:
+    return x
+
+
+def _elu(input: Tensor, alpha: float = 1.0, *others: Any, **named: Any) -> Tensor:
+    """torch's `expm1` is five times as slow as its `tanh`, from which it follows as precisely."""
+    if any(not isinstance(other, bool) for other in others) or named.keys() - {"inplace"}:
+        return torch.ops.aten.elu(input, alpha, *others, **named)  # ATen's has two more scales
+    half = input.clamp(max=0).float().mul_(0.5).tanh_()
+    negative = half.div_(1 - half)  # half of expm1
+    return torch.add(input.relu(), negative, alpha=2 * alpha).to(input.dtype)
+
+
+_SPELLINGS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("cat", "concat", "concatenate"), joined),
+    "contiguous": _as_it_lies,
+    "elu": _elu,
+}
+
+
+def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Run a convolution or a pool on a chunk. `arguments` has all others by name, in order."""
+    if not _suits_onednn(call, x, arguments):
+        return _run_as_written(call, x, arguments)
+    weight, bias, groups = (arguments[name] for name in call.kind.operands)
+    # torch would copy the weight into that layout too, which only a large chunk makes up for.
+    is_worth_it = weight.nbytes <= x.nbytes * (1 + len(weight) / x.shape[1])
+    geometry = {
+        name: _per_axis(arguments[name], call.rank, 1 if name in ("stride", "dilation") else 0)
+        for name in ("stride", "padding", "dilation", "output_padding")
+        if name in arguments
+    }
+    if call.rank == 1:  # there is no channels-last in one dim
+        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+    x = _channels_last(x) if is_worth_it else x.contiguous()
+    if call.kind.is_transposed:
+        function = F.conv_transpose3d if call.rank == 3 else F.conv_transpose2d
+        y = function(x, weight, bias, groups=groups, **geometry)
+    elif x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu"):
+        # torch leaves oneDNN for a far slower kernel if a chunk has few rows.
+        geometry.pop("output_padding", None)
+        y = torch.mkldnn_convolution(x, weight, bias, groups=groups, **geometry)
+    else:
+        geometry.pop("output_padding", None)
+        y = (F.conv3d if call.rank == 3 else F.conv2d)(x, weight, bias, groups=groups, **geometry)
+    return y.squeeze(2) if call.rank == 1 else y
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _suits_onednn(call: Call, x: Tensor, arguments: dict[str, Any]) -> bool:
+    if not (x.is_cpu and x.dtype in _ONEDNN_DTYPES and call.kind.has_weight):
+        return False
+    is_usual = x.dim() == call.rank + 2 and not isinstance(arguments["padding"], str)
+    return is_usual and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+
+
+def _per_axis(value: int | Sequence[int], rank: int, neutral: int) -> list[int]:
+    """With a neutral first axis for a 1-D op, which is run as a 2-D one."""
+    values = [value] if isinstance(value, int) else list(value)
+    return [neutral] * (rank == 1) + values * (rank // len(values))
+
+
+def _run_as_written(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """A pool's indices are never in use here."""
+    if not call.kind.has_weight:
+        arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
+        return getattr(F, call.type.name)(x, **arguments)
+    assert callable(call.node.target)
+    return call.node.target(x, *arguments.values())

@@ -1,0 +1,227 @@
+"""The `forward` of a chunked module, which decides whether a call can run in chunks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..core.refusal import Location
+from ..errors import SamePadWarning, describe
+from ..graph.dialects import is_model_file
+from ..nn.state import is_transformed
+from ..trees import leaves_of
+from .report import ChunkReport, report_on
+
+if TYPE_CHECKING:
+    from .capture import Capture, Request
+    from .plan import Plan
+
+_GRADIENTS = "it records gradients"
+_REMEDIES = {_GRADIENTS: "Call it under torch.no_grad(), or train with fx_samepad.compile"}
+_FOR_CAPTURE = "Pass the parts of the model that hold no such code to fx_samepad.chunked"
+_MOST_KINDS = 64
+
+
+@dataclass(frozen=True)
+class ChunkOptions:
+    """Stored models name this class and `ChunkedForward`. Keep their paths and arguments."""
+
+    dim: int | None = None
+    chunk_bytes: int | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("dim", "chunk_bytes"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, numbers.Integral | None):
+                raise TypeError(f"{name} must be an integer or None, not {value!r}")
+        if self.chunk_bytes is not None and self.chunk_bytes < 1:
+            raise ValueError(f"chunk_bytes must be at least 1, not {self.chunk_bytes}")
+        if not isinstance(self.progress, bool):
+            raise TypeError(f"progress must be True or False, not {self.progress!r}")
+
+
+class _Inputs(NamedTuple):
+    """The arguments of one call. Two calls of one `kind` differ only in their `sizes`."""
+
+    tensors: list[Tensor]
+    kind: Hashable
+    sizes: tuple[int, ...]
+    are_real: bool  # no tracer has put stand-ins in their place
+
+    @staticmethod
+    def of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Inputs:
+        leaves = []
+        for argument in (*args, *kwargs.values()):
+            leaves += [argument] if type(argument) is Tensor else leaves_of(argument)
+        tensors = [leaf for leaf in leaves if type(leaf) in (Tensor, nn.Parameter)]
+        kind = module.training, *kwargs, *map(_kind_of, leaves)
+        sizes = tuple(size for tensor in tensors for size in tensor.shape)
+        stand_ins = sum(isinstance(leaf, Tensor | fx.Proxy) for leaf in leaves) - len(tensors)
+        return _Inputs(tensors, kind, sizes, stand_ins == 0)
+
+
+def _kind_of(leaf: object) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.dim(), leaf.dtype, leaf.device
+    return leaf if isinstance(leaf, int | float | str) else type(leaf)
+
+
+class _Whole(NamedTuple):
+    """Calls up to these sizes are known to gain nothing, and go straight to the model's code."""
+
+    sizes: tuple[int, ...]
+    outcome: Plan | str
+
+
+class ChunkedForward:
+    """It stands on the instance, so the module keeps its class, its hooks and its methods.
+
+    `own_forward` is one that stood there before.
+    """
+
+    def __init__(
+        self, module: nn.Module, options: ChunkOptions, own_forward: Callable[..., Any] | None
+    ) -> None:
+        self.module, self.options, self.own_forward = module, options, own_forward
+        self._forget()
+
+    def _forget(self) -> None:
+        self._capture: Capture | None = None
+        self._whole: dict[Hashable, _Whole] = {}
+        self._warned: set[str] = set()
+        self._latest: Plan | str | None = None  # a plan, or why there was none
+
+    def __getstate__(self) -> tuple[object, ...]:
+        return self.module, self.options, self.own_forward
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.module, self.options, self.own_forward = state
+        self._forget()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The model's own `forward`. Frameworks read its signature."""
+        return self.own_forward or types.MethodType(type(self.module).forward, self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # `is_compiling` would also be true while another thread captures.
+        if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        inputs = _Inputs.of(self.module, args, kwargs)
+        if not inputs.are_real or is_transformed():
+            self._latest = "it is traced, or its arguments are no ordinary tensors"
+            return self.__wrapped__(*args, **kwargs)
+        request = self._request(inputs)
+        known = self._whole.get(inputs.kind)
+        if known and all(
+            size <= most for size, most in zip(inputs.sizes, known.sizes, strict=True)
+        ):
+            self._latest = known.outcome
+            return self.__wrapped__(*args, **kwargs)
+        if self._records_gradients(inputs):
+            return self._run_whole(_GRADIENTS, args, kwargs)
+
+        from .capture import CaptureFailed, RecordsGradients  # Dynamo takes a second to import
+
+        try:
+            result = self._captured(request, args, kwargs)
+        except RecordsGradients:
+            reason = _GRADIENTS
+        except CaptureFailed as error:
+            reason = _why_not_captured(error)
+        else:
+            self._latest = request.plan or "it runs no op of torch's"
+            if request.plan is not None and not request.plan.cuts:
+                self._remember(inputs.kind, _Whole(inputs.sizes, request.plan))
+            return result
+        result = self._run_whole(reason, args, kwargs)
+        if reason is not _GRADIENTS:  # a much larger input may take another branch
+            self._remember(inputs.kind, _Whole(tuple(2 * size for size in inputs.sizes), reason))
+        return result
+
+    def explain(self, args: tuple[Any, ...] | None, kwargs: dict[str, Any]) -> ChunkReport:
+        """Plan a call without running it. With no arguments, report on the latest call."""
+        from .capture import CaptureFailed, Planned
+
+        outcome = self._latest
+        if args is not None or kwargs:
+            request = self._request(_Inputs.of(self.module, args or (), kwargs))
+            request.only_plans = True
+            try:
+                with torch.no_grad(), contextlib.suppress(Planned):
+                    self._captured(request, args or (), kwargs)
+                outcome = request.plan or "it runs no op of torch's"
+            except CaptureFailed as error:
+                outcome = _why_not_captured(error)
+        if outcome is None:
+            raise ValueError("this module has not been called yet, so pass example inputs")
+        return ChunkReport(why_whole=outcome) if isinstance(outcome, str) else report_on(outcome)
+
+    def _request(self, inputs: _Inputs) -> Request:
+        from .capture import Request
+
+        first, dim = next(iter(inputs.tensors), None), self.options.dim
+        if dim is not None:
+            rank = 0 if first is None else first.dim()
+            if not -rank <= dim < rank:
+                raise IndexError(
+                    f"dim={dim} is out of range: the first tensor that "
+                    f"{type(self.module).__name__} was called with has {rank} dims"
+                )
+            dim = int(dim) % rank - rank
+        chunk_bytes = self.options.chunk_bytes and int(self.options.chunk_bytes)
+        return Request(chunk_bytes, first, dim, self.options.progress)
+
+    def _captured(self, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from .capture import Capture
+
+        self._capture = self._capture or Capture()
+        forward = _call_own_forward if self.own_forward else type(self.module).forward
+        arguments = (self.own_forward, *args) if self.own_forward else args
+        return self._capture(request, forward, self.module, arguments, kwargs)
+
+    def _records_gradients(self, inputs: _Inputs) -> bool:
+        tensors = itertools.chain(inputs.tensors, self.module.parameters())
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+    def _remember(self, kind: Hashable, whole: _Whole) -> None:
+        if len(self._whole) >= _MOST_KINDS:
+            self._whole.clear()
+        self._whole[kind] = whole
+
+    def _run_whole(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that fails for its input raises the model's own error, with no warning."""
+        result = self.__wrapped__(*args, **kwargs)
+        self._latest = reason
+        remedy = _REMEDIES.get(reason, _FOR_CAPTURE)
+        if remedy not in self._warned:
+            self._warned.add(remedy)
+            message = (
+                f"{type(self.module).__name__} runs whole, and not in chunks: {reason}. {remedy}."
+            )
+            warnings.warn(message, SamePadWarning, stacklevel=5)
+        return result
+
+
+def _call_own_forward(
+    _module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _why_not_captured(error: Exception) -> str:
+    frames = [
+        frame for frame in getattr(error, "real_stack", None) or () if is_model_file(frame.filename)
+    ]
+    place = f" at {Location(frames[-1].filename, frames[-1].lineno)}" if frames else ""
+    return f"Dynamo cannot capture it{place} ({describe(error).removesuffix('.')})"

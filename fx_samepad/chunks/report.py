@@ -1,0 +1,135 @@
+"""Where chunks had to stop, as users get it."""
+
+from __future__ import annotations
+
+import html
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import fx
+
+from ..axes.reach import Normalized
+from ..graph.dialects import location_of, op_name, site_name
+
+if TYPE_CHECKING:
+    from .plan import Plan  # it imports sympy, which is slow
+
+
+@dataclass(frozen=True)
+class Stop:
+    """An op that needs all of a tensor which is made in chunks.
+
+    Attributes:
+        name: The path of the module that runs the op, or else the name of the graph's node.
+        op: What runs there, such as `group_norm`.
+        location: The file and line of the model's code, if the graph records them.
+        held_bytes: The size of the tensors that have to exist at once for it.
+        reason: Why it cannot take them chunk by chunk.
+    """
+
+    name: str
+    op: str
+    location: str
+    held_bytes: int
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class ChunkReport:
+    """The result of `explain_chunks`. It prints as a table, and iterates over its stops.
+
+    Attributes:
+        stops: A `Stop` for each op that holds whole tensors, in the order of the model.
+        chunked_ops: The number of ops that run in chunks.
+        dim: The dim of the first of those ops along which it is cut, counted from the end.
+        largest_bytes: The size of the largest tensor that the model would make without chunks.
+        output_bytes: The size of the results that are put together from chunks.
+        why_whole: Why no op runs in chunks, if none does.
+    """
+
+    stops: tuple[Stop, ...] = ()
+    chunked_ops: int = 0
+    dim: int | None = None
+    largest_bytes: int = 0
+    output_bytes: int = 0
+    why_whole: str = ""
+
+    def __len__(self) -> int:
+        return len(self.stops)
+
+    def __iter__(self) -> Iterator[Stop]:
+        return iter(self.stops)
+
+    def summary(self) -> str:
+        """One line on what runs in chunks, and on the largest stop."""
+        if self.why_whole:
+            return f"The call runs whole: {self.why_whole}."
+        line = f"{self.chunked_ops} ops run in chunks along dim {self.dim}"
+        line += f", on tensors of up to {_in_megabytes(self.largest_bytes)}."
+        if not self.stops:
+            return f"{line} Nothing stops them."
+        most = max(stop.held_bytes for stop in self)
+        times = "once" if len(self) == 1 else f"{len(self)} times"
+        return f"{line} They stop {times}, and hold up to {_in_megabytes(most)} there."
+
+    def __repr__(self) -> str:
+        return "\n\n".join(filter(None, (self._table("simple"), self.summary())))
+
+    def _repr_html_(self) -> str:
+        return f"{self._table('html')}<p>{html.escape(self.summary())}</p>"
+
+    def _table(self, style: str) -> str:
+        from tabulate import tabulate  # slow to import, and only needed for display
+
+        rows = [
+            {"stop": stop.name, "op": stop.op, "holds": _in_megabytes(stop.held_bytes)}
+            | {"reason": stop.reason, "line": stop.location or "-"}
+            for stop in self
+        ]
+        return str(tabulate(rows, "keys", style, disable_numparse=True)) if rows else ""
+
+
+def _in_megabytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count:,} bytes"
+
+
+def report_on(plan: Plan) -> ChunkReport:
+    tensors = plan.sizes.tensors
+    largest = max(
+        (meta.nbytes for x, meta in tensors.items() if x.op.startswith("call")), default=0
+    )
+    if not plan.cuts:
+        return ChunkReport(largest_bytes=largest, why_whole=plan.why_whole)
+    held: Counter[fx.Node] = Counter()
+    for tensor, reader in plan.gathered.items():
+        held[_behind_views(reader, plan)] += tensors[tensor].nbytes
+    for cut in plan.cuts.values():
+        if isinstance(cut.reach, Normalized) and cut.operands[0].tensor in plan.cuts:
+            held[cut.op] += tensors[cut.operands[0].tensor].nbytes
+    return ChunkReport(
+        stops=tuple(_stop(node, held[node], plan) for node in sorted(held) if node.op != "output"),
+        chunked_ops=len(plan.cuts),
+        dim=next(iter(plan.cuts.values())).result.dim,
+        largest_bytes=largest,
+        output_bytes=sum(count for node, count in held.items() if node.op == "output"),
+    )
+
+
+def _behind_views(node: fx.Node, plan: Plan) -> fx.Node:
+    """An op that could have been cut is whole for the sake of a later one."""
+    while node in plan.whole_for:
+        node = plan.whole_for[node]
+    return node
+
+
+def _stop(node: fx.Node, held_bytes: int, plan: Plan) -> Stop:
+    cut = plan.cuts.get(node)
+    if cut and isinstance(cut.reach, Normalized):
+        reason = "its statistics span the axis"
+    elif cut or node in plan.known:
+        reason = "it reads the whole axis"
+    else:
+        reason = "it has no rule for chunks"
+    return Stop(site_name(node), op_name(node), str(location_of(node) or ""), held_bytes, reason)

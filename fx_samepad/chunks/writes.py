@@ -1,0 +1,124 @@
+"""Which of a captured graph's tensors share memory, and which ops write to it.
+
+A chunk is computed later than the model would have computed it, and into other memory. That shows
+only through a write. Most writes are harmless, since nothing reads the old values afterwards:
+
+    y = conv(x);  y.relu_();  z = y + 1      ->      y = conv(x);  r = y.relu_();  z = r + 1
+
+Here `r` may be made from a copy of each chunk of `y`. Any other write is *visible*.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from torch import Tensor, fx, layout, strided
+
+from ..graph.dialects import op_name, recorded
+from ..graph.effects import Effects, is_library_call
+from ..trees import leaves_of
+
+# A caller may pass one tensor twice, or a view of a weight, and Dynamo has no guard on that.
+_INPUTS = "inputs"
+# No underscore tells that these may update running statistics, or rescale an embedding.
+_UPDATE_IN_SILENCE = ("batch_norm", "instance_norm", "embedding")
+# These change the shape of a tensor, and so that of the value which its earlier nodes recorded.
+_RESHAPE_IN_PLACE = frozenset(
+    "squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ "
+    "set_".split()
+)
+
+
+class Writes:
+    """Making one rewrites the graph as above. A `memory` stands for one storage."""
+
+    def __init__(self, gm: fx.GraphModule) -> None:
+        nodes = list(gm.graph.nodes)
+        effects = Effects(gm, gm.graph)
+        self.memories = _memories(nodes)
+        self.written: dict[fx.Node, set[Hashable]] = {}  # what each op may write to
+        self.on_a_copy: dict[fx.Node, fx.Node] = {}  # each harmless write, with its target
+        self.exposed: set[Hashable] = set()  # its views have to be the model's own
+        self.mode_switches = {node for node in nodes if _switches_mode(node)}
+        self.is_shape_known = not any(map(_reshapes_in_place, nodes))
+
+        holders: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        for node in nodes:
+            targets = effects.written_by(node)
+            if len(targets) == 1 and self._make_harmless(node, targets[0], holders):
+                self.on_a_copy[node] = targets[0]
+            elif targets or _may_write_unseen(node):
+                targets = targets or node.all_input_nodes
+                self.exposed |= self._of(targets)
+            if targets:
+                self.written[node] = self._of(targets)
+            if op_name(node).startswith("as_strided"):  # it reads past its operand's own cells
+                self.exposed |= self.memories[node]
+            for memory in self.memories[node]:
+                holders[memory].append(node)
+
+    def _of(self, nodes: list[fx.Node]) -> set[Hashable]:
+        return {memory for node in nodes for memory in self.memories[node]}
+
+    def is_view(self, node: fx.Node) -> bool:
+        """Whether the node's result lies in the memory of an operand."""
+        shares = not self.memories[node].isdisjoint(self._of(node.all_input_nodes))
+        return shares and node not in self.on_a_copy
+
+    def _make_harmless(
+        self, write: fx.Node, target: fx.Node, holders: dict[Hashable, list[fx.Node]]
+    ) -> bool:
+        """Have all later readers of `target` read `write`, unless one of them reads a view."""
+        tensor = recorded(target)
+        if not isinstance(tensor, Tensor) or recorded(write) is not tensor:
+            return False
+        (memory,) = self.memories[target]
+        later = [(old, user) for old in holders[memory] for user in old.users if user > write]
+        if memory == _INPUTS or any(recorded(old) is not tensor for old, _ in later):
+            return False
+        for old, user in later:
+            user.replace_input_with(old, write)
+        return True
+
+
+def _memories(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
+    """Fake tensors share their storages just as the real ones do."""
+    tensors = {
+        node: [leaf for leaf in leaves_of(recorded(node)) if isinstance(leaf, Tensor)]
+        for node in nodes
+    }
+    inputs = [node for node in nodes if node.op in ("placeholder", "get_attr")]
+    of_inputs = {_storage(tensor) for node in inputs for tensor in tensors[node]}
+    storages = {node: set(map(_storage, tensors[node])) for node in nodes}
+    return {
+        node: {_INPUTS if storage in of_inputs else storage for storage in storages[node]}
+        for node in nodes
+    }
+
+
+def _storage(tensor: Tensor) -> Hashable:
+    kind: layout = tensor.layout
+    return tensor.untyped_storage()._cdata if kind is strided else id(tensor)
+
+
+def _may_write_unseen(node: fx.Node) -> bool:
+    """A custom op, or one that holds a graph, could do anything to its operands."""
+    if node.op not in ("call_function", "call_method"):
+        return node.op == "call_module"
+    name, home = op_name(node), str(getattr(node.target, "__module__", ""))
+    if any(part in name for part in _UPDATE_IN_SILENCE):
+        return not any(argument is False for argument in node.args) or "embedding" in name
+    is_custom = home.startswith(("torch._ops", "torch.ops")) and not home.endswith(".aten")
+    return is_custom or not is_library_call(node) or name.startswith("__i")
+
+
+def _switches_mode(node: fx.Node) -> bool:
+    """Dynamo writes `with torch.autocast(...)` as two calls that take and give no tensor."""
+    if node.op != "call_function":
+        return False
+    return all(recorded(each) is None for each in (node, *node.all_input_nodes))
+
+
+def _reshapes_in_place(node: fx.Node) -> bool:
+    return op_name(node) in _RESHAPE_IN_PLACE or node.kwargs.get("out") is not None
