@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
-from .chunks.module import ChunkedForward, ChunkOptions
+from .chunks.module import ChunkedForward, ChunkOptions, install
 from .chunks.report import ChunkReport
 from .explaining import report_on
 from .integrations.export.driver import transform_program
@@ -164,14 +164,9 @@ def chunked(
     if not isinstance(model, nn.Module):
         raise TypeError(f"chunked takes an nn.Module, not {type(model).__name__}")
     with _editable(model, Options()) as module:
-        own_forward = vars(module).pop("forward", None)
-        if isinstance(own_forward, ChunkedForward):
-            own_forward = own_forward.own_forward
-        if own_forward is not None:
-            module.forward = own_forward
         # Padding code that stays as it is may still be captured. If not, the call says so.
         pipeline.convert(module, Options())
-    module.forward = ChunkedForward(module, settings, vars(module).get("forward"))
+    install(module, settings)
     _finish(module, model, Options())
     return module  # type: ignore[return-value]
 

@@ -125,13 +125,6 @@ def movedim(op: Op) -> Passage:
     return op.reordered([moved[dim] if dim in moved else next(others) for dim in op.dims])
 
 
-def attribute(op: Op) -> Passage:
-    """`x.mT`, which Dynamo records as `getattr`."""
-    if op.arguments["name"] != "mT":
-        raise NoPassage
-    return transpose(replace(op, arguments=op.arguments | {"dim0": -2, "dim1": -1}))
-
-
 def flip(op: Op) -> Passage:
     def reach(dim: int) -> Reach | None:
         return _border(op, dim) if dim in map(op.dim, op.listed("dims")) else EACH_CELL

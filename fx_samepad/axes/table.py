@@ -102,7 +102,7 @@ _functions("unsqueeze stack", layout.new_dim, dim=0)
 _functions("permute", layout.permute, dims=None)
 _functions("transpose", layout.transpose, dim0=None, dim1=None)
 _functions("movedim moveaxis", layout.movedim, source=None, destination=None)
-_functions("getattr", layout.attribute, name=None)
+_functions("mT", layout.transpose, dim0=-2, dim1=-1)
 _functions("repeat tile", layout.repeat)
 _functions("expand expand_as", layout.expand, size=None)
 _functions("view reshape view_as reshape_as flatten unflatten squeeze", layout.reshape)
@@ -188,7 +188,7 @@ def look_up(root: nn.Module, node: fx.Node) -> Found | None:
 
 def _is_torchs(node: fx.Node) -> bool:
     """Other libraries, custom ops and Python's builtins use some of the same names."""
-    if node.op == "call_method" or node.target is getattr:
+    if node.op == "call_method":
         return True
     home = str(getattr(node.target, "__module__", ""))
     return home in ("torch", "_operator", "torch._ops.aten") or home.startswith(

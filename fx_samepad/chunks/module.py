@@ -7,7 +7,7 @@ import itertools
 import numbers
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -211,6 +211,28 @@ class ChunkedForward:
             )
             warnings.warn(message, SamePadWarning, stacklevel=5)
         return result
+
+
+@contextlib.contextmanager
+def own_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Give chunked modules their own `forward` for a while, so that it can be converted."""
+    forwards = [vars(module).get("forward") for module in modules]
+    chunked = [forward for forward in forwards if isinstance(forward, ChunkedForward)]
+    for forward in chunked:
+        del forward.module.forward
+        if forward.own_forward:
+            forward.module.forward = forward.own_forward
+    try:
+        yield
+    finally:
+        for forward in chunked:
+            install(forward.module, forward.options)
+
+
+def install(module: nn.Module, options: ChunkOptions) -> None:
+    own = vars(module).get("forward")
+    own = own.own_forward if isinstance(own, ChunkedForward) else own
+    module.forward = ChunkedForward(module, options, own)
 
 
 def _call_own_forward(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,6 +45,13 @@ class Span(NamedTuple):
     stop: float = 1.0
 
 
+class Held(NamedTuple):
+    """What an op holds whole."""
+
+    nbytes: int
+    reason: str
+
+
 @dataclass(frozen=True)
 class Plan:
     sizes: Sizes
@@ -53,8 +60,7 @@ class Plan:
     spans: dict[fx.Node, Span]
     gathered: dict[fx.Node, fx.Node]  # each cut tensor that is needed whole, and who first needs it
     prompt: frozenset[fx.Node]  # those that are made as soon as their operands are
-    whole_for: dict[fx.Node, fx.Node]  # ops that could be cut, each with one that needs it whole
-    known: frozenset[fx.Node]  # the ops that have a cut along some dim
+    stops: dict[fx.Node, Held]  # the ops that need or make a large tensor whole, in order
     why_whole: str  # if there are no cuts
 
     def reads_chunks(self, operand: Axis) -> bool:
@@ -76,8 +82,8 @@ def make_plan(
         cuts, why_whole = planner.choose(asked), "no axis passes through its large tensors"
     gathered = {node: user for node in cuts if (user := _whole_reader(node, cuts))}
     steps = {node: planner.step_for(cut) for node, cut in cuts.items()}
-    spans, prompt, known = _spans(cuts, sizes), _prompt(cuts), frozenset(planner.known)
-    return Plan(sizes, cuts, steps, spans, gathered, prompt, planner.whole_for, known, why_whole)
+    stops = planner.stops(cuts, gathered)
+    return Plan(sizes, cuts, steps, _spans(cuts, sizes), gathered, _prompt(cuts), stops, why_whole)
 
 
 class _Planner:
@@ -86,8 +92,8 @@ class _Planner:
     ) -> None:
         self._gm, self._writes, self._sizes, self._chunk_bytes = gm, writes, sizes, chunk_bytes
         self._tensors = sizes.tensors
-        self.whole_for: dict[fx.Node, fx.Node] = {}
-        self.known: set[fx.Node] = set()
+        self._whole_for: dict[fx.Node, fx.Node] = {}  # ops that could be cut, and who hinders it
+        self._have_cuts: set[fx.Node] = set()
 
     def _chunk_for(self, node: fx.Node) -> int:
         is_cpu = self._tensors[node].device.type == "cpu"
@@ -114,7 +120,7 @@ class _Planner:
             for node, cuts in possible_cuts(self._gm, self._sizes).items()
             if node not in self._of_weights and not self._must_be_the_models_own(node)
         }
-        self.known = {cuts[0].op for cuts in possible.values()}
+        self._have_cuts = {cuts[0].op for cuts in possible.values()}
         cuts = self._along_best_axes(possible, asked)
         self._drop_needless(cuts)
         return cuts
@@ -123,8 +129,7 @@ class _Planner:
         """A write that shows has to reach the very memory that the model's views lie in."""
         writes = self._writes
         is_alias = writes.is_view(node) or node in writes.on_a_copy
-        is_visible_write = node in writes.written and node not in writes.on_a_copy
-        return is_visible_write or (is_alias and bool(writes.memories[node] & writes.exposed))
+        return is_alias and bool(writes.memories[node] & writes.exposed)
 
     def _along_best_axes(
         self, possible: dict[fx.Node, list[Cut]], asked: Axis | None
@@ -144,17 +149,14 @@ class _Planner:
 
         chosen: dict[fx.Node, Cut] = {}
 
-        def follows(cut: Cut) -> bool:
-            return any(x.tensor in chosen and chosen[x.tensor].result == x for x in cut.operands)
-
         def merit(cut: Cut) -> tuple[bool, int, bool]:
             axis = axes[cut.result]
-            return asked is not None and axis == axes[asked], savings[axis], follows(cut)
+            return asked is not None and axis == axes[asked], savings[axis], _follows(cut, chosen)
 
         for node in (node for node in self._gm.graph.nodes if node in possible):
             allowed = [cut for cut in possible[node] if axes[cut.result] not in ruled_out]
             cut = max(allowed, key=merit, default=None)
-            if cut and (follows(cut) or self._may_start(cut)):
+            if cut and (_follows(cut, chosen) or self._may_start(cut)):
                 chosen[node] = cut
         return chosen
 
@@ -187,18 +189,54 @@ class _Planner:
                     del cuts[part]
                 continue
             cut, reader = cuts[node], _whole_reader(node, cuts)
-            is_alone = not any(operand.tensor in cuts for operand in cut.operands)
+            is_alone = not _follows(cut, cuts)
             is_last = not any(user in cuts for user in node.users)
             is_needless = self._writes.is_view(node) or (is_alone and not cut.window)
             if reader and (is_needless or (is_last and self._holds_weights(cut))):
                 del cuts[node]
-                self.whole_for[cut.op] = reader
+                self._whole_for[cut.op] = reader
 
     def _holds_weights(self, cut: Cut) -> bool:
         """Computed weights stay until the last chunk. They may outweigh what chunks would save."""
         computed = [x for x in cut.whole_operands if x in self._tensors and x.op != "placeholder"]
         held = sum(self._tensors[x].nbytes for x in computed if self._is_large(x))
         return held > max(self._tensors[x.tensor].nbytes for x in (cut.result, *cut.operands))
+
+    def stops(
+        self, cuts: dict[fx.Node, Cut], gathered: dict[fx.Node, fx.Node]
+    ) -> dict[fx.Node, Held]:
+        """An op that is whole only for the sake of a later one leaves its tensors to that one."""
+        held: dict[fx.Node, set[fx.Node]] = defaultdict(set)
+
+        def blamed(op: fx.Node) -> fx.Node:
+            while op in self._whole_for or (
+                op not in cuts and self._writes.is_view(op) and op.users
+            ):
+                op = self._whole_for.get(op) or min(op.users)
+            return op
+
+        for tensor, reader in gathered.items():
+            held[blamed(reader)].add(tensor)
+        for node in self._tensors.keys() - self._of_weights - cuts.keys():
+            if (
+                node.op.startswith("call")
+                and self._is_large(node)
+                and not self._writes.is_view(node)
+            ):
+                held[blamed(node) if node in self._whole_for else node].add(node)
+        reasons = dict.fromkeys(self._have_cuts, "it reads the whole axis")
+        for cut in cuts.values():
+            if isinstance(cut.reach, Normalized) and _follows(cut, cuts):
+                held[cut.op].add(cut.operands[0].tensor)
+                reasons[cut.op] = "its statistics span the axis"
+        return {
+            op: Held(
+                sum(self._tensors[x].nbytes for x in held[op]),
+                reasons.get(op, "it has no rule for chunks"),
+            )
+            for op in sorted(held)
+            if op.op != "output"
+        }
 
     def step_for(self, cut: Cut) -> Step:
         node, dim = cut.result
@@ -224,6 +262,11 @@ class _Planner:
             return math.prod(shape) // shape[-cut.window.rank - 1]
         is_linear = cut.name in ("linear", "matmul") or isinstance(cut.reach, Recurrent)
         return math.prod(result[:-1]) if is_linear else 0
+
+
+def _follows(cut: Cut, cuts: dict[fx.Node, Cut]) -> bool:
+    """Whether it takes some operand in the chunks that it is made in."""
+    return any(x.tensor in cuts and cuts[x.tensor].result == x for x in cut.operands)
 
 
 def _readers(node: fx.Node, cuts: dict[fx.Node, Cut]) -> dict[fx.Node, list[Cut]]:

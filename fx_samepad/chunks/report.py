@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import html
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import fx
-
-from ..axes.reach import Normalized
 from ..graph.dialects import location_of, op_name, site_name
 
 if TYPE_CHECKING:
@@ -19,13 +15,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Stop:
-    """An op that needs all of a tensor which is made in chunks.
+    """An op that needs all of a tensor, or makes a large one at once.
 
     Attributes:
         name: The path of the module that runs the op, or else the name of the graph's node.
         op: What runs there, such as `group_norm`.
         location: The file and line of the model's code, if the graph records them.
-        held_bytes: The size of the tensors that have to exist at once for it.
+        held_bytes: The size of those tensors. Others may be alive too, such as a residual.
         reason: Why it cannot take them chunk by chunk.
     """
 
@@ -45,7 +41,6 @@ class ChunkReport:
         chunked_ops: The number of ops that run in chunks.
         dim: The dim of the first of those ops along which it is cut, counted from the end.
         largest_bytes: The size of the largest tensor that the model would make without chunks.
-        output_bytes: The size of the results that are put together from chunks.
         why_whole: Why no op runs in chunks, if none does.
     """
 
@@ -53,7 +48,6 @@ class ChunkReport:
     chunked_ops: int = 0
     dim: int | None = None
     largest_bytes: int = 0
-    output_bytes: int = 0
     why_whole: str = ""
 
     def __len__(self) -> int:
@@ -96,40 +90,11 @@ def _in_megabytes(count: int) -> str:
 
 
 def report_on(plan: Plan) -> ChunkReport:
-    tensors = plan.sizes.tensors
-    largest = max(
-        (meta.nbytes for x, meta in tensors.items() if x.op.startswith("call")), default=0
+    made = [meta.nbytes for node, meta in plan.sizes.tensors.items() if node.op.startswith("call")]
+    stops = tuple(
+        Stop(site_name(node), op_name(node), str(location_of(node) or ""), *held)
+        for node, held in plan.stops.items()
     )
     if not plan.cuts:
-        return ChunkReport(largest_bytes=largest, why_whole=plan.why_whole)
-    held: Counter[fx.Node] = Counter()
-    for tensor, reader in plan.gathered.items():
-        held[_behind_views(reader, plan)] += tensors[tensor].nbytes
-    for cut in plan.cuts.values():
-        if isinstance(cut.reach, Normalized) and cut.operands[0].tensor in plan.cuts:
-            held[cut.op] += tensors[cut.operands[0].tensor].nbytes
-    return ChunkReport(
-        stops=tuple(_stop(node, held[node], plan) for node in sorted(held) if node.op != "output"),
-        chunked_ops=len(plan.cuts),
-        dim=next(iter(plan.cuts.values())).result.dim,
-        largest_bytes=largest,
-        output_bytes=sum(count for node, count in held.items() if node.op == "output"),
-    )
-
-
-def _behind_views(node: fx.Node, plan: Plan) -> fx.Node:
-    """An op that could have been cut is whole for the sake of a later one."""
-    while node in plan.whole_for:
-        node = plan.whole_for[node]
-    return node
-
-
-def _stop(node: fx.Node, held_bytes: int, plan: Plan) -> Stop:
-    cut = plan.cuts.get(node)
-    if cut and isinstance(cut.reach, Normalized):
-        reason = "its statistics span the axis"
-    elif cut or node in plan.known:
-        reason = "it reads the whole axis"
-    else:
-        reason = "it has no rule for chunks"
-    return Stop(site_name(node), op_name(node), str(location_of(node) or ""), held_bytes, reason)
+        return ChunkReport(stops, largest_bytes=max(made, default=0), why_whole=plan.why_whole)
+    return ChunkReport(stops, len(plan.cuts), next(iter(plan.cuts.values())).result.dim, max(made))

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from torch import Tensor, fx, layout, strided
+from torch import Tensor, fx, strided
 
 from ..graph.dialects import op_name, recorded
 from ..graph.effects import Effects, is_library_call
@@ -21,8 +21,8 @@ from ..trees import leaves_of
 
 # A caller may pass one tensor twice, or a view of a weight, and Dynamo has no guard on that.
 _INPUTS = "inputs"
-# No underscore tells that these may update running statistics, or rescale an embedding.
-_UPDATE_IN_SILENCE = ("batch_norm", "instance_norm", "embedding")
+# These may update running statistics, or rescale an embedding.
+_UPDATE_PARAMETERS = ("batch_norm", "instance_norm", "embedding")
 # These change the shape of a tensor, and so that of the value which its earlier nodes recorded.
 _RESHAPE_IN_PLACE = frozenset(
     "squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ "
@@ -48,8 +48,8 @@ class Writes:
             targets = effects.written_by(node)
             if len(targets) == 1 and self._make_harmless(node, targets[0], holders):
                 self.on_a_copy[node] = targets[0]
-            elif targets or _may_write_unseen(node):
-                targets = targets or node.all_input_nodes
+            else:
+                targets = targets or _may_write_unseen(node)
                 self.exposed |= self._of(targets)
             if targets:
                 self.written[node] = self._of(targets)
@@ -98,19 +98,21 @@ def _memories(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
 
 
 def _storage(tensor: Tensor) -> Hashable:
-    kind: layout = tensor.layout
-    return tensor.untyped_storage()._cdata if kind is strided else id(tensor)
+    return tensor.untyped_storage()._cdata if tensor.layout is strided else id(tensor)
 
 
-def _may_write_unseen(node: fx.Node) -> bool:
-    """A custom op, or one that holds a graph, could do anything to its operands."""
-    if node.op not in ("call_function", "call_method"):
-        return node.op == "call_module"
+def _may_write_unseen(node: fx.Node) -> list[fx.Node]:
+    """The operands that an op may write to, though nothing in its name says so."""
+    if not node.op.startswith("call"):
+        return []
     name, home = op_name(node), str(getattr(node.target, "__module__", ""))
-    if any(part in name for part in _UPDATE_IN_SILENCE):
-        return not any(argument is False for argument in node.args) or "embedding" in name
+    if any(part in name for part in _UPDATE_PARAMETERS):
+        is_in_eval = "norm" in name and node.args[5:6] == (False,)
+        return [] if is_in_eval else node.all_input_nodes[1:]
+    # A custom op, or one that holds a graph, could do anything.
     is_custom = home.startswith(("torch._ops", "torch.ops")) and not home.endswith(".aten")
-    return is_custom or not is_library_call(node) or name.startswith("__i")
+    is_unknown = is_custom or not is_library_call(node) or name.startswith("__i")
+    return node.all_input_nodes if is_unknown else []
 
 
 def _switches_mode(node: fx.Node) -> bool:

@@ -24,7 +24,8 @@ from .leaves import family
 
 _WRITING_OPERATORS = {
     getattr(operator, name)
-    for name in "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor setitem".split()
+    for name in "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul "
+    "setitem".split()
 }
 # Ops that return new memory, or no tensor. Any other op may return a view of its operands.
 _FRESH = frozenset(
