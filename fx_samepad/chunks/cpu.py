@@ -7,6 +7,8 @@ that: a whole tensor is put together in the layout that the model gave it.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +20,8 @@ from ..graph.dialects import Call
 from .sizes import TensorMeta
 
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16)
+_WEIGHT_BYTES = 4 * 2**20
+_LANES = 64  # oneDNN is quickest on a multiple of this many outputs
 
 
 def spelling(name: str, result: TensorMeta) -> Callable[..., Tensor] | None:
@@ -62,27 +66,31 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     if not _suits_onednn(call, x, arguments):
         return _run_as_written(call, x, arguments)
     weight, bias, groups = (arguments[name] for name in call.kind.operands)
-    # torch would copy the weight into that layout too, which only a large chunk makes up for.
-    is_worth_it = weight.nbytes <= x.nbytes * (1 + len(weight) / x.shape[1])
-    geometry = {
-        name: _per_axis(arguments[name], call.rank, 1 if name in ("stride", "dilation") else 0)
-        for name in ("stride", "padding", "dilation", "output_padding")
-        if name in arguments
-    }
+    neutral = {"stride": 1, "padding": 0, "dilation": 1}
+    if call.kind.is_transposed:
+        neutral["output_padding"] = 0
+    geometry = {name: _per_axis(arguments[name], call.rank, neutral[name]) for name in neutral}
     if call.rank == 1:  # there is no channels-last in one dim
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    x = _channels_last(x) if is_worth_it else x.contiguous()
-    if call.kind.is_transposed:
-        function = F.conv_transpose3d if call.rank == 3 else F.conv_transpose2d
-        y = function(x, weight, bias, groups=groups, **geometry)
-    elif x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu"):
-        # torch leaves oneDNN for a far slower kernel if a chunk has few rows.
-        geometry.pop("output_padding", None)
-        y = torch.mkldnn_convolution(x, weight, bias, groups=groups, **geometry)
+    x = _channels_last(x)
+    convolve = functools.partial(_convolution(call, x), x, groups=groups, **geometry)
+    # oneDNN copies the weight in each call, so a large one is taken a few outputs at a time.
+    outputs_dim = int(call.kind.is_transposed)
+    outputs = weight.shape[outputs_dim]
+    at_once = max(outputs * _WEIGHT_BYTES // weight.nbytes // _LANES, 1) * _LANES
+    if at_once >= outputs or groups > 1:
+        y = convolve(weight, bias)
     else:
-        geometry.pop("output_padding", None)
-        y = (F.conv3d if call.rank == 3 else F.conv2d)(x, weight, bias, groups=groups, **geometry)
+        biases = itertools.repeat(None) if bias is None else bias.split(at_once)
+        y = joined(list(map(convolve, weight.split(at_once, outputs_dim), biases)), 1)
     return y.squeeze(2) if call.rank == 1 else y
+
+
+def _convolution(call: Call, x: Tensor) -> Callable[..., Tensor]:
+    """In float32, torch would leave oneDNN for a far slower kernel if a chunk has few rows."""
+    if call.kind.is_plain_conv and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu"):
+        return torch.mkldnn_convolution
+    return getattr(F, f"{call.kind.function}{x.dim() - 2}d")
 
 
 def _channels_last(x: Tensor) -> Tensor:

@@ -247,8 +247,8 @@ class _Planner:
             is_scaled = not isinstance(cut.reach, Sliced)
             read = source.nbytes // meta.shape[dim] if is_scaled else source.cell_bytes(operand.dim)
             cell_bytes = max(cell_bytes, read)
-        most = max(chunk // cell_bytes, 1)
-        least = max(most // 8, 1)
+        # An op that makes more than it is asked for has all in front of it run ahead.
+        least, most = 1, max(chunk // cell_bytes, 1)
         if positions := self._positions_with_weights(cut):
             wanted = math.ceil(_POSITIONS_FOR_WEIGHTS * meta.shape[dim] / positions)
             least = max(least, min(wanted, _OVERSIZE * chunk // cell_bytes))
