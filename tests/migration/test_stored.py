@@ -18,6 +18,7 @@ DATA = Path(__file__).parents[1] / "data"
 MODELS = torch.load(DATA / "format_1" / "models.pt", weights_only=False)
 PARENTS = torch.load(DATA / "format_1" / "parents.pt")
 FORMAT_2 = torch.load(DATA / "format_2" / "models.pt", weights_only=False)
+FORMAT_3 = torch.load(DATA / "format_3" / "models.pt", weights_only=False)
 
 
 def assert_recorded(model, entry):
@@ -197,3 +198,51 @@ def test_a_program_and_a_mirrored_graph_of_format_2():
     assert count(saved["graph"], "flip")
     for graph in (saved["graph"], fresh):
         assert_recorded(graph, saved)
+
+
+@pytest.mark.parametrize("kind", stored.FORMAT_3)
+def test_format_3_loads_whole(kind):
+    entry, original = FORMAT_3[kind], nn.Sequential(stored.FORMAT_3[kind]()).eval()
+    original.load_state_dict(entry["state_dict"])
+    assert_recorded(pickle.loads(entry["forms"]["graph"]), entry)
+    for form, uneven in (("default", None), ("pad", "pad"), ("auto", "auto")):
+        loaded = pickle.loads(entry["forms"][form])
+        assert_recorded(loaded, entry)
+        assert_recorded(pickle.loads(pickle.dumps(loaded)), entry)
+        assert_same_at_every_path(original, loaded, entry["inputs"][1])
+        assert classes(loaded) == classes(fx_samepad.transform(original, uneven=uneven))
+
+
+def classes(model):
+    return [(type(part).__module__, type(part).__name__) for part in model.modules()]
+
+
+@pytest.mark.parametrize("kind", stored.FORMAT_3)
+def test_format_3_keeps_what_it_was_specialized_for(kind):
+    entry = FORMAT_3[kind]
+    model, (declared, other) = pickle.loads(entry["specialized"]), entry["inputs"]
+    torch.testing.assert_close(model(declared), entry["outputs"][0])
+    if kind in ("network", "generated", "masked", "own forward", "integer buffer"):
+        with pytest.raises(fx_samepad.SamePadError, match="was specialized for"):
+            model(other)
+    else:
+        torch.testing.assert_close(model(other), entry["outputs"][1])
+
+
+@pytest.mark.parametrize("kind", stored.PARAMETRIZED)
+def test_a_parametrized_model_of_format_3(kind):
+    entry = torch.load(DATA / "format_3" / "parametrized.pt")[kind]
+    fresh = fx_samepad.transform(stored.PARAMETRIZED[kind]().eval())
+    fresh.load_state_dict(entry["state_dict"])
+    for model in (fresh, pickle.loads(entry["removed"])):
+        assert_recorded(model, entry)
+
+
+def test_a_program_and_a_lone_conv_of_format_3():
+    program = torch.export.load(DATA / "format_3" / "generated.pt2")
+    for form in (program, fx_samepad.transform(program)):
+        assert_recorded(form.module(), FORMAT_3["generated"])
+    entry = torch.load(DATA / "format_3" / "lone_conv.pt")
+    layer = pickle.loads(entry["layer"])
+    assert type(layer) is fx_samepad.nn.Conv2d
+    assert_recorded(layer, entry)

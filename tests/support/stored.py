@@ -10,6 +10,7 @@ import types
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 import fx_samepad
 
@@ -187,4 +188,36 @@ FORMAT_2 = {
     "own forward": PATCHED["own"],
     "integer buffer": Framed,
     "bounds": lambda: Bounded(nn.Conv2d(2, 2, 3)),
+}
+
+
+class Causal(nn.Conv2d):
+    """Its pad traces as it is, so format 3 gave it a class that only deferred the pad."""
+
+    def forward(self, x):
+        return super().forward(F.pad(x, (2, 0, 2, 0), "replicate")).tanh()
+
+
+def with_old_weight_norm(conv):
+    conv = nn.utils.weight_norm(conv)
+    conv.weight = conv.weight.detach()
+    return conv
+
+
+def reflecting():
+    return nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect")
+
+
+# Format 3 ran these with their pads deferred. All but the first got a class that did no more.
+DEFERRING = {
+    "parent": lambda: Parent(nn.Conv2d(2, 2, 3), [2, 0, 2, 0], mode="reflect"),
+    "subclass": lambda: Causal(2, 2, 3),
+    "sequential": lambda: nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(2, 2, 3)),
+    "padding_mode": lambda: nn.Sequential(reflecting(), nn.Tanh()),
+    "old weight norm": lambda: with_old_weight_norm(Causal(2, 2, 3)),
+}
+FORMAT_3 = FORMAT_2 | DEFERRING
+PARAMETRIZED = {
+    "child": lambda: Parent(spectral_norm(nn.Conv2d(2, 2, 3)), [2, 0, 2, 0], mode="reflect"),
+    "subclass": lambda: spectral_norm(Causal(2, 2, 3)),
 }
