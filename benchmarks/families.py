@@ -7,14 +7,12 @@ import copy
 import signal
 import time
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
 import fx_samepad
-from fx_samepad.core import slabs
 from fx_samepad.explaining import site_of
 from fx_samepad.watch import watch
 
@@ -44,16 +42,6 @@ def _eager_error(model: nn.Module, converted: nn.Module, x: torch.Tensor) -> flo
         return error
     precise = [copy.deepcopy(form).double() for form in (model, converted)]
     return _error(*precise, x.double() if x.is_floating_point() else x)
-
-
-def _largest(model: nn.Module | ExportedProgram, x: torch.Tensor) -> int:
-    return max((made.size for made in watch(model, (x,)).copies if not made.is_crop), default=0)
-
-
-def _enlarged(family: Family) -> torch.Tensor:
-    """No slab is smaller than a few rows or a few times the weight, as a whole tiny input is."""
-    factor = 32 if len(family.open_dims) == 1 else 4
-    return family.example((factor - 1) * family.shape[-1] // family.step)
 
 
 def _exported(model: nn.Module, family: Family, x: torch.Tensor) -> ExportedProgram:
@@ -96,13 +84,7 @@ def examine(name: str) -> dict[str, Any]:
     converted = fx_samepad.transform(model)
     seconds = time.perf_counter() - start
     report, copies = fx_samepad.explain(model), watch(model, (x,)).copies
-    large = _enlarged(family)
-    before = _largest(model, large)
-    # A tiny model's tensors would all just be padded. The limits shrink with it.
-    limits = slabs.Limits(cropped=0, avoided=0, sliced=0, slab=max(1, before // 8))
-    with mock.patch.dict(slabs.LIMITS, cpu=limits):
-        after = _largest(converted, large)
-        errors = [_eager_error(model, converted, each) for each in (x, family.example(1), large)]
+    errors = [_eager_error(model, converted, each) for each in (x, family.example(1))]
     exports, export_error = _export(model, family, x)
     rows = [site_of(made, report.rows, type(model).__name__) for made in copies]
     return {
@@ -112,8 +94,6 @@ def examine(name: str) -> dict[str, Any]:
         "seconds": round(seconds, 1),
         "copies": len(copies),
         "no row": rows.count(None),
-        "largest kB": round(before / 1e3),
-        "after kB": round(after / 1e3),
         "error": float(f"{max(*errors, export_error):.0e}"),
         "exports": exports,
     }

@@ -29,7 +29,7 @@ Model = nn.Module | ExportedProgram
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _BY_MIRRORING = "mirror=True removes it, unless the flips cost more"
-_ONLY_EAGERLY = "an eager call simply pads a tensor this small"
+_ONLY_EAGERLY = "only an eager call still pads; a trace, an export or a compile does not"
 
 
 class _Converted(NamedTuple):
@@ -170,6 +170,4 @@ def _on_unexplained(copy: Copy, root: str) -> Decision:
 
 
 def _size(copies: Sequence[Copy]) -> int:
-    """Slabs are made one after the other, so only the largest counts."""
-    whole = sum(copy.size for copy in copies if not copy.is_slab)
-    return whole + max((copy.size for copy in copies if copy.is_slab), default=0)
+    return sum(copy.size for copy in copies)

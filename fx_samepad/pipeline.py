@@ -32,9 +32,9 @@ def convert(module: nn.Module, options: Options) -> list[Decision]:
         raise ValueError(
             f"mirror=True needs a graph, and {type(module).__name__} is a plain module. Use "
             "symbolic_trace(model, mirror=True), transform of a GraphModule or an ExportedProgram, "
-            "or torch.compile with backend(mirror=True)."
+            "or fx_samepad.compile(model, mirror=True)."
         )
-    converter = Converter(module, options.uneven, defers=True)
+    converter = Converter(module, options.uneven)
     converter.convert(module)
     if options.specialize_for is not None:
         specialize_modules(module, options.specialize_for)

@@ -46,7 +46,7 @@ class Row:
         copied: With `mirror=True`, the cells that the site copies without and with the mirror.
         advice: What `specialize_for` or `mirror=True` would do to the pad.
         copied_bytes: Given example inputs, the bytes that the site copies before and after the
-            conversion. Of an op that runs in pieces, only the largest piece counts.
+            conversion.
     """
 
     name: str

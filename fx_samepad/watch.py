@@ -20,7 +20,6 @@ from .capture.introspection import bytecode
 from .graph.dialects import site_name
 from .modules.copies import sandbox
 from .modules.rehearsal import run_example
-from .nn import slabs
 
 _PADS = ("constant_pad_nd", "reflection_pad", "replication_pad")
 _WINDOWS = ("convolution", "max_pool", "avg_pool")
@@ -35,7 +34,6 @@ class Copy(NamedTuple):
     maker: str  # and of the one that made the copy
     kernel: tuple[int, ...] | None  # of a convolution
     size: int  # in bytes, with those of the copies that it was made from
-    is_slab: bool
     is_crop: bool = False
 
 
@@ -128,9 +126,7 @@ class _Watcher(TorchDispatchMode):
 
     def _see_filling(self, part: Tensor, operand: Tensor) -> None:
         storage = part.untyped_storage()
-        made_by = self._outputs.get(operand.untyped_storage())
-        collects_slabs = made_by is not None and made_by[0].is_slab
-        if storage in self._blanks and part.nbytes < storage.nbytes() and not collects_slabs:
+        if storage in self._blanks and part.nbytes < storage.nbytes():
             self._see_pad([operand], part)
         self._blanks.discard(storage)
 
@@ -147,8 +143,7 @@ class _Watcher(TorchDispatchMode):
     def _see_window(self, name: str, args: tuple[Any, ...], result: Tensor) -> None:
         kernel = tuple(args[1].shape[2:]) if name == "convolution" else None
         place = self._place()
-        is_slab = bytecode.is_called_from(slabs)
-        op = Copy(place, place, kernel, 0, is_slab)
+        op = Copy(place, place, kernel, 0)
         self._outputs[result.untyped_storage()] = op, tuple(result.shape)
         if pad := self._padded_input(args[0], kernel):
             self.copies.append(op._replace(maker=pad.maker, size=pad.size))

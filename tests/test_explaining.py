@@ -9,7 +9,6 @@ from torch.export import Dim
 import fx_samepad
 from fx_samepad import SamePadError, SamePadWarning
 from fx_samepad.cli import main
-from fx_samepad.core import slabs
 
 
 class Same(nn.Conv2d):
@@ -76,11 +75,21 @@ def test_the_bytes_are_those_of_the_padded_inputs():
     assert fx_samepad.explain(model).copied_bytes is None
 
 
-def test_only_one_slab_counts(monkeypatch):
-    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(0, 0, sliced=0, slab=2**12))
-    model = nn.Sequential(nn.ReflectionPad1d(1), nn.Conv1d(2, 2, 3))
-    before, after = fx_samepad.explain(model, (torch.randn(1, 2, 10_000),)).copied_bytes
-    assert before == 2 * 10_002 * 4 and 0 < after < 2**12
+def test_the_bytes_show_that_an_eager_call_of_a_parent_pads():
+    model, x = nn.Sequential(nn.ZeroPad1d(1), nn.Conv1d(2, 2, 3)), torch.randn(1, 2, 500_000)
+    (row,) = fx_samepad.explain(model, (x,))
+    assert (row.becomes, row.copied_bytes) == ("symmetric", (2 * 500_002 * 4,) * 2)
+    assert "only an eager call still pads" in row.advice
+
+
+@pytest.mark.parametrize("uneven", ["crop", "auto"])
+def test_a_parent_is_said_to_crop_only_where_it_does(uneven):
+    model = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(8, 8, 3, 2, groups=8))
+    x = torch.randn(1, 8, 256, 256)
+    (row,) = fx_samepad.explain(model, (x,), uneven=uneven)
+    assert row.becomes == "constant pad" and row.copied_bytes[0] == row.copied_bytes[1]
+    (row,) = fx_samepad.explain(model, uneven=uneven, specialize_for=(x,))
+    assert row.becomes == "crop" and row.copied_bytes[1] < row.copied_bytes[0] / 3
 
 
 def test_measuring_leaves_the_model_as_it_was():

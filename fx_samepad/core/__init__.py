@@ -2,7 +2,7 @@
 
 Sizes:      expr, sizes (the prover), periodic
 An op:      geometry, kinds, ops
-Planning:   plan, cost, slabs, specialize, spell, and forms for what a runtime wants
+Planning:   plan, cost, eager, specialize, spell, and forms for what a runtime wants
 Mirroring:  mirror, orient
 The result: decision, refusal, combine, wording
 """

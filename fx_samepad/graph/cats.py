@@ -19,10 +19,10 @@ from ..core.expr import Size
 from ..core.geometry import PadTable
 from ..core.kinds import Kind, OpType
 from ..core.plan import Outcome
-from ..nn.deferring import CATS
 from .arithmetic import Sizes, is_size_arithmetic
 from .borders import Border, BorderReader, from_the_end, is_contiguous, is_new_tensor, ranks_shown
 from .dialects import (
+    CATS,
     FIXED,
     FIXED_RANK_PADS,
     FROM_CAT,

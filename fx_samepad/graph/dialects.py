@@ -86,6 +86,7 @@ PAD_OPS: dict[object, PadFunction] = {
         (torch.constant_pad_nd, aten.constant_pad_nd, aten.constant_pad_nd.default), _CONSTANT_PAD
     ),
 }
+CATS = (torch.cat, torch.concat, torch.concatenate)
 # ATen's pads of one mode and one number of axes.
 FIXED_RANK_PADS: dict[tuple[str, int], Target] = {}
 

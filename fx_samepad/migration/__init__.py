@@ -1,7 +1,8 @@
 """All that it takes to load the pickled models of earlier formats.
 
 Formats 1 and 2 name modules that have moved, and keep a layer's planner under another key. Format 1
-also stored the code of a generated `forward`, which `format_1` undoes.
+also stored the code of a generated `forward`, which `format_1` undoes. Format 3 names a class that
+is gone, for which `format_3` gives the user's own.
 """
 
 from __future__ import annotations
@@ -12,13 +13,14 @@ import types
 from ..nn import planner
 from ..nn.base import STATE_UPGRADES, State
 from ..nn.pad import Pad
-from . import format_1
+from . import format_1, format_3
 
 _FORMER_PATHS: dict[str, dict[str, object]] = {
     "fx_samepad.nn.helpers": {"Pad": Pad, "Convolve": format_1.Convolve},
     "fx_samepad.nn.layout": {"revive": planner.revive, "Custom": planner.Custom},
     "fx_samepad.wrappers": {},
     "fx_samepad.wrappers.rebuild": {"revive": format_1.revive},
+    "fx_samepad.modules.eager": {"new_module": format_3.new_module},
 }
 # Format 1 stored these beside the attributes that it derived them from.
 _DERIVED = ("_script", "_windows", "_plans", "_pads", "_native", "_route")

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..capture.guards.checks import shape_of
 from ..nn.dynamo import is_exporting
+from ..nn.state import is_recorded
 
 
 def is_tensor(value: object) -> bool:
@@ -76,6 +77,16 @@ def _assert_without_guard(holds: Any, complaint: str) -> None:
 def _comparisons(size: int, least: int, most: int | None) -> list[bool]:
     comparisons = [size >= least] if least else []
     return comparisons if most is None else [*comparisons, size <= most]
+
+
+def is_eager_call(*arguments: object) -> bool:
+    """Whether no tracer of any kind is running the call. Plain tensors get the quickest answer."""
+    if is_recorded():
+        return False
+    for value in arguments:
+        if type(value) is not Tensor:
+            return not is_traced(*arguments)
+    return True
 
 
 def is_traced(*arguments: object) -> bool:

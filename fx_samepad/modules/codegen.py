@@ -22,7 +22,6 @@ from ..core.refusal import Refused
 from ..graph.dialects import SIZE_CHECK
 from ..graph.writes import IN_PLACE_METHODS
 from . import refusals
-from .eager import passed
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -39,15 +38,13 @@ _RESERVED = frozenset({"torch", "math", "operator", *dir(builtins)} - {"input", 
 _TEMPLATE = """\
 def forward(self, {signature}):
     if not torch.jit.is_scripting():
-        if {is_small}:
+        if {is_eager}:
             return {original}
         return samepad_choose(self, {arguments})
 {spelled}
 
 def samepad_choose(self, {signature}):
     samepad_traced = samepad_is_traced({tensors})
-    if {is_eager}:
-        return samepad_eager(self, {arguments})
     samepad_keep_every_guard()
     if samepad_all_observed() or not (samepad_holds(self, samepad_traced) and ({accepted})):
         return {original}
@@ -72,9 +69,7 @@ class Writer:
         # For each parameter, what it is in each kind of call.
         self._arguments = list(zip(*(part.call_kind for part in proved), strict=True))
 
-    def write(
-        self, spelled: list[fx.Graph], folded: list[fx.Graph], growth: int, is_specialized: bool
-    ) -> str:
+    def write(self, spelled: list[fx.Graph], folded: list[fx.Graph], is_specialized: bool) -> str:
         """The graphs are those of all kinds of call, in order.
 
         A specialized module has to check its sizes, so its eager calls take the folded ones too.
@@ -86,16 +81,14 @@ class Writer:
                 argument.kind in (ArgumentKind.TENSOR, ArgumentKind.INDEXED) for argument in choices
             )
         ]
-        arguments = ", ".join(passed(choices[0].parameter) for choices in self._arguments)
-        values = "".join(f"{name}, " for name in tensors)
+        arguments = ", ".join(_passed(choices[0].parameter) for choices in self._arguments)
         original = f"samepad_original.forward(self, {arguments})"
         return _TEMPLATE.format(
             signature=self._signature(),
             arguments=arguments,
             accepted=" or ".join(self._accepts(part) for part in self._proved),
             original=original,
-            is_small=False if is_specialized else f"samepad_is_small_call(({values}), {growth})",
-            is_eager=False if is_specialized else "not (samepad_traced or samepad_is_recorded())",
+            is_eager=False if is_specialized else f"samepad_is_eager_call({', '.join(tensors)})",
             tensors=", ".join(tensors),
             spelled="\n".join(self._body(spelled, original=None)),
             folded="\n".join(self._body(folded, original)),
@@ -192,6 +185,15 @@ class _Code(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def _passed(parameter: inspect.Parameter) -> str:
+    """How a function hands one of its parameters on."""
+    if parameter.kind is parameter.KEYWORD_ONLY:
+        return f"{parameter.name}={parameter.name}"
+    if parameter.kind is parameter.VAR_KEYWORD:
+        return f"**{parameter.name}"
+    return f"*{parameter.name}" if parameter.kind is parameter.VAR_POSITIONAL else parameter.name
 
 
 def _script_type(choices: Sequence[Argument]) -> str | None:

@@ -1,7 +1,6 @@
 """Converting a tree of modules in place, children first.
 
-A module is left alone, becomes a layer (`layers`), or gets a generated `forward` (`generated`), or
-at least one that defers its pads (`eager`).
+A module is left alone, becomes a layer (`layers`), or gets a generated `forward` (`generated`).
 Each choice looks at that module only, and none changes what a child computes.
 """
 
@@ -26,14 +25,11 @@ from ..core.sizes import Unprovable
 from ..graph.cats import CAT
 from ..graph.dialects import WAS, fetch, read_pad
 from ..graph.leaves import (
-    WINDOW_MODULES,
     become_torch,
-    change_class,
     configure,
     is_layer,
     layer_base,
     native_plan,
-    our_class,
     plain_class,
     planner_of,
     window_module,
@@ -48,7 +44,6 @@ from . import refusals
 from .callers import Callers
 from .changes import Changes, LayerOrigin
 from .copies import is_compiled
-from .eager import deferral_for, start_deferring, stop_deferring
 from .generated import (
     Conversion,
     Recipe,
@@ -58,7 +53,7 @@ from .generated import (
     plan_conversion,
     uninstall,
 )
-from .layers import adopt, become_layer, op_of_string
+from .layers import adopt, become_layer, op_of_string, suits_torch
 from .proof_cache import ProofCache
 from .scan import CodeScan, is_pad
 
@@ -67,7 +62,6 @@ class Converter:
     """`for_tracing` leaves alone what torch.fx can trace, since the graph pass will fold that.
 
     With `by_keyword` the root keeps the names of its arguments, which a layer would not.
-    `defers` is for a result that is called eagerly, where a module gains without a proof.
     """
 
     def __init__(
@@ -76,12 +70,10 @@ class Converter:
         uneven: str | None,
         for_tracing: bool = False,
         by_keyword: bool = False,
-        defers: bool = False,
     ) -> None:
         self.changes = Changes()
         self.callers = Callers(root)
         self._uneven, self._for_tracing = uneven, for_tracing
-        self._root, self._defers = root, defers
         self._keeps_signature = root if by_keyword else None
         self._seen: set[nn.Module] = set()
         self._proofs = ProofCache()
@@ -97,7 +89,6 @@ class Converter:
             return
         for name, child in list(module.named_children()):
             self.convert(child, f"{path}.{name}" if path else name)
-        earlier = stop_deferring(module)
         try:
             if is_layer(module):
                 self._convert_layer(module)
@@ -105,26 +96,6 @@ class Converter:
                 self._convert_code(module)
         except Unprovable as why:
             self.changes.refused[module] = refusal_of(why).at(forward_location(module))
-        if self._defers:
-            self._defer(module, self._uneven or (earlier.uneven if earlier else None))
-
-    def _defer(self, module: nn.Module, uneven: str | None) -> None:
-        """A parent sees its children's pads, so a conv with a `padding_mode` keeps its class."""
-        if module is self._root and uneven == "auto" and _pads_in_a_mode(module):
-            change_class(module, our_class(plain_class(module)))
-            vars(module)["uneven"] = uneven
-            module.replan()  # type: ignore[operator]
-        is_stock = is_library(plain_class(module)) and not _is_sequential(module)
-        has_own_forward = "forward" in vars(module)
-        if is_stock or has_own_forward or conversion_of(module) or _obstacle(module):
-            return
-        scan = CodeScan(module)
-        gets_returned_pads = not self._proofs.pad_returners.keys().isdisjoint(scan.children)
-        feeds_no_op = self.changes.kept.get(module) == [] and not gets_returned_pads
-        may_pad = (scan.pads or gets_returned_pads) and not feeds_no_op
-        deferral = deferral_for(scan, in_eager_calls(uneven), may_pad)
-        if deferral and not self.callers.test_exact_class(module):
-            start_deferring(module, deferral)
 
     def convert_leaf(self, module: nn.Module, path: str) -> None:
         """A module that a graph calls. The graph pass deals with torch's own convolutions."""
@@ -150,7 +121,7 @@ class Converter:
         uneven = in_graphs(self._uneven) if is_set else planner.uneven
         self.changes.layers[layer] = LayerOrigin(was, planner.op, uneven)
         planned = native_plan(layer, planner.op)
-        if base and planned.outer.is_empty and planner.guard is None:
+        if base and suits_torch(Planner(planner.op, uneven, planner.guard), planned):
             become_torch(layer, base, {"padding": planned.inner})
         elif is_set and isinstance(layer, Padded) and not isinstance(layer, Pad):
             layer.use(Planner(planner.op, uneven, planner.guard))
@@ -167,7 +138,9 @@ class Converter:
             return False
         planned = native_plan(conv, origin.op)
         if not self.callers.need_class(conv) and not _is_lazy(conv):
-            adopt(conv, Planner(origin.op, in_eager_calls(self._uneven)))
+            # torch pads a symmetric string inside the conv already, so there is no plan to choose.
+            uneven = "pad" if planned.outer.is_empty else in_eager_calls(self._uneven)
+            adopt(conv, Planner(origin.op, uneven))
         elif planned.outer.is_empty:
             configure(conv, {"padding": planned.inner})
         else:
@@ -352,11 +325,6 @@ def _has_cat_pads(proof: Proof) -> bool:
 def _has_string(module: nn.Module) -> bool:
     is_conv = isinstance(module, nn.modules.conv._ConvNd) and not isinstance(module, Padded)
     return is_conv and isinstance(module.padding, str)
-
-
-def _pads_in_a_mode(module: nn.Module) -> bool:
-    is_torchs = plain_class(module) in WINDOW_MODULES and window_module(module) is not None
-    return is_torchs and vars(module).get("padding_mode", "zeros") != "zeros"
 
 
 def _is_sequential(module: nn.Module) -> bool:

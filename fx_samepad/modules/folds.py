@@ -61,7 +61,7 @@ def _copy(graph: fx.Graph) -> fx.Graph:
 def _plan(
     module: nn.Module, graph: fx.Graph, context: Context, uneven: str, own_pads: bool
 ) -> tuple[list[Step], list[Decision]]:
-    """The steps are those of a traced call, and the decisions those of an eager one."""
+    """Plan the sites for a traced call. Only a specialized module runs them eagerly too."""
     found = find(module, graph)
     steps, decisions = [], []
     for node, decision in [*found.unresolved.items(), *found.as_written.items()]:
@@ -74,7 +74,7 @@ def _plan(
         if site.node.op != "call_module":
             site = replace(site, was=type(module).__name__)
         steps.append(plan_step(site, found.shapes, context))
-        if _can_fold(site) and not isinstance(site, LonePad):
+        if context.examples and _can_fold(site) and not isinstance(site, LonePad):
             eager = plan_step(site, found.shapes, replace(context, uneven=uneven))
             decisions.append(as_run_eagerly(eager.decision, uneven))
         else:
@@ -91,7 +91,7 @@ def _gains(step: Step, uneven: str) -> bool:
     if isinstance(site, LonePad) or (site.call.module is not None and not _can_fold(site)):
         return False
     if uneven != "pad" or not site.op.table.is_constant:
-        return True  # an eager call picks its plan by its size
+        return True  # once it is specialized, an eager call picks its plan by its size
     takes_more_in = step.plan.inner != site.call.per_axis("padding") or step.plan.outer.is_empty
     return takes_more_in or len(pads_of(site)) != 1
 

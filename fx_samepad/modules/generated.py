@@ -31,16 +31,12 @@ from ..errors import SamePadError
 from ..graph.leaves import change_class, own_copy, plain_class, subclass
 from ..graph.steps import Context, Example
 from ..graph.trace import ONLY_NONE
-from ..nn.deferring import is_small_call
 from ..nn.dynamo import keep_every_guard
 from ..nn.hooks import are_all_observed
-from ..nn.state import is_recorded
-from ..options import in_eager_calls, in_graphs
+from ..options import in_graphs
 from . import argument_guards
 from .codegen import Writer
-from .eager import Deferral, Subclass, deferral_for, deferring_forward
 from .folds import Rewritten, rewrite_proved
-from .scan import CodeScan
 
 # The shape of each tensor in one call of one graph, by the name of its node.
 ExampleShapes = dict[str, tuple[int, ...]]
@@ -64,8 +60,7 @@ _SCOPE = {
     "samepad_is_within": argument_guards.is_within,
     "samepad_is_traced": argument_guards.is_traced,
     "samepad_keep_every_guard": keep_every_guard,
-    "samepad_is_recorded": is_recorded,
-    "samepad_is_small_call": is_small_call,
+    "samepad_is_eager_call": argument_guards.is_eager_call,
     "samepad_passes": argument_guards.passes,
 }
 
@@ -97,7 +92,6 @@ class Conversion:
     folded: list[fx.Graph]
     decisions: list[Decision]
     gains: bool
-    deferral: Deferral | None
 
     @property
     def hides_from_tracing(self) -> bool:
@@ -164,7 +158,6 @@ def plan_conversion(module: nn.Module, proof: Proof, recipe: Recipe) -> Conversi
         folded=[part.folded for part in rewritten],
         decisions=_decisions(proof, rewritten),
         gains=any(part.gains for part in rewritten),
-        deferral=deferral_for(CodeScan(module), in_eager_calls(recipe.uneven), recipe.own_pads),
     )
 
 
@@ -201,14 +194,12 @@ def generate_class(conversion: Conversion, is_measuring: bool = False) -> type[n
     code = writer.write(
         conversion.spelled,
         conversion.folded,
-        conversion.deferral.growth if conversion.deferral else 0,
         is_specialized=bool(recipe.examples) or is_measuring,
     )
     scope = {
         **_SCOPE,
         **writer.constants.by_name,
         "samepad_original": owner,
-        "samepad_eager": deferring_forward(owner, conversion.deferral),
         "samepad_holds": proof.holds,
         "samepad_checked": _final_check(proof),
     }
@@ -254,7 +245,12 @@ def _subclass(mixin: type, base: type[nn.Module], members: dict[str, object]) ->
     return subclass(base.__name__, (mixin, base), members | {"__module__": __name__})
 
 
-class _Generated(Subclass):
+class _Subclass(nn.Module):
+    def __init_subclass__(cls) -> None:
+        """A user's base class may register its subclasses, and this one is none of the user's."""
+
+
+class _Generated(_Subclass):
     def __reduce_ex__(self: Any, _protocol: object) -> tuple[object, ...]:
         return new_module, (_ClassRef(plain_class(self)),), self.__getstate__()
 
@@ -290,7 +286,7 @@ def new_module(ref: _ClassRef | Recipe) -> nn.Module:
     return object.__new__(_subclass(_Loading, ref.user_class, {"_samepad_recipe": ref}))
 
 
-class _Loading(Subclass):
+class _Loading(_Subclass):
     """The class of a stored module until its state has come, which the proof needs."""
 
     def __setstate__(self: Any, state: object) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from torch import fx, nn
 
+from ..core.eager import pads_too_far_for_cpu
 from ..core.geometry import CONVENTIONS, PadTable, table_for, windows_of
 from ..core.kinds import Kind
 from ..core.ops import PaddedOp, bare_pad, padded_op
@@ -36,14 +37,20 @@ from . import refusals
 _REPLACED = ("padding", "padding_mode", "ceil_mode", "count_include_pad")
 
 
+def suits_torch(planner: Planner, plan: Plan) -> bool:
+    """Whether torch's class can do all that a layer with this planner does, and as quickly."""
+    is_slow = planner.uneven == "auto" and pads_too_far_for_cpu(planner.op, plan)
+    return plan.outer.is_empty and planner.guard is None and not is_slow
+
+
 def adopt(module: nn.Module, planner: Planner) -> None:
-    """Have a conv or pool do all of the planner's padding: as torch's class, if that can."""
+    """Have a conv or pool do all of the planner's padding: as torch's class, if that suits."""
     op, state = planner.op, vars(module)
     base = torch_class(op.kind, len(op.windows))
     if state.get("padding_mode", "zeros") not in ("zeros", op.table.mode):
         state["padding_mode"] = "zeros"
     planned = native_plan(module, op)
-    if planned.outer.is_empty and planner.guard is None:
+    if suits_torch(planner, planned):
         become_torch(module, base, {"padding": planned.inner})
         return
     change_class(module, our_class(base))

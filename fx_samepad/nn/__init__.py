@@ -6,7 +6,6 @@
 
 # The layers:      conv, pool, transposed, pad and functional, on base and arguments
 # Running a plan:  planner, flat_plan, ops, adjoint, and fold for a generated `forward`
-# Without a copy:  deferring, deferred, borders, calls, slabs, saved, writes
 # About torch:     state, hooks, values, dynamo, provenance
 
 from . import functional

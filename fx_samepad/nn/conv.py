@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from ..core.geometry import PadTable
 from ..core.kinds import Kind
 from ..core.plan import Plan
-from ..core.slabs import limits_on
 from ..core.spell import both_sides
 from . import ops
 from .arguments import Extended, Geometry, Ints, Padding
 from .base import Padded
 from .planner import Planner, planner_for
-from .state import is_eager
 
 
 class _Conv(Padded, nn.modules.conv._ConvNd):
@@ -58,18 +56,12 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():
+            planner = self.__dict__["_planner"]
+            sized = None if planner is None else planner.remembered(input, weight)
+            if sized is not None:
+                return ops.sized_conv(input, sized, weight, bias, self.groups)
             self._follow(weight)
-        plan = self._plan_for(input, weight)
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
-            if self._has_large_mode_pad(input):
-                plan = plan._replace(in_slabs=True)
-        return ops.conv(input, plan, weight, bias, self.groups)
-
-    def _has_large_mode_pad(self, x: Tensor) -> bool:
-        """With integer padding there is no planner to decide, and only a `padding_mode` pads."""
-        if self._planner is not None or not self._flat_plan.pads or not is_eager(x):
-            return False
-        return self.uneven == "auto" and x.nbytes >= limits_on(x.device.type).sliced
+        return ops.conv(input, self._plan_for(input, weight), weight, bias, self.groups)
 
 
 class Conv1d(_Conv, nn.Conv1d):

@@ -60,14 +60,20 @@ class FlatPlan(NamedTuple):
     dilation: Numbers
     pads: Pads  # last axis first, as `F.pad` has them; empty for no pad
     mode: str
-    fill: float
+    fill: float | None  # None for zero: with dynamic=True, a stored float makes Dynamo start over
     padding: Numbers
     output_padding: Numbers
     ceil_mode: bool
     crop: Numbers  # amounts for `F.pad`, none positive; empty for no crop
     required: Remainders
     complaint: str
-    in_slabs: bool  # only in an eager call, where `pads` is then all of the padding
+
+
+class SizedPlan(NamedTuple):
+    """An eager plan, with the amounts that its pad comes to at the one size that it is for."""
+
+    plan: FlatPlan
+    amounts: list[int]
 
 
 def flatten(windows: Sequence[Window], plan: Plan, guard: RemainderGuard | None = None) -> FlatPlan:
@@ -85,14 +91,13 @@ def flatten(windows: Sequence[Window], plan: Plan, guard: RemainderGuard | None 
         dilation=dilation,
         pads=() if plan.outer.is_empty else flatten_pads(plan.outer.axes),
         mode=plan.outer.mode,
-        fill=float(plan.outer.fill),
+        fill=float(plan.outer.fill) if plan.outer.fill else None,
         padding=plan.inner,
         output_padding=plan.output_padding,
         ceil_mode=plan.ceil_mode,
         crop=tuple(crop),
         required=tuple(required),
         complaint=guard.complaint if guard else "",
-        in_slabs=False,
     )
 
 
@@ -165,14 +170,13 @@ def require_zero(x: Tensor, mismatch: int, complaint: str) -> Tensor:
     return x.unflatten(0, [first + mismatch, 1 + mismatch]).select(1, 0).narrow(0, 0, first)
 
 
-def fill_for(x: Tensor, fill: float) -> float:
-    """Integers have no -inf, so they take their lowest value."""
+def fill_for(x: Tensor, fill: float | None) -> float:
+    """The value to pad `x` with. Integers have no -inf, so they take their lowest value."""
+    if fill is None:
+        return 0.0
     if not torch.jit.is_scripting():  # noqa: SIM102
         if isinstance(x, fx.Proxy):  # its dtype is not known
             return fill
-    # With dynamic=True Dynamo makes an input of a stored float, and no op could take that pad in.
-    if fill == 0.0:
-        return 0.0
     if fill != -math.inf:
         return fill
     if x.is_floating_point() or x.is_quantized:

@@ -4,19 +4,14 @@ TorchScript compiles this file, and fx, Dynamo and export trace it. So it never 
 tensor or on an amount.
 """
 
-import functools
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ..core.geometry import Window
-from . import provenance, slabs
-from .borders import Lazy
-from .flat_plan import FlatPlan, amounts_for, checked, fill_for
-from .saved import Watch, check_in_backward
-from .state import is_plain, nothing_deferred
+from . import provenance
+from .adjoint import trimmed
+from .flat_plan import FlatPlan, SizedPlan, amounts_for, checked, fill_for
+from .state import is_transformed
 
 
 def padded(x: Tensor, plan: FlatPlan) -> Tensor:
@@ -40,51 +35,37 @@ def pad_alone(x: Tensor, plan: FlatPlan) -> Tensor:
 
 
 def _cropped(y: Tensor, plan: FlatPlan) -> Tensor:
-    # A negative pad crops and compacts in one op, forward and backward.
-    return F.pad(y, plan.crop) if len(plan.crop) > 0 else y
+    if len(plan.crop) == 0:
+        return y
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
+        if not (torch.compiler.is_compiling() or is_transformed()):
+            # A negative pad crops and compacts in one op, but no graph for inductor may get one.
+            return F.pad(y, plan.crop)
+    return trimmed(y, plan)
 
 
 def _is_compiling() -> bool:
     return False if torch.jit.is_scripting() else torch.compiler.is_compiling()
 
 
-def _windows(plan: FlatPlan) -> tuple[Window, ...]:
-    return tuple(map(Window, plan.kernel, plan.stride, plan.dilation))
-
-
-def _in_slabs(
-    x: Tensor,
-    plan: FlatPlan,
-    op: slabs.Op,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    fill = plan.fill if plan.mode == "constant" else None
-    with nothing_deferred():
-        lazy = Lazy.of(x).padded(amounts_for(x, plan), plan.mode, fill) if is_plain(x) else None
-        y = lazy and slabs.run(lazy, op, weight, bias)
-        if y is None:
-            return op(padded(x, plan), weight, bias)
-    check_in_backward(y, [Watch(x)])
-    return y
-
-
-def _pool_in_slabs(x: Tensor, plan: FlatPlan, pool: Callable[[Tensor, FlatPlan], Tensor]) -> Tensor:
-    unpadded = plan._replace(pads=(), in_slabs=False)
-    op = slabs.Op(_windows(plan), plan.padding, pool=lambda cells: pool(cells, unpadded))
-    return _in_slabs(x, plan, op)
-
-
 def conv(x: Tensor, plan: FlatPlan, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a bare test)
-        if plan.in_slabs:
-            return _in_slabs(x, plan, slabs.Op(_windows(plan), plan.padding, groups), weight, bias)
     x = padded(x, plan)
     if not torch.jit.is_scripting():  # noqa: SIM102
         if provenance.is_recording():
             with provenance.labelled(len(plan.stride)):
                 return _convolve(x, plan, weight, bias, groups)
     return _cropped(_convolve(x, plan, weight, bias, groups), plan)
+
+
+def sized_conv(
+    x: Tensor, sized: SizedPlan, weight: Tensor, bias: Tensor | None, groups: int
+) -> Tensor:
+    """`conv` for an eager call, in as few steps as a wrapper takes."""
+    plan, amounts = sized
+    if amounts:
+        x = F.pad(x, amounts, plan.mode, plan.fill)
+    y = _convolve(x, plan, weight, bias, groups)
+    return _cropped(y, plan) if plan.crop else y
 
 
 def _convolve(
@@ -99,9 +80,6 @@ def _convolve(
 
 
 def max_pool(x: Tensor, plan: FlatPlan) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if plan.in_slabs:
-            return _pool_in_slabs(x, plan, max_pool)
     x = padded(x, plan)
     kernel, stride, padding, dilation = plan.kernel, plan.stride, plan.padding, plan.dilation
     if len(kernel) == 1 and _is_compiling():
@@ -150,7 +128,7 @@ def avg_pool(x: Tensor, plan: FlatPlan, count_include_pad: bool, divisor: int | 
     amounts = amounts_for(x, plan)
     x = checked(x, plan)
     if len(amounts) == 0 or count_include_pad or divisor is not None:
-        y = _padded_average(x, amounts, plan, count_include_pad, divisor)
+        y = _average(_pad(x, amounts, plan), plan, count_include_pad, divisor)
         return _cropped(y, plan)
     if _may_be_float(x):
         return _average_of_real_cells(x, amounts, plan)
@@ -174,18 +152,7 @@ def _average_of_real_cells(x: Tensor, amounts: list[int], plan: FlatPlan) -> Ten
     """The op counts an explicit pad, so divide by the share of each window that is real."""
     ones = torch.ones_like(x.narrow(-1 - len(plan.kernel), 0, 1))
     share = _average(_pad(ones, amounts, plan), plan, True, None)
-    return _padded_average(x, amounts, plan, True, None) / share
-
-
-def _padded_average(
-    x: Tensor, amounts: list[int], plan: FlatPlan, counted: bool, divisor: int | None
-) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if plan.in_slabs:
-            return _pool_in_slabs(
-                x, plan, functools.partial(_average, counted=counted, divisor=divisor)
-            )
-    return _average(_pad(x, amounts, plan), plan, counted, divisor)
+    return _average(_pad(x, amounts, plan), plan, True, None) / share
 
 
 def _average(x: Tensor, plan: FlatPlan, counted: bool, divisor: int | None) -> Tensor:

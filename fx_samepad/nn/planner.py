@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, fx
 
 from ..core.cost import Workload, choose, sizes_by_axis
+from ..core.eager import EagerCall, choose_eagerly
 from ..core.expr import Size, Var, rank_of, size_of
 from ..core.geometry import PadTable, Pair, Window, table_for
 from ..core.kinds import Kind
 from ..core.ops import Folding, PaddedOp, padded_op
 from ..core.periodic import Periodic
 from ..core.plan import make_plan
-from ..core.slabs import EagerCall, choose_eagerly
 from ..core.specialize import RemainderGuard, Residue
 from ..errors import GuardFailed
 from .arguments import Extended, Geometry
 from .dynamo import constant_result, keep_every_guard
-from .flat_plan import FlatPlan, flatten
-from .state import is_eager, is_plain
+from .flat_plan import FlatPlan, SizedPlan, amounts_for, flatten
+from .state import is_eager
 
 # An axis of a stored table: the dims that it follows, their periods, and its pairs.
 StoredAxis = tuple[tuple[int | str, ...], tuple[int, ...], tuple[Pair, ...]]
@@ -39,34 +39,26 @@ class Planner:
     def __init__(self, op: PaddedOp, uneven: str, guard: RemainderGuard | None = None) -> None:
         self.op, self.uneven, self.guard = op, uneven, guard
         self.portable = _portable(op, guard)
-        self._plans: dict[object, FlatPlan] = {}
+        self._plans: dict[object, SizedPlan] = {}
 
     def plan_for(self, x: Tensor, weight: Tensor | None = None) -> FlatPlan:
         if not is_eager(x) or isinstance(weight, fx.Proxy):
             keep_every_guard()
             return self.portable
-        trains = (
-            weight is not None
-            and torch.is_grad_enabled()
-            and is_plain(weight)
-            and weight.requires_grad
-        )
-        key = (
-            x.shape,
-            x.stride(),
-            x.dtype,
-            x.device,
-            trains,
-            None if weight is None else weight.shape,
-        )
-        plan = self._plans.get(key)
-        if plan is None:
+        key = _key(x, weight)
+        sized = self._plans.get(key)
+        if sized is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = self._cheapest(x, weight, trains)
-        return plan
+            plan = self._cheapest(x, weight)
+            sized = self._plans[key] = SizedPlan(plan, amounts_for(x, plan))
+        return sized.plan
 
-    def _cheapest(self, x: Tensor, weight: Tensor | None, trains: bool) -> FlatPlan:
+    def remembered(self, x: Tensor, weight: Tensor) -> SizedPlan | None:
+        """The plan that an earlier eager call got, if one was like this call."""
+        return self._plans.get(_key(x, weight)) if is_eager(x) else None
+
+    def _cheapest(self, x: Tensor, weight: Tensor | None) -> FlatPlan:
         op, size = self.op, functools.partial(measure, x)
         rank = len(op.windows)
         if x.dim() < rank:
@@ -83,12 +75,9 @@ class Planner:
             return self.portable  # the op then raises, where a crop would leave an empty result
         if self.uneven != "auto":
             return flatten(op.windows, choose(op, self.uneven, workload, known))
-        is_batch = x.dim() == rank + 2
-        call = EagerCall(
-            x.device.type, x.nbytes, len(x) if is_batch else 0, x.is_contiguous(), trains
-        )
-        chosen, in_slabs = choose_eagerly(op, workload, known, call)
-        return flatten(op.windows, chosen)._replace(in_slabs=in_slabs)
+        batch = len(x) if x.dim() == rank + 2 else 1
+        call = EagerCall(x.is_cpu, x.nbytes, batch, trains=torch.is_grad_enabled())
+        return flatten(op.windows, choose_eagerly(op, workload, known, call))
 
     def __reduce__(self) -> tuple[object, ...]:
         op, table, guard = self.op, self.op.table, self.guard
@@ -103,6 +92,12 @@ class Planner:
             complaint = guard.complaint
         fields = op.kind.function, windows, op.fold, op.clips
         return revive, (*fields, axes, table.mode, table.fill, self.uneven, residues, complaint)
+
+
+def _key(x: Tensor, weight: Tensor | None) -> tuple[object, ...]:
+    """All that the choice of an eager plan depends on."""
+    kernels = None if weight is None else weight.shape
+    return x.shape, x.dtype, x.is_cpu, kernels, torch.is_grad_enabled()
 
 
 def _has_no_window(op: PaddedOp, sizes: tuple[int, ...]) -> bool:

@@ -7,14 +7,13 @@ import opacus
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, largest_pad
+from checks import Apply
 from opacus.grad_sample import GradSampleModule, GradSampleModuleExpandedWeights
 from torch import distributed, nn
 from wrappers import AnyRank, Block, Standardised, Subclass
 
 import fx_samepad
 from fx_samepad import nn as layers
-from fx_samepad.core import slabs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FORMS = [fx_samepad.transform, fx_samepad.symbolic_trace]
@@ -51,15 +50,6 @@ def test_per_sample_gradients(rank, convert, wrap):
     for uneven in ("pad", "crop"):
         wrapped = wrap(copy.deepcopy(convert(model, uneven=uneven)), loss_reduction="sum")
         assert_per_sample_gradients(model, wrapped, torch.randn(3, 2, *(12, 9, 8)[:rank]))
-
-
-@pytest.mark.usefixtures("tiny_slabs")
-@pytest.mark.parametrize("wrap", [GradSampleModule, GradSampleModuleExpandedWeights])
-def test_per_sample_gradients_in_slabs(wrap):
-    model, x = net(2), torch.randn(3, 2, 22, 19)
-    converted = fx_samepad.transform(model)
-    assert largest_pad(converted, x) < x.numel() / 2
-    assert_per_sample_gradients(model, wrap(copy.deepcopy(converted), loss_reduction="sum"), x)
 
 
 def channels_last(x):
@@ -171,7 +161,6 @@ def test_privacy_engine_steps_through_empty_batches(convert):
 def train_one_step(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    slabs.LIMITS["cpu"] = slabs.Limits(cropped=0, avoided=0, sliced=0, slab=256)
     torch.manual_seed(0)
     model = nn.Sequential(Subclass(2, 2, 3, 2), Block(), Standardised(2, 2, 3, 2))
     model[1].unused.requires_grad_(False)

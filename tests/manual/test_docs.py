@@ -31,11 +31,6 @@ class Example(NamedTuple):
     error: str | None = None
 
 
-@pytest.fixture(autouse=True)
-def every_pad_is_worth_avoiding():
-    """Override the suite's fixture: the manual shows what a user gets, with the real limits."""
-
-
 def examples_in(page):
     examples = []
     for language, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):

@@ -222,11 +222,20 @@ def test_format_3_keeps_what_it_was_specialized_for(kind):
     entry = FORMAT_3[kind]
     model, (declared, other) = pickle.loads(entry["specialized"]), entry["inputs"]
     torch.testing.assert_close(model(declared), entry["outputs"][0])
-    if kind in ("network", "generated", "masked", "own forward", "integer buffer"):
+    if kind in ("network", "generated", "masked", "own forward"):
         with pytest.raises(fx_samepad.SamePadError, match="was specialized for"):
             model(other)
     else:
         torch.testing.assert_close(model(other), entry["outputs"][1])
+
+
+@pytest.mark.parametrize("kind", ["subclass", "sequential", "padding_mode", "old weight norm"])
+def test_a_class_that_only_deferred_loads_as_the_users_own(kind):
+    saved = FORMAT_3[kind]["forms"]["default"]
+    assert b"fx_samepad.modules.eager" in saved
+    (loaded,) = pickle.loads(saved)
+    assert type(loaded) is type(stored.DEFERRING[kind]())
+    assert b"fx_samepad" not in pickle.dumps(loaded)
 
 
 @pytest.mark.parametrize("kind", stored.PARAMETRIZED)

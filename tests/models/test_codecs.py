@@ -14,7 +14,7 @@ import fx_samepad
 from benchmarks import codec_zoo
 from benchmarks.census import take_census, without_a_row
 from benchmarks.codec_zoo import CODECS
-from fx_samepad.core import slabs
+from fx_samepad.modules.generated import conversion_of
 
 SHIPPED = [name for name in CODECS if name.startswith(("Encodec", "Mimi", "SEANet"))]
 
@@ -152,24 +152,21 @@ def test_nemotron_streams():
     assert_streams_alike(square, new_cache, [torch.randn(1, 2, n, 9) for n in (4, 2, 6)])
 
 
-def test_wan_streams_without_a_padded_copy(monkeypatch):
-    monkeypatch.setitem(slabs.LIMITS, "cpu", slabs.Limits(0, 0, sliced=0, slab=2**14))
+def test_wan_streams():
     model, video = codec_zoo.WanVae().eval(), torch.randn(1, 3, 9, 16, 24)
     converted = fx_samepad.transform(model, strict=True)
+    assert any(map(conversion_of, converted.modules()))
     with torch.no_grad():
         assert_same(model, converted, [video])
-    before, after = (
-        max(n for _, n in take_census(form, video).copies) for form in (model, converted)
-    )
-    assert after < before / 3
 
 
-def test_the_image_vae_pads_no_input_with_auto():
+def test_the_image_vae_pads_no_input_in_a_graph_that_crops():
     model, inputs = codec_zoo.image_vae().eval(), [torch.randn(1, 3, 32, n) for n in (32, 45)]
-    converted = fx_samepad.transform(model, strict=True, uneven="auto")
     assert len(take_census(model, inputs[0]).fed) == 2
-    assert not any(take_census(converted, x).fed for x in inputs)
-    assert_same(model, converted, inputs)
+    for x in inputs:
+        program = fx_samepad.export(model, (x,), strict=True, uneven="auto")
+        assert count(program, "pad") == 0
+        assert_same(model, program.module(), [x])
 
 
 def test_gemma_converts_before_its_first_run():

@@ -328,7 +328,7 @@ def test_editing_an_attribute_replans():
     torch.testing.assert_close(conv(x), F.conv2d(x, conv.weight, conv.bias, 1, 2, 2))
 
 
-def test_crop_never_copies_the_input_and_auto_follows_the_rule():
+def test_crop_never_copies_the_input_and_auto_pads_in_training():
     def saves_the_input(conv):
         x, saved = torch.randn(1, conv.in_channels, 32, 32, requires_grad=True), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
@@ -337,7 +337,7 @@ def test_crop_never_copies_the_input_and_auto_follows_the_rule():
 
     assert saves_the_input(layers.Conv2d(3, 32, 3, 2, "same", uneven="crop"))
     assert not saves_the_input(layers.Conv2d(3, 32, 3, 2, "same"))
-    assert saves_the_input(layers.Conv2d(32, 32, 3, 2, "same", groups=32))
+    assert not saves_the_input(layers.Conv2d(32, 32, 3, 2, "same", groups=32))
     assert not saves_the_input(layers.Conv2d(32, 32, 3, 2, "same", groups=32, uneven="pad"))
 
 

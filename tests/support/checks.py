@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import re
-import traceback
 from unittest import mock
 
 import torch
@@ -13,7 +12,6 @@ from torch import fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fx_samepad
-from fx_samepad.capture.introspection.user_code import ONLY_DEFERS
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 SIZES = [(8, 12), (9, 12), (10, 7), (11, 13), (13, 14), (15, 17)]
@@ -143,11 +141,6 @@ def count(graph_owner, word):
     return sum(word in name.lower() for name in targets(graph_owner))
 
 
-def _is_a_probe():
-    """The first pad of each kind asks torch for its memory format, on a tensor of a few cells."""
-    return any(frame.f_code.co_name == "_format_of_pad" for frame, _ in traceback.walk_stack(None))
-
-
 def pads_run(model, *args, **kwargs):
     """How often one eager call pads a tensor. With symmetric sites, none means that all folded."""
 
@@ -155,7 +148,7 @@ def pads_run(model, *args, **kwargs):
         pads = 0
 
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            self.pads += func is F.pad and max(args[1]) > 0 and not _is_a_probe()
+            self.pads += func is F.pad and max(args[1]) > 0
             return func(*args, **(kwargs or {}))
 
     with Counting() as counting:
@@ -163,28 +156,18 @@ def pads_run(model, *args, **kwargs):
     return counting.pads
 
 
-def largest_pad(model, *args):
-    """The cells of the largest tensor that one call makes by padding or joining."""
+def ops_run(model, *args):
+    """The names of the ATen ops that one eager call runs, in order."""
+    names = []
 
-    class Watching(TorchDispatchMode):
-        largest = 0
-
+    class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            if re.search(r"pad|\.(con)?cat", str(func)) and not _is_a_probe():
-                self.largest = max(self.largest, result.numel())
-            return result
+            names.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
 
-    class Circular(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            if func is F.pad and not _is_a_probe():  # a wrap reaches the dispatcher as copies
-                watching.largest = max(watching.largest, result.numel())
-            return result
-
-    with Watching() as watching, Circular():
+    with Noting():
         model(*args)
-    return watching.largest
+    return names
 
 
 def saved_bytes(model, x):
@@ -197,11 +180,6 @@ def saved_bytes(model, x):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(x)
     return sum(storages.values())
-
-
-def is_proved(converted, original):
-    """Whether a module became a layer or got a generated `forward`, and does not only defer."""
-    return type(converted) is not type(original) and ONLY_DEFERS not in vars(type(converted))
 
 
 def is_plain_torch(gm):

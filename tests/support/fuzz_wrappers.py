@@ -8,7 +8,7 @@ import textwrap
 
 import surroundings
 import torch
-from checks import assert_same_at_every_path, is_proved
+from checks import assert_same_at_every_path
 from fuzz_graphs import UNEVEN, attributes, build, compare, main, outline
 from torch import fx
 
@@ -220,7 +220,7 @@ def check(seed):
     assert_same_at_every_path(model, forms["module"], accepted[0], tolerance=1e-8)
     if not writer.hidden:
         return "converted"
-    kept = not is_proved(forms["module"][0], model[0])
+    kept = type(forms["module"][0]) is type(model[0])
     return "hidden branch, refused" if kept else "hidden branch, converted"
 
 

@@ -241,7 +241,6 @@ def check(writer, seed):
     inplace = rng.random() < 0.2
     other.model = fx_samepad.transform(argument, uneven=rng.choice(UNEVEN), inplace=inplace)
     assert inplace or (attributes(argument), other.state()) == before, "the proof left a trace"
-    # Not by its class, which a block that only defers its pads changes too.
     is_converted = conversion_of(other.model.block) is not None
     if rng.random() < 0.2:
         other.model = stored_and_loaded(other)

@@ -15,7 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ...core.refusal import Location
@@ -360,11 +360,6 @@ def receivers_of(method: str) -> Iterator[object]:
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_name == method:
             yield frame.f_locals.get("self")
-
-
-def is_called_from(module: ModuleType) -> bool:
-    frames = traceback.walk_stack(sys._getframe(1))
-    return any(frame.f_globals is vars(module) for frame, _ in frames)
 
 
 def _index_at(code: CodeType, offset: int) -> int:

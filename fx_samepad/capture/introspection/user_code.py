@@ -13,8 +13,6 @@ from .library import is_library
 
 # On a class with a generated `forward`: the user's class, which it stands for.
 USER_CLASS = "_samepad_user_class"
-# On one that only runs the user's `forward` with its pads deferred.
-ONLY_DEFERS = "_samepad_only_defers"
 
 
 def user_class(module: nn.Module) -> type[nn.Module]:

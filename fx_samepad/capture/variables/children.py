@@ -37,7 +37,7 @@ from ..guards.tree import STORES, Member, Tree
 from ..introspection import bytecode
 from ..introspection.library import is_library
 from ..introspection.references import walk
-from ..introspection.user_code import ONLY_DEFERS, user_class
+from ..introspection.user_code import user_class
 from ..symbolic.config import MADE_IN_CODE
 from ..symbolic.integers import may_hold_sizes
 from ..symbolic.recorder import Recorder
@@ -185,10 +185,9 @@ class Children:
     ) -> object:
         """Run a child's code here. Where its call must stay, the run still shows what it does."""
         is_converted = user_class(module) is not plain_class(module)
-        only_defers = ONLY_DEFERS in vars(plain_class(module))
         has_own_call = type(module).__call__ is not nn.Module.__call__
         if (
-            (is_converted and not only_defers)
+            is_converted
             or has_own_call
             or is_intercepted(module)
             or isinstance(module, fx.GraphModule)
