@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import textwrap
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -108,6 +109,12 @@ def holds(self, is_traced=True):
     except Exception:  # something on the way is gone, or is of another kind
         return False
 """
+_ENCLOSURE = """\
+def enclose({names}):
+{code}
+    return locals()
+"""
+_OWN_PREFIX = "samepad_"
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -123,10 +130,16 @@ def is_wrapped_by_fx(value: object, function: object) -> bool:
 
 
 def define(code: str, names: Mapping[str, object]) -> dict[str, Any]:
-    """Run generated code, and return its globals."""
+    """Run generated code that uses `names`, and return what it defines.
+
+    The proof's own objects reach it as closure variables. Dynamo names generated globals anew each
+    time that it starts over, and so would start over again for each float that it finds in them.
+    """
+    enclosed = {name: value for name, value in names.items() if name.startswith(_OWN_PREFIX)}
+    code = _ENCLOSURE.format(names=", ".join(enclosed), code=textwrap.indent(code, "    "))
     # TorchScript and tracebacks read a function's text through `linecache`.
     filename = f"<fx_samepad {hashlib.sha256(code.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
-    scope = dict(names)
+    scope: dict[str, Any] = {name: names[name] for name in names.keys() - enclosed}
     exec(compile(code, filename, "exec", dont_inherit=True), scope)
-    return scope
+    return scope["enclose"](**enclosed)
