@@ -1,7 +1,7 @@
 """A torch.fx pass that turns "same" padding into plain convolution padding."""
 
 from . import migration, nn
-from .api import SamePadPass, explain, symbolic_trace, transform
+from .api import SamePadPass, compile, explain, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
 from .integrations.compile import backend
 from .integrations.export.driver import export
@@ -15,6 +15,7 @@ __all__ = [
     "SamePadPass",
     "SamePadWarning",
     "backend",
+    "compile",
     "copy_back",
     "explain",
     "export",

@@ -1,26 +1,29 @@
-"""The entry points that convert and explain."""
+"""The entry points that convert, compile and explain."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
 from .explaining import report_on
+from .integrations.compile import Announcer, Backend, check_inner
 from .integrations.export.driver import transform_program
 from .integrations.opacus import register_opacus
 from .integrations.pt2e import record_origins
 from .modules.casts import unshare_on_cast
 from .modules.copies import blaming_depth, check_convertible, shared_copy
 from .modules.rollback import undone_on_error
-from .options import Options
+from .options import Options, in_eager_calls
 from .report import Report
 
 Model = TypeVar("Model", bound=nn.Module | ExportedProgram)
@@ -42,6 +45,9 @@ def transform(
     program comes back as plain torch, and loads where fx_samepad is missing. A second `transform`
     changes nothing.
 
+    A module that is one padded op becomes a layer. In an eager call, any other module runs its own
+    code, unless you pass `specialize_for`.
+
     Args:
         x: The model to convert.
         specialize_for: A tuple of example inputs. You declare that the input of each strided layer
@@ -50,8 +56,8 @@ def transform(
             raises an error. The example is run on a copy of the model, hooks included.
         uneven: How to run a pad that the op's own padding cannot hold. `"pad"` keeps an explicit
             pad. `"crop"` pads too far inside the op and crops its output. `"auto"` takes the
-            cheaper of those, and in an eager call runs a large op in pieces. By default a graph
-            follows `"pad"`, and an eager call `"auto"`.
+            cheaper of those. By default a graph follows `"pad"`, and an eager call of a layer
+            `"auto"`.
         strict: Raise an error, in place of a warning, if padding code could not be converted.
         inplace: Convert and return `x` itself. If the call raises, `x` is as it was.
         mirror: Run parts of a graph or program flipped, where that removes their pads. The result
@@ -77,6 +83,67 @@ def transform(
     return _transform(x, Options(specialize_for, uneven, strict, inplace, mirror))
 
 
+def compile(model: nn.Module, **kwargs: Any) -> nn.Module:
+    """Convert a module, and compile it with a backend that rewrites the padding of each graph.
+
+    Dynamo then does not stall on the original's padding code. In training, the backward pass pads
+    again, so a padded copy is not saved.
+
+    Args:
+        model: The module to compile.
+        **kwargs: The keywords of `torch.compile`, and `uneven`, `strict`, `mirror` and `inplace`
+            as in `transform`. `backend` names the compiler that gets the rewritten graphs, and is
+            inductor by default. `uneven` is `"auto"` by default.
+
+    Returns:
+        What `torch.compile` returns for the converted module. It shares `model`'s parameters.
+
+    Raises:
+        SamePadError: The model cannot be copied, or `strict` is set and some padding code could
+            not be converted.
+        TypeError: `model` is no module or is compiled already, or a keyword is unknown.
+        ValueError: `backend` names no backend, or an option has a value that it does not take.
+
+    Warns:
+        SamePadWarning: Some padding code stays as it was. This is said once for each result.
+
+    Example:
+        >>> model = torch.nn.Sequential(fx_samepad.nn.Conv2d(3, 8, 3, 2, "same")).eval()
+        >>> compiled = fx_samepad.compile(model, backend="eager", dynamic=True)
+        >>> compiled(torch.randn(1, 3, 45, 38)).shape
+        torch.Size([1, 8, 23, 19])
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"compile takes an nn.Module, not {type(model).__name__}. "
+            'For a function, use torch.compile(function, backend="samepad").'
+        )
+    options, for_torch = _split_keywords(kwargs)
+    inner = for_torch.pop("backend", None)
+    inner = "inductor" if inner is None else inner
+    check_inner(inner)
+    announce = Announcer(options)
+    in_backend = replace(options, uneven=in_eager_calls(options.uneven), inplace=False)
+    backend = Backend(inner, in_backend, for_torch.get("dynamic"), announce)
+    with _editable(model, options) as module:
+        announce(pipeline.convert(module, replace(options, mirror=False)))
+        compiled: Any = torch.compile(module, backend=backend, **for_torch)
+    _finish(module, model, options)
+    return compiled
+
+
+def _split_keywords(keywords: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Part the keywords of `compile` into our options and those of `torch.compile`."""
+    ours = ["uneven", "strict", "mirror", "inplace"]
+    theirs = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
+    if "specialize_for" in keywords:
+        raise ValueError("specialize_for does not apply: torch.compile specializes sizes itself")
+    for name in keywords.keys() - {*ours, *theirs}:
+        raise TypeError(f"unknown keyword {name!r}; choose from {', '.join(ours + theirs)}")
+    options = Options(**{name: keywords[name] for name in keywords.keys() & ours})
+    return options, {name: keywords[name] for name in keywords.keys() & theirs}
+
+
 def explain(
     x: nn.Module | ExportedProgram,
     args: tuple[Any, ...] | None = None,
@@ -85,8 +152,11 @@ def explain(
 ) -> Report:
     """Report what `transform` would do at each padded convolution or pool, and why.
 
+    A row tells what a trace, an export or a compile of the result holds. In an eager call only the
+    layers follow their rows, and any other module runs its own code.
+
     Given example inputs, it also runs copies of the model and of the result, and counts the bytes
-    that each pad copies. An eager call simply pads a small tensor, so use inputs of the real size.
+    that each pad copies. A layer picks its plan by its input, so use inputs of the real size.
 
     Args:
         x: A module, a GraphModule or an ExportedProgram. It is not changed.

@@ -19,6 +19,7 @@ TOP = {
     "export": "model, args, kwargs=None, *, dynamic_shapes=None, target='torch', **options",
     "export_onnx": "model, args=(), f=None, *, mirror=False, **torch_onnx_export_kwargs",
     "backend": "inner='inductor', **options",
+    "compile": "model, **kwargs",
     "register_opacus": "",
     "copy_back": "mirrored, original",
     "SamePadPass": "**options",

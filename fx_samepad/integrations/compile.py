@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
+from ..core.decision import Decision
 from ..graph.dialects import graphs_in
 from ..graph.fakes import refresh
 from ..graph.steps import Context
 from ..nn.dynamo import turn_shortcut_off
 from ..options import Options, in_eager_calls
 from ..rewrite import prepare, rewrite
+from .recompute import recomputing_pads
+
+
+@dataclass
+class Announcer:
+    """Raises or warns about refusals as `Options.announce` does, but warns only the first time."""
+
+    settings: Options
+    has_warned: bool = False
+
+    def __call__(self, decisions: Sequence[Decision]) -> None:
+        if not self.has_warned:
+            self.settings.announce(decisions, depth=2)
+            self.has_warned = any(decision.is_refusal for decision in decisions)
 
 
 @dataclass(unsafe_hash=True)  # not frozen: registering a backend sets an attribute on it
@@ -23,6 +38,8 @@ class Backend:
 
     inner: str | Callable[..., Any]
     settings: Options
+    dynamic: bool | None = None  # torch.compile does not hand this to a backend
+    announcer: Announcer | None = field(default=None, compare=False, repr=False)
     _used: list[Any] = field(default_factory=list, compare=False, repr=False)
 
     @property
@@ -37,15 +54,17 @@ class Backend:
             in_eager_calls(self.settings.uneven), recorded=True, mirror=self.settings.mirror
         )
         decisions = [decision for part in parts for decision in rewrite(part, context).values()]
-        self.settings.announce(decisions)
+        announce = self.announcer or self.settings.announce
+        announce(decisions)
         if decisions:
             refresh(gm)
             for part in parts:
                 part.recompile()
-        inner = _resolve(self.inner, **inner_options)
+        inner = _resolve(self.inner, self.dynamic, **inner_options)
         if inner not in self._used:
             self._used.append(inner)
-        return inner(gm, example_inputs)
+        with recomputing_pads(parts):
+            return inner(gm, example_inputs)
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this."""
@@ -53,17 +72,23 @@ class Backend:
             self._used.pop().reset()
 
 
-def _resolve(inner: Any, mode: str | None = None, options: Any = None) -> Callable[..., Any]:
-    """`torch.compile` wraps a backend in these to hand it `mode` and `options`."""
-    if inner == "inductor":
-        return torch._TorchCompileInductorWrapper(mode, options, None)
-    return torch._TorchCompileWrapper(inner, mode, options, None)
+def _resolve(
+    inner: Any, dynamic: bool | None, mode: str | None = None, options: Any = None
+) -> Callable[..., Any]:
+    """`torch.compile` wraps a backend in these to hand it `mode`, `options` and `dynamic`."""
+    if inner != "inductor":
+        return torch._TorchCompileWrapper(inner, mode, options, dynamic)
+    from .inductor import with_negative_pads_unfused  # slow to import
+
+    return torch._TorchCompileInductorWrapper(mode, with_negative_pads_unfused(options), dynamic)
 
 
 def backend(inner: str | Callable[..., Any] = "inductor", **options: Any) -> Callable[..., Any]:
     """Make a `torch.compile` backend that rewrites the padding, and hands the graph to another.
 
-    `backend="samepad"` is the same as `backend=fx_samepad.backend()`, and needs no import.
+    `backend="samepad"` is the same as `backend=fx_samepad.backend()`, and needs no import. Prefer
+    `fx_samepad.compile` for a module: Dynamo calls a backend only after it has captured the
+    original's padding code, which can take minutes.
 
     Args:
         inner: The name of a backend, or a backend. It gets `torch.compile`'s `mode` and `options`.
@@ -89,13 +114,18 @@ def backend(inner: str | Callable[..., Any] = "inductor", **options: Any) -> Cal
         raise ValueError(
             "inplace does not apply: torch.compile hands the backend a graph of its own"
         )
+    check_inner(inner)
+    return Backend(inner, settings)
+
+
+def check_inner(inner: object) -> None:
+    """Raise unless `inner` is a backend or the name of one."""
     if isinstance(inner, str):
         if inner not in torch.compiler.list_backends(exclude_tags=()):
             names = ", ".join(torch.compiler.list_backends())
             raise ValueError(f"unknown inner backend {inner!r}; choose from {names}")
     elif not callable(inner):
-        raise TypeError(f"inner must be a backend's name or a callable, not {type(inner).__name__}")
-    return Backend(inner, settings)
+        raise TypeError(f"a backend must be a name or a callable, not {type(inner).__name__}")
 
 
 samepad = Backend("inductor", Options(uneven="auto"))
