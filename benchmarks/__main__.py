@@ -12,7 +12,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from . import codec_costs, decoders, large_layers, layers, models, no_loss, overhead, runtime
+from . import codec_costs, decoders, layers, models, no_loss, overhead, runtime, saved
 from .timing import Record, Setup
 
 SUITES = {
@@ -21,8 +21,8 @@ SUITES = {
         *(models.inference, models.training, models.memory, models.inductor),
         *(models.inductor_training, runtime.onnx_runtime),
         *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.export),
-        *(large_layers.large_layers, decoders.decoders),
-        *(no_loss.never_slower, no_loss.training_step),
+        *(decoders.decoders, saved.saved_for_backward),
+        *(no_loss.never_slower, no_loss.training_step, no_loss.wrappers),
         *(codec_costs.codecs, codec_costs.codec_export),
     )
 }
@@ -43,12 +43,10 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="tiny cases, to check that it runs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="only the models and large layers so named"
+        "--only", default="", metavar="TEXT", help="only the models and layers so named"
     )
     parser.add_argument("--rounds", type=int, metavar="N", help="time at least N rounds")
-    parser.add_argument(
-        "--batch", type=int, default=1, metavar="N", help="for large_layers and decoders"
-    )
+    parser.add_argument("--batch", type=int, default=1, metavar="N", help="for decoders")
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():

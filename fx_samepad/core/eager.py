@@ -7,13 +7,12 @@ where another plan is known to be quicker.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from .cost import Workload, choose
 from .expr import Var
 from .ops import PaddedOp
-from .plan import Plan, make_plan
+from .plan import Plan
 
 # A crop pays for an input of this many bytes. No accelerator was measured; a copy is quick there.
 _LEAST_CROPPED_ON_CPU = 2**19
@@ -38,14 +37,14 @@ def choose_eagerly(
 ) -> Plan:
     """Take the whole pad into the op, or crop its output, or else pad as a wrapper does."""
     plan = choose(op, "auto", workload, known)
-    if plan.crops and not _crop_pays(op, call):
+    if plan.crops and not _crop_pays(op, workload, call):
         plan = choose(op, "pad", workload, known)
     if not (op.kind.has_weight and call.is_cpu):
         return plan
     if plan.outer.is_empty and not _has_slow_kernel(op, plan, workload, call):
         return plan
     # Once the input is copied anyway, padding inside the conv only costs time.
-    return make_plan(replace(op, fold="none"), known)
+    return Plan((0,) * len(op.windows), op.table)
 
 
 def pads_too_far_for_cpu(op: PaddedOp, plan: Plan) -> bool:
@@ -54,11 +53,13 @@ def pads_too_far_for_cpu(op: PaddedOp, plan: Plan) -> bool:
     return pads_itself and plan.inner[-1] > _MOST_QUICK_PADDING
 
 
-def _crop_pays(op: PaddedOp, call: EagerCall) -> bool:
-    """A crop needs a stride to shrink what is copied, and it slows a conv's backward pass."""
+def _crop_pays(op: PaddedOp, workload: Workload, call: EagerCall) -> bool:
+    """Whether a crop is quicker than a pad. It needs a stride to shrink what is copied."""
     is_large = call.size >= (_LEAST_CROPPED_ON_CPU if call.is_cpu else _LEAST_CROPPED_ELSEWHERE)
     is_strided = any(window.stride > 1 for window in op.windows)
-    return is_large and is_strided and not (call.trains and op.kind.has_weight)
+    # A dense conv can lose more on its wider padding than the copy costs, and so can any backward.
+    suits_op = not op.kind.has_weight or (workload.channels_per_group == 1 and not call.trains)
+    return is_large and is_strided and suits_op
 
 
 def _has_slow_kernel(op: PaddedOp, plan: Plan, workload: Workload, call: EagerCall) -> bool:
