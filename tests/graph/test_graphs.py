@@ -382,6 +382,7 @@ def test_specializing_a_direct_call_of_an_aten_op():
         gm(torch.randn(1, 2, 8, 9))
 
 
+@pytest.mark.usefixtures("proved_code")
 @pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "dynamo"])
 def test_numpy_integers_in_torchs_layers(dialect):
     """Dynamo takes numpy's integers for tensors, so the backend can only leave such layers."""

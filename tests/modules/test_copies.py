@@ -131,6 +131,7 @@ def test_what_cannot_follow_is_refused_and_converts_in_place(obstacle, monkeypat
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("proved_code")
 def test_a_sharded_model_converts_in_place_only(tmp_path, monkeypatch):
     from torch.distributed.fsdp import fully_shard
 
