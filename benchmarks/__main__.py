@@ -23,7 +23,7 @@ SUITES = {
         *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.export),
         *(decoders.decoders, saved.saved_for_backward),
         *(no_loss.never_slower, no_loss.training_step, no_loss.wrappers),
-        *(codec_costs.codecs, codec_costs.codec_export),
+        codec_costs.codec_export,
     )
 }
 

@@ -1,19 +1,14 @@
-"""Codecs and VAEs, before and after."""
+"""The codecs and VAEs that the timed suites use, and the time to export a codec."""
 
-import functools
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 
 import torch
-from torch import nn
 
 import fx_samepad
 
 from . import codec_zoo
-from .census import take_census
 from .codec_zoo import Codec
-from .footprint import peak_bytes
 from .overhead import in_fresh_process
 from .timing import Record, Setup
 
@@ -35,29 +30,6 @@ ENCODERS = {
     "Mimi": lambda: codec_zoo.mimi("Encoder", ratios=[8, 6, 5, 4]),
     "SEANet": lambda: codec_zoo.seanet("Encoder", ratios=RATIOS, causal=True),
 }
-
-
-def _copies(model: nn.Module, x: torch.Tensor) -> str:
-    copies = take_census(model, x).copies
-    modes = Counter(mode for mode, _ in copies)
-    listing = " + ".join(f"{count} {mode}" for mode, count in modes.items())
-    return f"{listing or 'none'}, {4 * sum(cells for _, cells in copies) / 1e6:.1f} MB"
-
-
-@torch.no_grad()
-def codecs(setup: Setup) -> Iterator[Record]:
-    """Eager inference before and after: the peak of tensor memory, and the pads and crops."""
-    chosen = setup.pick(LARGE, SMALL)
-    for name in setup.selected(chosen):
-        model = chosen[name].build().eval().to(setup.device)
-        x = torch.randn(chosen[name].shape, device=setup.device)
-        converted = fx_samepad.transform(model, strict=True)
-        before, after = (peak_bytes(functools.partial(form, x)) for form in (model, converted))
-        yield {
-            "model": name,
-            "peak MB": f"{before / 1e6:.1f} → {after / 1e6:.1f}",
-            "copies": f"{_copies(model, x)} → {_copies(converted, x)}",
-        }
 
 
 def export_encoder(name: str, form: str, exporter: str) -> None:
