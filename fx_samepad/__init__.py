@@ -1,7 +1,7 @@
 """A torch.fx pass that turns "same" padding into plain convolution padding."""
 
 from . import migration, nn
-from .api import SamePadPass, chunked, explain, explain_chunks, symbolic_trace, transform
+from .api import SamePadPass, chunked, compile, explain, explain_chunks, symbolic_trace, transform
 from .errors import SamePadError, SamePadWarning
 from .integrations.compile import backend
 from .integrations.export.driver import export
@@ -16,6 +16,7 @@ __all__ = [
     "SamePadWarning",
     "backend",
     "chunked",
+    "compile",
     "copy_back",
     "explain",
     "explain_chunks",

@@ -88,7 +88,11 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
 
 def _convolution(call: Call, x: Tensor) -> Callable[..., Tensor]:
     """In float32, torch would leave oneDNN for a far slower kernel if a chunk has few rows."""
-    if call.kind.is_plain_conv and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu"):
+    if (
+        call.kind.is_plain_conv
+        and x.dtype is torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    ):
         return torch.mkldnn_convolution
     return getattr(F, f"{call.kind.function}{x.dim() - 2}d")
 
