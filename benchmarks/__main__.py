@@ -21,7 +21,7 @@ SUITES = {
         *(models.inference, models.training, models.memory, models.inductor),
         *(models.inductor_training, runtime.onnx_runtime),
         *(layers.rule, layers.pad_cost, overhead.the_pass, overhead.export),
-        *(decoders.decoders, saved.saved_for_backward),
+        *(decoders.chunks, decoders.chunks_small, decoders.chunks_long, saved.saved_for_backward),
         *(no_loss.never_slower, no_loss.training_step, no_loss.wrappers),
         codec_costs.codec_export,
     )
@@ -43,16 +43,19 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="tiny cases, to check that it runs")
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="only the models and layers so named"
+        "--only", default="", metavar="PATTERN", help="only the models and layers so named"
     )
     parser.add_argument("--rounds", type=int, metavar="N", help="time at least N rounds")
-    parser.add_argument("--batch", type=int, default=1, metavar="N", help="for decoders")
+    parser.add_argument("--batch", type=int, default=1, metavar="N", help="for chunks")
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=("inductor", "tiling"), help="for chunks"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():
         parser.error(f"unknown suite {name}")
-    if options.batch < 1 or (options.rounds is not None and options.rounds < 2):
-        parser.error("--batch must be at least 1, and --rounds at least 2")
+    if options.batch < 1 or (options.rounds is not None and options.rounds < 1):
+        parser.error("--batch and --rounds must be at least 1")
     if options.device != "cpu" and not torch.accelerator.is_available():
         parser.error(f"no {options.device} device is available")
     warnings.simplefilter("ignore")
@@ -63,13 +66,22 @@ def main() -> None:
         "device": options.device,
     }
     results: dict[str, Any] = {"machine": machine | {"threads": torch.get_num_threads()}}
-    setup = Setup(options.device, options.quick, options.only, options.rounds, options.batch)
+    setup = Setup(
+        options.device,
+        options.quick,
+        options.only,
+        options.rounds,
+        options.batch,
+        tuple(options.without),
+    )
     for name in options.suites or SUITES:
         suite = SUITES[name]
-        results[name] = list(tqdm(suite(setup), name, unit=" rows"))
+        results[name] = []
+        for record in tqdm(suite(setup), name, unit=" rows"):
+            results[name].append(record)
+            if options.json:  # a suite may take an hour
+                options.json.write_text(json.dumps(results, indent=1))
         print(f"\n{suite.__doc__}\n\n{table(results[name])}\n", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,6 @@ _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 # pool of threads that a fork would break.
 _IMPORTS = [
     "fx_samepad",
-    "diffusers.models.autoencoders",
     "transformers.models.encodec.modeling_encodec",
 ]
 
@@ -49,12 +48,17 @@ def peak_bytes(run: Callable[[], Any]) -> int:
     """The most tensor memory that is held at once, beyond what was held before."""
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
+    return peak_in(profile)
+
+
+def peak_in(profile: torch.profiler.profile, device: str = "cpu") -> int:
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events = [e for e in events if e.device_type().name.lower() == torch.device(device).type]
     return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
-def process_peak(prepare: Prepare, row: str, contender: str, setup: Setup) -> int:
-    """How many bytes one inference call of `prepare(row, setup)[contender]` adds at its peak.
+def process_peak(prepare: Prepare, row: str, contender: str, setup: Setup) -> tuple[int, int]:
+    """The bytes that a call of `prepare(row, setup)[contender]` adds at its peak, and returns.
 
     The call runs in a process of its own, and the kernels' own buffers count.
     """
@@ -64,12 +68,14 @@ def process_peak(prepare: Prepare, row: str, contender: str, setup: Setup) -> in
         return process.submit(_measure, prepare, row, contender, setup).result()
 
 
-def _measure(prepare: Prepare, row: str, contender: str, setup: Setup) -> int:
+def _measure(prepare: Prepare, row: str, contender: str, setup: Setup) -> tuple[int, int]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    run = prepare(row, setup)[contender]
+    run, results = prepare(row, setup)[contender], []
+    rise = _resident_rise if setup.device == "cpu" else _accelerator_rise
     with torch.no_grad():
-        return _resident_rise(run) if setup.device == "cpu" else _accelerator_rise(run)
+        peak = rise(lambda: results.append(run()))
+    return peak, results[0].nbytes
 
 
 def _status(field: str) -> int:

@@ -1,6 +1,5 @@
 """Models that have little to gain from a conversion, and must lose nothing by it."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from . import codec_costs, zoo
 from .footprint import peak_bytes
 from .layers import with_backward
 from .models import FORMATS, NAMES, SMALL, forward_and_backward
-from .timing import Contenders, Record, Setup, against, race
+from .timing import Contenders, Record, Setup, against, on_threads, race, thread_counts
 
 Case = tuple[str, dict[str, nn.Module], tuple[int, ...]]  # the shape is that of one item
 
@@ -52,16 +51,6 @@ def _codecs(setup: Setup) -> Iterator[Case]:
         yield name, _forms(codecs[name].build, setup), codecs[name].shape[1:]
 
 
-@contextlib.contextmanager
-def _on_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def _peak(calls: Contenders) -> Record:
     """The converted model's peak of tensor memory, relative to the original's."""
     return {"peak": round(peak_bytes(calls["converted"]) / peak_bytes(calls["original"]), 3)}
@@ -69,15 +58,14 @@ def _peak(calls: Contenders) -> Record:
 
 def never_slower(setup: Setup) -> Iterator[Record]:
     """Eager inference: time and peak relative to the original. The control is a copy of it."""
-    every = torch.get_num_threads()
-    counts = sorted({1, every}) if setup.device == "cpu" else [every]
+    counts = thread_counts(setup)
     # One call of the largest codec takes seconds, so the codecs may get fewer rounds.
     for cases, batches, least_rounds in ((_classifiers, (1, 8), 5), (_codecs, (1,), 3)):
         for name, forms, shape in cases(setup):
             for batch, threads in itertools.product(batches, counts):
                 x = torch.randn(batch, *shape, device=setup.device)
                 calls = {key: functools.partial(form, x) for key, form in forms.items()}
-                with torch.no_grad(), _on_threads(threads):
+                with torch.no_grad(), on_threads(threads):
                     times = race(calls, setup, 4, least_rounds)
                     peak = _peak(calls)
                 label = {"model": name, "batch": batch, "threads": threads}

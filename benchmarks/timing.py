@@ -1,10 +1,12 @@
 """Interleaved timing. A machine's noise drifts, so only ratios within a round are kept."""
 
+import contextlib
 import gc
 import math
+import re
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +20,31 @@ Record = dict[str, Any]
 class Setup:
     device: str
     quick: bool
-    only: str = ""  # a part of the names of the rows to run
+    only: str = ""  # a pattern for the names of the rows to run
     rounds: int | None = None  # the least number, in place of each suite's own
-    batch: int = 1  # of the large layers and the decoders
+    batch: int = 1  # of the models that run in chunks
+    without: tuple[str, ...] = ()  # rivals of chunks to leave out
 
     def pick(self, full: Any, quick: Any) -> Any:
         return quick if self.quick else full
 
     def selected(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self.only.lower() in name.lower()]
+        return [name for name in names if re.search(self.only, name, re.IGNORECASE)]
+
+
+def thread_counts(setup: Setup) -> list[int]:
+    every = torch.get_num_threads()
+    return sorted({1, every}) if setup.device == "cpu" else [every]
+
+
+@contextlib.contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def check_agreement(results: dict[str, torch.Tensor]) -> None:
@@ -38,11 +56,16 @@ def check_agreement(results: dict[str, torch.Tensor]) -> None:
 
 
 def race(
-    contenders: Contenders, setup: Setup, seconds: float, least_rounds: int = 9
+    contenders: Contenders,
+    setup: Setup,
+    seconds: float,
+    least_rounds: int = 9,
+    are_checked: bool = False,
 ) -> dict[str, list[float]]:
     """Seconds a call, by round. Each round runs everyone once, in a rotating order.
 
     Rounds are added to fill `seconds`. Give 0 for calls so long that the least number will do.
+    The contenders are first run once and compared, unless they `are_checked` already.
     """
 
     def clock(run: Callable[[], Any], repeats: int) -> float:
@@ -55,7 +78,8 @@ def race(
             torch.accelerator.synchronize()
         return (time.perf_counter() - start) / repeats
 
-    check_agreement({name: run() for name, run in contenders.items()})
+    if not are_checked:
+        check_agreement({name: run() for name, run in contenders.items()})
     repeats, rounds = 1, setup.rounds or least_rounds
     if seconds:
         once = sum(clock(run, 1) for run in contenders.values())
@@ -76,7 +100,8 @@ def race(
 
 def ratio(times: list[float], base: list[float]) -> Record:
     """The median of the rounds' ratios, and half of their interquartile range."""
-    low, median, high = statistics.quantiles([a / b for a, b in zip(times, base, strict=True)], n=4)
+    ratios = [a / b for a, b in zip(times, base, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4) if len(ratios) > 1 else ratios * 3
     return {"median": round(median, 3), "spread": round((high - low) / 2, 3)}
 
 

@@ -105,7 +105,7 @@ def _suits_onednn(call: Call, x: Tensor, arguments: dict[str, Any]) -> bool:
     if not (x.is_cpu and x.dtype in _ONEDNN_DTYPES and call.kind.has_weight):
         return False
     is_usual = x.dim() == call.rank + 2 and not isinstance(arguments["padding"], str)
-    return is_usual and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return is_usual and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def _per_axis(value: int | Sequence[int], rank: int, neutral: int) -> list[int]:

@@ -142,7 +142,7 @@ class SliceKernel(Kernel[Sliced]):
         return [range(start + cells.start * step, start + (cells.stop - 1) * step + 1)]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        stepped = (..., slice(None, None, self.reach.step), *[slice(None)] * (-1 - self.dim))
+        stepped: Any = (..., slice(None, None, self.reach.step), *[slice(None)] * (-1 - self.dim))
         return chunks[0][self.reach.others][stepped]
 
 

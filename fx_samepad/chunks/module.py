@@ -60,7 +60,7 @@ class _Inputs(NamedTuple):
 
     @staticmethod
     def of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Inputs:
-        leaves = []
+        leaves: list[object] = []
         for argument in (*args, *kwargs.values()):
             leaves += [argument] if type(argument) is Tensor else leaves_of(argument)
         tensors = [leaf for leaf in leaves if type(leaf) in (Tensor, nn.Parameter)]
@@ -70,7 +70,7 @@ class _Inputs(NamedTuple):
         return _Inputs(tensors, kind, sizes, stand_ins == 0)
 
 
-def _kind_of(leaf: object) -> Hashable:
+def _kind_of(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         return leaf.dim(), leaf.dtype, leaf.device
     return leaf if isinstance(leaf, int | float | str) else type(leaf)

@@ -155,9 +155,9 @@ class _Planner:
 
         for node in (node for node in self._gm.graph.nodes if node in possible):
             allowed = [cut for cut in possible[node] if axes[cut.result] not in ruled_out]
-            cut = max(allowed, key=merit, default=None)
-            if cut and (_follows(cut, chosen) or self._may_start(cut)):
-                chosen[node] = cut
+            best = max(allowed, key=merit, default=None)
+            if best and (_follows(best, chosen) or self._may_start(best)):
+                chosen[node] = best
         return chosen
 
     def _may_start(self, cut: Cut) -> bool:

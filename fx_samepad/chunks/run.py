@@ -190,7 +190,7 @@ class Run:
         """The waiting producers that have to finish before a write, or a switch of autocast."""
         if node in self._writes.mode_switches:
             return self._open
-        written, memories = self._writes.written.get(node), self._writes.memories
+        written, memories = self._writes.written.get(node, set()), self._writes.memories
         return [
             producer
             for producer in (self._open if written else ())

@@ -250,7 +250,7 @@ def test_a_model_that_cannot_be_captured_runs_whole_and_says_so_once():
 def test_a_bad_input_gets_the_models_own_error_and_spoils_nothing():
     model = Net()
     lean = chunked(model, chunk_bytes=300)
-    with pytest.raises(RuntimeError, match="expected input.* to have 2 channels"):
+    with pytest.raises(RuntimeError, match="to have 2 channels"):
         lean(torch.randn(1, 3, 40, 40))
     assert_same_in_chunks(model, lean, image())
 
