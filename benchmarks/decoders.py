@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -49,15 +50,17 @@ def _input(workload: Workload, setup: Setup, scale: float = 1) -> torch.Tensor:
 class Profiled(NamedTuple):
     result: torch.Tensor
     peak: int
-    conv_seconds: float
+    in_convs: float  # the share of the time
 
 
 def _profiled(call: Callable[[], Any], setup: Setup) -> Profiled:
     with torch.profiler.profile(profile_memory=True) as profile:
+        start = time.perf_counter_ns()
         result = call()
+        duration = time.perf_counter_ns() - start
     events = profile.profiler.kineto_results.events()
     convs = sum(event.duration_ns() for event in events if event.name() == "aten::convolution")
-    return Profiled(result.float(), peak_in(profile, setup.device), convs / 1e9)
+    return Profiled(result.float(), peak_in(profile, setup.device), convs / duration)
 
 
 def _error(result: torch.Tensor, expected: torch.Tensor) -> str:
@@ -78,7 +81,7 @@ def _compared(workload: Workload, dtype: torch.dtype, setup: Setup) -> Record:
     times = against(race(calls, setup, 0, least_rounds=3, are_checked=True), "original")
     original, seconds = runs.pop("original"), times.pop("original ms") / 1e3
     record = {"original MB": round(original.peak / 1e6), "original s": round(seconds, 1)}
-    record["floor"] = round(original.conv_seconds / seconds, 2)
+    record["floor"] = round(original.in_convs, 2)
     for name, run in runs.items():
         record[f"{name} peak"] = round(run.peak / original.peak, 3)
         record[f"{name} time"] = times[name]

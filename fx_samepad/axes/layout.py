@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from ..graph.dialects import op_name
@@ -181,7 +182,8 @@ def _regrouped(op: Op, dim: int) -> Reach | None:
     It may take in the dims behind it, or give cells to them: (n, 2) -> (2n), or (n) -> (n/3, 3).
     """
     before, after = op.lengths(), op.lengths(op.node)
-    if before[dim] < 2 or math.prod(before) != math.prod(after):  # a view as another dtype
+    arguments = (*op.node.args, *op.node.kwargs.values())
+    if before[dim] < 2 or any(isinstance(each, torch.dtype) for each in arguments):
         return None
     for new in range(-len(after), 0):
         if after[new] > 1 and math.prod(after[:new]) == math.prod(before[:dim]):

@@ -53,7 +53,7 @@ _functions(
 )
 _functions(
     "clone contiguous detach alias to _to_copy type_as float double half bfloat16 ones_like "
-    "zeros_like full_like",
+    "type long int byte bool zeros_like full_like",
     arithmetic.unary,
 )
 _functions("softmax _softmax log_softmax _log_softmax", arithmetic.orderless_along, dim=None)
@@ -100,7 +100,7 @@ _functions("unbind", layout.unbind, dim=0)
 _functions("getitem", layout.index, index=None)
 _functions("unsqueeze stack", layout.new_dim, dim=0)
 _functions("permute", layout.permute, dims=None)
-_functions("transpose", layout.transpose, dim0=None, dim1=None)
+_functions("transpose swapdims swapaxes", layout.transpose, dim0=None, dim1=None)
 _functions("movedim moveaxis", layout.movedim, source=None, destination=None)
 _functions("mT", layout.transpose, dim0=-2, dim1=-1)
 _functions("repeat tile", layout.repeat)

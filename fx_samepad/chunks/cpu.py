@@ -73,6 +73,7 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     if call.rank == 1:  # there is no channels-last in one dim
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
     x = _channels_last(x)
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
     convolve = functools.partial(_convolution(call, x), x, groups=groups, **geometry)
     # oneDNN copies the weight in each call, so a large one is taken a few outputs at a time.
     outputs_dim = int(call.kind.is_transposed)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
 from ..axes.arithmetic import pointwise
 from ..axes.passage import NoPassage, Op, Passage, WrongRank
-from ..axes.reach import EACH_CELL, Reach, Reshaped, Spread, Windowed
+from ..axes.reach import EACH_CELL, Normalized, Reach, Reshaped, Spread, Windowed
 from ..axes.table import look_up
 from ..axes.uses import first_part, reads_cells
 from ..core.geometry import Window
@@ -98,9 +99,18 @@ def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut
             operands = _not_broadcast(node, dim, sizes)
         else:
             operands = _alike(passage, dim, sizes)
+        if isinstance(reach, Normalized) and not _has_usual_dtypes(reach, ranked, sizes):
+            continue
         if reach and moved and operands:
             for result in passage.results:
                 yield Cut(Axis(result, moved), operands, reach, node, found.name, arguments)
+
+
+def _has_usual_dtypes(norm: Normalized, operand: fx.Node, sizes: Sizes) -> bool:
+    """torch rejects most other mixtures, but only when it runs the op."""
+    dtype = sizes.tensors[operand].dtype
+    others = {sizes.tensors[each].dtype for each in (norm.weight, norm.bias) if each}
+    return others <= {dtype} or (others == {torch.float32} and dtype.itemsize == 2)
 
 
 def _not_broadcast(node: fx.Node, dim: int, sizes: Sizes) -> tuple[Axis, ...]:

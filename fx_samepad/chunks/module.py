@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
-import types
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from ..core.refusal import Location
 from ..errors import SamePadWarning, describe
 from ..graph.dialects import is_model_file
+from ..nn.hooks import are_all_observed
 from ..nn.state import is_transformed
 from ..trees import leaves_of
 from .report import ChunkReport, report_on
@@ -26,7 +27,11 @@ if TYPE_CHECKING:
     from .plan import Plan
 
 _GRADIENTS = "it records gradients"
-_REMEDIES = {_GRADIENTS: "Call it under torch.no_grad(), or train with fx_samepad.compile"}
+_OBSERVED = "a hook is registered for every module"
+_REMEDIES = {
+    _GRADIENTS: "Call it under torch.no_grad(), or train with fx_samepad.compile",
+    _OBSERVED: "Remove that hook, or register it on single modules",
+}
 _FOR_CAPTURE = "Pass the parts of the model that hold no such code to fx_samepad.chunked"
 _MOST_KINDS = 64
 
@@ -60,7 +65,7 @@ class _Inputs(NamedTuple):
 
     @staticmethod
     def of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Inputs:
-        leaves: list[object] = []
+        leaves: list[Any] = []
         for argument in (*args, *kwargs.values()):
             leaves += [argument] if type(argument) is Tensor else leaves_of(argument)
         tensors = [leaf for leaf in leaves if type(leaf) in (Tensor, nn.Parameter)]
@@ -111,7 +116,7 @@ class ChunkedForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The model's own `forward`. Frameworks read its signature."""
-        return self.own_forward or types.MethodType(type(self.module).forward, self.module)
+        return self.own_forward or functools.partial(type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # `is_compiling` would also be true while another thread captures.
@@ -130,6 +135,8 @@ class ChunkedForward:
             return self.__wrapped__(*args, **kwargs)
         if self._records_gradients(inputs):
             return self._run_whole(_GRADIENTS, args, kwargs)
+        if are_all_observed():  # Dynamo has no guard on such hooks
+            return self._run_whole(_OBSERVED, args, kwargs)
 
         from .capture import CaptureFailed, RecordsGradients  # Dynamo takes a second to import
 

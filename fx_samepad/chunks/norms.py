@@ -30,6 +30,8 @@ class NormKernel(Kernel[Normalized]):
         dims, chunk = self.reach.dims, chunk.to(self._precise)
         count = math.prod(chunk.shape[dim] for dim in dims)
         mean = chunk.mean(dims, keepdim=True)
+        if not self.reach.subtracts_mean:
+            mean.zero_()
         squares = (chunk - mean).square_().sum(dims, keepdim=True)
         if self._count:
             share, distance = count / (self._count + count), mean - self._mean
@@ -43,8 +45,6 @@ class NormKernel(Kernel[Normalized]):
         if self.reach.groups:
             of_groups = self._over_groups(mean)
             mean, variance = of_groups, self._over_groups(variance + (mean - of_groups).square())
-        if not self.reach.subtracts_mean:
-            mean, variance = torch.zeros_like(mean), variance + mean.square()
         eps = torch.finfo(self._precise).eps if self.reach.eps is None else self.reach.eps
         return mean, (variance + eps).rsqrt()
 

@@ -14,9 +14,11 @@ from torch import fx
 
 from ..axes.reach import EACH_CELL, Normalized, Padded, Recurrent, Sliced, Windowed
 from ..axes.uses import reads_cells
+from ..graph.dialects import op_name
 from .cuts import Axis, Cut, possible_cuts
 from .sizes import Sizes
-from .writes import Writes
+from .strides import mend_strides
+from .writes import MAY_COPY, Writes, op_behind
 
 _MB = 2**20
 # A CPU's chunk should stay in its cache. No accelerator was measured: there a chunk has to be
@@ -29,6 +31,8 @@ _LEAST_CHUNKS = 2
 _POSITIONS_FOR_WEIGHTS, _OVERSIZE = 1024, 4
 # Chunks of the last dim are short rows, and a 2-D or 3-D kernel is slow on those.
 _LEAST_ROW = 32
+# A whole result is no stop to report if the largest tensor is this many times its size.
+_NOTABLE_SHARE = 8
 
 
 class Step(NamedTuple):
@@ -79,6 +83,7 @@ def make_plan(
     elif not writes.is_shape_known:
         why_whole = "it changes the shape of a tensor in place, or passes `out=`"
     else:
+        mend_strides(gm.graph, sizes, writes)
         cuts, why_whole = planner.choose(asked), "no axis passes through its large tensors"
     gathered = {node: user for node in cuts if (user := _whole_reader(node, cuts))}
     steps = {node: planner.step_for(cut) for node, cut in cuts.items()}
@@ -115,12 +120,13 @@ class _Planner:
         return found
 
     def choose(self, asked: Axis | None) -> dict[fx.Node, Cut]:
+        every_cut = possible_cuts(self._gm, self._sizes)
+        self._have_cuts = {cuts[0].op for cuts in every_cut.values()}
         possible = {
             node: cuts
-            for node, cuts in possible_cuts(self._gm, self._sizes).items()
+            for node, cuts in every_cut.items()
             if node not in self._of_weights and not self._must_be_the_models_own(node)
         }
-        self._have_cuts = {cuts[0].op for cuts in possible.values()}
         cuts = self._along_best_axes(possible, asked)
         self._drop_needless(cuts)
         return cuts
@@ -128,7 +134,7 @@ class _Planner:
     def _must_be_the_models_own(self, node: fx.Node) -> bool:
         """A write that shows has to reach the very memory that the model's views lie in."""
         writes = self._writes
-        is_alias = writes.is_view(node) or node in writes.on_a_copy
+        is_alias = writes.is_view(node) or node in writes.on_a_copy or op_name(node) in MAY_COPY
         return is_alias and bool(writes.memories[node] & writes.exposed)
 
     def _along_best_axes(
@@ -154,10 +160,14 @@ class _Planner:
             return asked is not None and axis == axes[asked], savings[axis], _follows(cut, chosen)
 
         for node in (node for node in self._gm.graph.nodes if node in possible):
-            allowed = [cut for cut in possible[node] if axes[cut.result] not in ruled_out]
-            best = max(allowed, key=merit, default=None)
-            if best and (_follows(best, chosen) or self._may_start(best)):
-                chosen[node] = best
+            allowed = [
+                cut
+                for cut in possible[node]
+                if axes[cut.result] not in ruled_out
+                and (_follows(cut, chosen) or self._may_start(cut))
+            ]
+            if allowed:
+                chosen[node] = max(allowed, key=merit)
         return chosen
 
     def _may_start(self, cut: Cut) -> bool:
@@ -172,7 +182,7 @@ class _Planner:
         node, dim = cut.result
         meta = self._tensors[node]
         if isinstance(cut.reach, Normalized):
-            return -meta.nbytes
+            return 0
         cells = 1
         if isinstance(cut.reach, Windowed) and cut.window:
             is_short_row = dim == -1 and cut.window.rank > 1
@@ -194,7 +204,8 @@ class _Planner:
             is_needless = self._writes.is_view(node) or (is_alone and not cut.window)
             if reader and (is_needless or (is_last and self._holds_weights(cut))):
                 del cuts[node]
-                self._whole_for[cut.op] = reader
+                if not is_alone or not any(operand.tensor in cuts for operand in cut.operands):
+                    self._whole_for[cut.op] = reader
 
     def _holds_weights(self, cut: Cut) -> bool:
         """Computed weights stay until the last chunk. They may outweigh what chunks would save."""
@@ -209,22 +220,21 @@ class _Planner:
         held: dict[fx.Node, set[fx.Node]] = defaultdict(set)
 
         def blamed(op: fx.Node) -> fx.Node:
-            while op in self._whole_for or (
-                op not in cuts and self._writes.is_view(op) and op.users
-            ):
-                op = self._whole_for.get(op) or min(op.users)
+            while op in self._whole_for:
+                op = self._whole_for[op]
             return op
 
         for tensor, reader in gathered.items():
             held[blamed(reader)].add(tensor)
-        for node in self._tensors.keys() - self._of_weights - cuts.keys():
-            if (
-                node.op.startswith("call")
-                and self._is_large(node)
-                and not self._writes.is_view(node)
-            ):
-                held[blamed(node) if node in self._whole_for else node].add(node)
+        made = [x for x in self._tensors.keys() - self._of_weights if x.op.startswith("call")]
+        notable = max((self._tensors[x].nbytes for x in made), default=0) // _NOTABLE_SHARE
+        for node in made:
+            is_notable = self._is_large(node) and self._tensors[node].nbytes >= notable
+            if is_notable and node not in cuts and not self._writes.is_view(node):
+                held[blamed(op_behind(node))].add(node)
         reasons = dict.fromkeys(self._have_cuts, "it reads the whole axis")
+        exposed = filter(self._must_be_the_models_own, held)
+        reasons |= dict.fromkeys(exposed, "its memory is also written or read through a view")
         for cut in cuts.values():
             if isinstance(cut.reach, Normalized) and _follows(cut, cuts):
                 held[cut.op].add(cut.operands[0].tensor)

@@ -10,6 +10,7 @@ Here `r` may be made from a copy of each chunk of `y`. Any other write is *visib
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -21,6 +22,8 @@ from ..trees import leaves_of
 
 # A caller may pass one tensor twice, or a view of a weight, and Dynamo has no guard on that.
 _INPUTS = "inputs"
+# Whether these copy depends on strides, which a fake tensor may have wrong.
+MAY_COPY = frozenset("contiguous reshape reshape_as flatten ravel to".split())
 # These may update running statistics, or rescale an embedding.
 _UPDATE_PARAMETERS = ("batch_norm", "instance_norm", "embedding")
 # These change the shape of a tensor, and so that of the value which its earlier nodes recorded.
@@ -31,12 +34,13 @@ _RESHAPE_IN_PLACE = frozenset(
 
 
 class Writes:
-    """Making one rewrites the graph as above. A `memory` stands for one storage."""
+    """Making one rewrites the graph as above. A `memory` is a storage, or may be one."""
 
     def __init__(self, gm: fx.GraphModule) -> None:
         nodes = list(gm.graph.nodes)
         effects = Effects(gm, gm.graph)
-        self.memories = _memories(nodes)
+        self._storages = _storages(nodes)
+        self.memories = _memories(nodes, self._storages)
         self.written: dict[fx.Node, set[Hashable]] = {}  # what each op may write to
         self.on_a_copy: dict[fx.Node, fx.Node] = {}  # each harmless write, with its target
         self.exposed: set[Hashable] = set()  # its views have to be the model's own
@@ -63,7 +67,8 @@ class Writes:
 
     def is_view(self, node: fx.Node) -> bool:
         """Whether the node's result lies in the memory of an operand."""
-        shares = not self.memories[node].isdisjoint(self._of(node.all_input_nodes))
+        operands = op_behind(node).all_input_nodes
+        shares = any(self._storages[node] & self._storages[operand] for operand in operands)
         return shares and node not in self.on_a_copy
 
     def _make_harmless(
@@ -82,7 +87,14 @@ class Writes:
         return True
 
 
-def _memories(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
+def op_behind(node: fx.Node) -> fx.Node:
+    """The node itself, or the op out of whose tuple it takes an item."""
+    if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
+        return node.args[0] if isinstance(recorded(node.args[0]), tuple | list) else node
+    return node
+
+
+def _storages(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
     """Fake tensors share their storages just as the real ones do."""
     tensors = {
         node: [leaf for leaf in leaves_of(recorded(node)) if isinstance(leaf, Tensor)]
@@ -95,6 +107,19 @@ def _memories(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
         node: {_INPUTS if storage in of_inputs else storage for storage in storages[node]}
         for node in nodes
     }
+
+
+def _memories(
+    nodes: list[fx.Node], storages: dict[fx.Node, set[Hashable]]
+) -> dict[fx.Node, set[Hashable]]:
+    """A storage that may be only a copy of another is taken for that one."""
+    original: dict[Hashable, Hashable] = {}
+    for node in nodes:
+        if op_name(node) in MAY_COPY and len(storages[node]) == 1:
+            (new,), (old, *_) = storages[node], storages[node.all_input_nodes[0]]
+            keeps_dtype = recorded(node).dtype == recorded(node.all_input_nodes[0]).dtype
+            original.setdefault(new, original.get(old, old) if keeps_dtype else new)
+    return {node: {original.get(each, each) for each in storages[node]} for node in nodes}
 
 
 def _storage(tensor: Tensor) -> Hashable:

@@ -205,9 +205,9 @@ def test_the_report_names_the_op_its_line_and_its_bytes():
     model = nn.Sequential(nn.Identity(), Apply(spectrum, conv=nn.Conv1d(2, 4, 1)))
     report = explain_chunks(chunked(model, dim=-1, chunk_bytes=1), (torch.randn(1, 2, 50),))
     (stop,) = report
-    assert (stop.name, stop.op, stop.held_bytes) == ("1", "fft_rfft", 800)
+    assert (stop.name, stop.op, stop.held_bytes) == ("1", "fft_rfft", 800 + 800)
     assert stop.location == f"{__file__}:{spectrum.__code__.co_firstlineno + 1}"
-    assert "800 bytes" in str(report) and "<table>" in report._repr_html_()
+    assert "1,600 bytes" in str(report) and "<table>" in report._repr_html_()
 
 
 def warnings_of(call, times=2):
@@ -226,6 +226,17 @@ def test_a_call_that_records_gradients_runs_whole_and_says_so_once():
         torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
     assert "records gradients" in str(warning.message) and warning.filename == __file__
     assert_same_in_chunks(model, lean, x)
+
+
+def test_a_hook_for_every_module_is_run():
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 3), nn.ReLU()), image()
+    lean = chunked(model, chunk_bytes=300)
+    assert_same_in_chunks(model, lean, x)
+    with (
+        nn.modules.module.register_module_forward_hook(lambda _, args, y: y + 1),
+        pytest.warns(SamePadWarning, match="every module"),
+    ):
+        torch.testing.assert_close(lean(x), model(x))
 
 
 def test_a_gradient_from_outside_the_model_is_kept():

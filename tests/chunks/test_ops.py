@@ -10,6 +10,8 @@ from checks import Apply
 from chunk_checks import assert_never_stops, compared
 from torch import nn
 
+import fx_samepad
+
 
 class Each(nn.Module):
     """Runs many ops in one capture, each on the chunks of an op in front of it."""
@@ -106,6 +108,8 @@ PASSING = {
     "cat of edges": lambda x: torch.cat([x[..., :1].expand(-1, -1, -1, 2), x], 3),
     "dropout": lambda x: F.dropout2d(F.dropout(x, 0.5, False), 0.5, False),
     "indices unused": lambda x: F.max_pool2d(x, 3, 1, return_indices=True)[0],
+    "a strided bias": lambda x: F.conv2d(x, W.view(4, 4, 1, 1), W[:, 0]),
+    "synonyms": lambda x: x.swapaxes(1, 3).type(torch.float64).mul(9).long(),
     "same": lambda x: F.conv2d(x, W.expand(2, 4, 4, 4), padding="same"),
 }
 
@@ -115,6 +119,7 @@ def test_chunks_pass_through(name):
     assert_never_stops(Each([PASSING[name]]), torch.randn(2, 4, 6, 18), chunk_bytes=200)
 
 
+SQUARE = torch.ones(18, 18).tril()
 NOT_LOCAL = {
     "softmax": lambda x: x.softmax(-1),
     "cumsum": lambda x: x.cumsum(-1),
@@ -125,14 +130,14 @@ NOT_LOCAL = {
     "batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
     "interpolate": lambda x: F.interpolate(x, None, 2, "bilinear", align_corners=True),
     "adaptive_avg_pool2d": lambda x: F.adaptive_avg_pool2d(x, 5),
-    "linear": lambda x: F.linear(x, x.new_ones(18, 18).tril()),
+    "linear": lambda x: F.linear(x, SQUARE),
     "reshape": lambda x: x.reshape(2, 4, 18, 6),
     "repeat": lambda x: x.repeat(1, 1, 1, 2),
     "dropout": lambda x: F.dropout(x, 0.5),
     "randn_like": lambda x: x + torch.randn_like(x),
     "fft_rfft": lambda x: torch.fft.rfft(x).abs(),
     "max_pool2d": lambda x: F.max_pool2d(x, 3, return_indices=True)[1],
-    "as_strided": lambda x: x[..., 1:].as_strided((2, 40), (3, 7)),
+    "view": lambda x: x.round().view(torch.int32) & 255,
     "scaled_dot_product_attention": lambda x: F.scaled_dot_product_attention(x, x, x),
     "nonzero": lambda x: (x > 0).nonzero().sum(),
 }
@@ -165,10 +170,37 @@ def test_a_norm_over_the_axis_takes_its_statistics_first(norm):
     assert report.chunked_ops == 3
 
 
+def test_by_default_a_single_sound_is_cut_between_its_norms():
+    layers = [layer for _ in range(3) for layer in (nn.Conv1d(4, 4, 3), nn.InstanceNorm1d(4))]
+    report = compared(nn.Sequential(*layers), torch.randn(1, 4, 99), dim=None, chunk_bytes=100)
+    assert (report.chunked_ops, report.dim, len(report)) == (6, -1, 3)
+
+
+def test_an_rms_norm_of_an_infinite_cell():
+    model = Each([lambda x: F.rms_norm(x.masked_fill(x > 0.9, torch.inf), [40])])
+    assert compared(model, sound(40)).chunked_ops
+
+
+@torch.no_grad()
+def test_a_norm_rejects_the_dtypes_that_torch_does():
+    model = Each([lambda x: F.group_norm(x.double(), 1, W[0, :2])])
+    with pytest.raises(RuntimeError, match="mixed dtype"):
+        fx_samepad.chunked(model, dim=-1, chunk_bytes=1)(sound(9))
+
+
+def test_the_report_blames_the_op_that_mixes_the_axis():
+    def excite(m, x):
+        x = m.conv(x).sin()
+        return x * m.conv(x.mean(-1, keepdim=True))
+
+    model = Apply(excite, conv=nn.Conv1d(2, 2, 1))
+    assert [stop.op for stop in compared(model, sound(50), chunk_bytes=50)] == ["mean"]
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_a_forward_recurrent_layer_carries_its_state(kind, batch_first):
-    model = Apply(lambda m, x: m.rnn(x.sin())[0] + x, rnn=kind(3, 3, 2, batch_first=batch_first))
+    model = Apply(lambda m, x: m.rnn(x)[0] + x, rnn=kind(3, 3, 2, batch_first=batch_first))
     inputs = [torch.randn(length, 2, 3).transpose(0, int(batch_first)) for length in (9, 14, 23)]
     assert_never_stops(model, *inputs, dim=int(batch_first))
 

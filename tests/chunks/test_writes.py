@@ -83,6 +83,10 @@ def by_an_operator_without_a_rule(m, x):
     return y + z
 
 
+def past_a_view(m, x):
+    return m.conv(x).sin()[..., 1:].as_strided((2, 9), (3, 7))
+
+
 def under_autocast_in_part(m, x):
     y = m.conv(x.sin())
     with torch.autocast("cpu"):
@@ -94,11 +98,27 @@ def under_autocast_in_part(m, x):
     "function",
     [
         *(to_the_input, to_a_view, under_a_view, by_index, to_a_weight, to_running_statistics),
-        *(by_a_custom_op, by_an_operator_without_a_rule, under_autocast_in_part),
+        *(by_a_custom_op, by_an_operator_without_a_rule, past_a_view, under_autocast_in_part),
     ],
 )
 def test_what_shows_happens_in_the_models_order(function):
     assert compared(with_conv(function), torch.randn(2, 2, 20), torch.randn(2, 2, 31)).chunked_ops
+
+
+def overwrite_if_contiguous(z):
+    z.contiguous().mul_(2)
+    return z + 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("use", [lambda z: z + torch.randn_like(z), overwrite_if_contiguous])
+def test_a_tensor_lies_as_the_models_does_where_a_fake_one_would_not(use):
+    def from_tokens(m, x):
+        return use(m.conv(x.transpose(1, 2).reshape(1, 4, -1, 8)).relu())
+
+    model = Apply(from_tokens, conv=nn.Conv2d(4, 4, 3))
+    inputs = [torch.randn(1, 8 * rows, 4) for rows in (9, 12, 20)]
+    assert compared(model, *inputs, dim=None, chunk_bytes=200).chunked_ops
 
 
 def test_a_change_of_shape_in_place_runs_whole():

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from fx_samepad.axes import table
 from fx_samepad.graph.find import find
-from fx_samepad.mirror import table
 from fx_samepad.mirror.facts import RecordedFacts
 from fx_samepad.mirror.inferred import InferredFacts
 
@@ -39,7 +39,8 @@ def standardised(x, w):
 
 
 BINARY = "add sub rsub mul div truediv pow maximum minimum clamp_min clamp_max gt ge lt le eq ne"
-METHODS = "clone contiguous detach float double half bfloat16"
+BINARY += " atan2 floordiv mod remainder"
+METHODS = "clone contiguous detach float double half bfloat16 long int byte bool"
 # Each takes a batch of images and one number for each channel. A name that is missing here is
 # called as a function of the batch alone.
 SAMPLES = {
@@ -56,6 +57,25 @@ SAMPLES = {
         name: [lambda x, w, n=name, d=dim: by_name(n)([x, x.sin()], d) for dim in (1, 2, -1)]
         for name in ("cat", "concat", "concatenate", "stack")
     },
+    **{
+        name: [lambda x, w, n=name: getattr(operator, f"{n}_")(x > 0, x[0] < 1)]
+        for name in ("and", "or")
+    },
+    **{name: [call(name, 1, -1)] for name in ("swapdims", "swapaxes", "movedim", "moveaxis")},
+    **{name: [call(name, 0.0, False)] for name in ("dropout2d",)},
+    "dropout1d": [lambda x, w: F.dropout1d(x[0], 0.0, False)],
+    "dropout3d": [lambda x, w: F.dropout3d(x[None], 0.0, False)],
+    **{name: [method(name, (1, 2, 1, 3))] for name in ("repeat", "tile")},
+    "invert": [lambda x, w: ~(x > 0)],
+    "type": [method("type", torch.float32)],
+    "threshold": [call("threshold", 0.1, 2.0)],
+    "mT": [lambda x, w: aten.mT.default(x)],
+    "matmul": [lambda x, w: x.permute(0, 2, 3, 1) @ (w[None] * w[:, None].exp())],
+    "unbind": [lambda x, w: x.unbind(1)[2]],
+    "unflatten": [call("unflatten", 1, (2, 2))],
+    "repeat_interleave": [call("repeat_interleave", 2, -1)],
+    "pixel_shuffle": [call("pixel_shuffle", 2)],
+    "pixel_unshuffle": [lambda x, w: F.pixel_unshuffle(x[:, :, 1:], 2)],
     "lerp": [lambda x, w: torch.lerp(x, x.sin(), x[0])],
     "addcmul": [lambda x, w: torch.addcmul(x, x.sin(), x[0])],
     "where": [lambda x, w: torch.where(x > 0, x, x[0, 0, 0])],
@@ -172,7 +192,8 @@ class Samples(nn.Module):
             is_unary = hasattr(F, name) or hasattr(torch, name)
             is_unary = is_unary and table.FUNCTIONS[name].rule.__name__ in (
                 "pointwise",
-                "orderless",
+                "unary",
+                "orderless_along",
             )
             default = [call(name)] if is_unary and name[0] != "_" else []
             results += [sample(inputs[1], self.w) for sample in SAMPLES.get(name, default)]
@@ -228,7 +249,8 @@ def test_every_row_of_the_table_commutes_with_a_flip():
         gm = form.module()
         checked |= check_passages(gm, RecordedFacts(gm), inputs)
     rows = table.FUNCTIONS.keys() | {kind.__name__ for kind in table.MODULES}
-    assert rows - checked == set()
+    recurrent = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # they let only chunks through
+    assert rows - checked == recurrent
 
 
 @pytest.mark.parametrize("factor", [*range(1, 17), 32, 64, 256])
