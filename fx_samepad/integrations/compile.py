@@ -60,6 +60,11 @@ class Backend:
             refresh(gm)
             for part in parts:
                 part.recompile()
+        if self.inner == "inductor":
+            from .inductor import split_circular_crops  # slow to import
+
+            for part in parts:
+                split_circular_crops(part)
         inner = _resolve(self.inner, self.dynamic, **inner_options)
         if inner not in self._used:
             self._used.append(inner)

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..graph.dialects import aten, recorded
+from ..graph.dialects import aten, read_pad, recorded
 
 _HOOK = "post_grad_custom_pre_pass"
 _UNFUSED_PAD = "fx_samepad::unfused_pad"
@@ -43,6 +44,24 @@ def with_negative_pads_unfused(options: Mapping[str, Any] | None) -> dict[str, A
     """Add our pass to inductor's options. One that the user has set still runs, before ours."""
     given = dict(options or {})
     return given | {_HOOK: _UnfuseNegativePads(given.get(_HOOK, getattr(config, _HOOK)))}
+
+
+def split_circular_crops(gm: fx.GraphModule) -> None:
+    """Give the negative sides of each circular pad in Dynamo's graph to a constant pad before it.
+
+    torch turns a circular pad into slices and copies before inductor's passes can see it.
+    """
+    graph = gm.graph
+    pads = [pad for node in graph.nodes if (pad := read_pad(gm, node)) and pad.mode == "circular"]
+    for pad in (pad for pad in pads if _may_be_negative(pad.amounts)):
+        with graph.inserting_before(pad.node):
+            cuts = [graph.call_function(torch.sym_min, (side, 0)) for side in pad.amounts]
+            wraps = [graph.call_function(torch.sym_max, (side, 0)) for side in pad.amounts]
+            cropped = graph.call_function(F.pad, (pad.input, cuts))
+            wrapped = graph.call_function(F.pad, (cropped, wraps, "circular"))
+        pad.node.replace_all_uses_with(wrapped, propagate_meta=True)
+        graph.erase_node(pad.node)
+        gm.recompile()
 
 
 @dataclass(frozen=True)

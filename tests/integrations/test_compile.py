@@ -386,6 +386,9 @@ NEGATIVE_PADS = {
     "before a linear": lambda: flattened(lambda m, y: m.out(F.pad(y, (0, -400)))),
     "before a relu": lambda: flattened(lambda m, y: F.pad(y, (0, -400, 1, 0), value=2).relu()),
     "by the size": lambda: flattened(lambda m, y: m.out(F.pad(y, (0, 50 - y.size(1))))),
+    "circular": lambda: flattened(lambda m, y: F.pad(y, (0, -400), "circular").relu()),
+    "circular, both ways": lambda: flattened(lambda m, y: F.pad(y, (3, -400), "circular").relu()),
+    "reflect": lambda: flattened(lambda m, y: F.pad(y, (0, -400), "reflect").relu()),
     "in backward": lambda: Apply(
         lambda m, x: F.pad(m.out(x.flatten(1)), (0, 4, 0, 0)).sin(),
         out=nn.Linear(16, 6, False).requires_grad_(False),
