@@ -47,7 +47,7 @@ _functions(
     "log1p sin cos erf floor ceil round maximum minimum clamp clip clamp_min clamp_max lerp "
     "addcmul nan_to_num where masked_fill gt ge lt le eq ne logical_and logical_or logical_not "
     "relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh sigmoid "
-    "tanh softplus softsign logsigmoid log_sigmoid tanhshrink softshrink hardshrink threshold tan "
+    "tanh softplus softsign log_sigmoid tanhshrink softshrink hardshrink threshold tan "
     "atan atan2 sinh cosh log2 log10 exp2 trunc floordiv mod remainder invert and or",
     arithmetic.pointwise,
 )

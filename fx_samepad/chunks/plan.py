@@ -14,11 +14,10 @@ from torch import fx
 
 from ..axes.reach import EACH_CELL, Normalized, Padded, Recurrent, Sliced, Windowed
 from ..axes.uses import reads_cells
-from ..graph.dialects import op_name
 from .cuts import Axis, Cut, possible_cuts
 from .sizes import Sizes
 from .strides import mend_strides
-from .writes import MAY_COPY, Writes, op_behind
+from .writes import Writes, op_behind
 
 _MB = 2**20
 # A CPU's chunk should stay in its cache. No accelerator was measured: there a chunk has to be
@@ -83,7 +82,7 @@ def make_plan(
     elif not writes.is_shape_known:
         why_whole = "it changes the shape of a tensor in place, or passes `out=`"
     else:
-        mend_strides(gm.graph, sizes, writes)
+        mend_strides(gm, sizes, writes)
         cuts, why_whole = planner.choose(asked), "no axis passes through its large tensors"
     gathered = {node: user for node in cuts if (user := _whole_reader(node, cuts))}
     steps = {node: planner.step_for(cut) for node, cut in cuts.items()}
@@ -134,8 +133,7 @@ class _Planner:
     def _must_be_the_models_own(self, node: fx.Node) -> bool:
         """A write that shows has to reach the very memory that the model's views lie in."""
         writes = self._writes
-        is_alias = writes.is_view(node) or node in writes.on_a_copy or op_name(node) in MAY_COPY
-        return is_alias and bool(writes.memories[node] & writes.exposed)
+        return writes.may_be_alias(node) and bool(writes.memories[node] & writes.exposed)
 
     def _along_best_axes(
         self, possible: dict[fx.Node, list[Cut]], asked: Axis | None

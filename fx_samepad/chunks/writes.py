@@ -23,7 +23,7 @@ from ..trees import leaves_of
 # A caller may pass one tensor twice, or a view of a weight, and Dynamo has no guard on that.
 _INPUTS = "inputs"
 # Whether these copy depends on strides, which a fake tensor may have wrong.
-MAY_COPY = frozenset("contiguous reshape reshape_as flatten ravel to".split())
+_MAY_COPY = frozenset("contiguous reshape reshape_as flatten ravel to".split())
 # These may update running statistics, or rescale an embedding.
 _UPDATE_PARAMETERS = ("batch_norm", "instance_norm", "embedding")
 # These change the shape of a tensor, and so that of the value which its earlier nodes recorded.
@@ -71,6 +71,10 @@ class Writes:
         shares = any(self._storages[node] & self._storages[operand] for operand in operands)
         return shares and node not in self.on_a_copy
 
+    def may_be_alias(self, node: fx.Node) -> bool:
+        """Whether the model's own op may return its operand, or a view of it."""
+        return self.is_view(node) or node in self.on_a_copy or op_name(node) in _MAY_COPY
+
     def _make_harmless(
         self, write: fx.Node, target: fx.Node, holders: dict[Hashable, list[fx.Node]]
     ) -> bool:
@@ -115,7 +119,7 @@ def _memories(
     """A storage that may be only a copy of another is taken for that one."""
     original: dict[Hashable, Hashable] = {}
     for node in nodes:
-        if op_name(node) in MAY_COPY and len(storages[node]) == 1:
+        if op_name(node) in _MAY_COPY and len(storages[node]) == 1:
             (new,), (old, *_) = storages[node], storages[node.all_input_nodes[0]]
             keeps_dtype = recorded(node).dtype == recorded(node.all_input_nodes[0]).dtype
             original.setdefault(new, original.get(old, old) if keeps_dtype else new)

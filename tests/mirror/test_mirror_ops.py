@@ -66,6 +66,7 @@ SAMPLES = {
     "dropout1d": [lambda x, w: F.dropout1d(x[0], 0.0, False)],
     "dropout3d": [lambda x, w: F.dropout3d(x[None], 0.0, False)],
     **{name: [method(name, (1, 2, 1, 3))] for name in ("repeat", "tile")},
+    "log_sigmoid": [call("logsigmoid")],
     "invert": [lambda x, w: ~(x > 0)],
     "type": [method("type", torch.float32)],
     "threshold": [call("threshold", 0.1, 2.0)],

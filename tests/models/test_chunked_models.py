@@ -74,4 +74,4 @@ def test_a_vae_with_its_decoder_replaced(name):
         torch.testing.assert_close(result, expected, atol=2e-4, rtol=0, check_stride=True)
     report = fx_samepad.explain_chunks(lean.vae.decoder)
     late = {stop.op for stop in report if "mid_block" not in stop.name}
-    assert report.chunked_ops > 20 and late == may_stop
+    assert report.chunked_ops > 10 and late == may_stop

@@ -1,16 +1,15 @@
 """Comparing a model that runs in tiny chunks with itself."""
 
-import copy
-
 import torch
 
 import fx_samepad
+from fx_samepad.modules.copies import sandbox
 
 
 @torch.no_grad()
 def compared(model, *inputs, dim=-1, chunk_bytes=1, tolerance=1e-4):
     """Call the model and its chunked form on each input. Returns the last call's report."""
-    lean = fx_samepad.chunked(copy.deepcopy(model), dim=dim, chunk_bytes=chunk_bytes)
+    lean = fx_samepad.chunked(sandbox(model), dim=dim, chunk_bytes=chunk_bytes)
     for x in inputs:
         results, written = [], []
         for form in (model, lean):
