@@ -80,7 +80,8 @@ class Capture:
 
 
 def _call(forward: Callable[..., Any], self: nn.Module, args: Any, kwargs: Any) -> Any:
-    _configure_dynamo()
+    if torch.compiler.is_dynamo_compiling():  # it may have been switched off
+        _configure_dynamo()
     return forward(self, *args, **kwargs)
 
 

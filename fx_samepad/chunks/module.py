@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .plan import Plan
 
 _GRADIENTS = "it records gradients"
+_NO_GRAPH = "Dynamo is switched off, or found no op"
 _OBSERVED = "a hook is registered for every module"
 _REMEDIES = {
     _GRADIENTS: "Call it under torch.no_grad(), or train with fx_samepad.compile",
@@ -124,7 +125,7 @@ class ChunkedForward:
             return self.__wrapped__(*args, **kwargs)
         inputs = _Inputs.of(self.module, args, kwargs)
         if not inputs.are_real or is_transformed():
-            self._latest = "it is traced, or its arguments are no ordinary tensors"
+            self._latest = "it is traced or runs under a mode, or its tensors are no ordinary ones"
             return self.__wrapped__(*args, **kwargs)
         request = self._request(inputs)
         known = self._whole.get(inputs.kind)
@@ -147,7 +148,7 @@ class ChunkedForward:
         except CaptureFailed as error:
             reason = _why_not_captured(error)
         else:
-            self._latest = request.plan or "it runs no op of torch's"
+            self._latest = request.plan or _NO_GRAPH
             if request.plan is not None and not request.plan.cuts:
                 self._remember(inputs.kind, _Whole(inputs.sizes, request.plan))
             return result
@@ -167,7 +168,7 @@ class ChunkedForward:
             try:
                 with torch.no_grad(), contextlib.suppress(Planned):
                     self._captured(request, args or (), kwargs)
-                outcome = request.plan or "it runs no op of torch's"
+                outcome = request.plan or _NO_GRAPH
             except CaptureFailed as error:
                 outcome = _why_not_captured(error)
         if outcome is None:

@@ -16,7 +16,7 @@ from ..axes.reach import EACH_CELL, Normalized, Padded, Recurrent, Sliced, Windo
 from ..axes.uses import reads_cells
 from .cuts import Axis, Cut, possible_cuts
 from .sizes import Sizes
-from .strides import mend_strides
+from .strides import draws, in_doubt_before, mend_strides
 from .writes import Writes, op_behind
 
 _MB = 2**20
@@ -98,6 +98,7 @@ class _Planner:
         self._tensors = sizes.tensors
         self._whole_for: dict[fx.Node, fx.Node] = {}  # ops that could be cut, and who hinders it
         self._have_cuts: set[fx.Node] = set()
+        self._the_models_own: set[fx.Node] = set()  # ops whose very memory matters
 
     def _chunk_for(self, node: fx.Node) -> int:
         is_cpu = self._tensors[node].device.type == "cpu"
@@ -121,19 +122,21 @@ class _Planner:
     def choose(self, asked: Axis | None) -> dict[fx.Node, Cut]:
         every_cut = possible_cuts(self._gm, self._sizes)
         self._have_cuts = {cuts[0].op for cuts in every_cut.values()}
-        possible = {
-            node: cuts
-            for node, cuts in every_cut.items()
-            if node not in self._of_weights and not self._must_be_the_models_own(node)
-        }
+        graph = self._gm.graph
+        self._the_models_own = in_doubt_before(
+            graph, self._sizes, set(filter(self._shows_memory, graph.nodes))
+        )
+        whole = self._of_weights | self._the_models_own
+        possible = {node: cuts for node, cuts in every_cut.items() if node not in whole}
         cuts = self._along_best_axes(possible, asked)
         self._drop_needless(cuts)
         return cuts
 
-    def _must_be_the_models_own(self, node: fx.Node) -> bool:
-        """A write that shows has to reach the very memory that the model's views lie in."""
+    def _shows_memory(self, node: fx.Node) -> bool:
+        """Whether a write that shows, or a random draw, depends on where the op's tensors lie."""
         writes = self._writes
-        return writes.may_be_alias(node) and bool(writes.memories[node] & writes.exposed)
+        is_exposed = writes.may_be_alias(node) and bool(writes.memories[node] & writes.exposed)
+        return is_exposed or (node not in self._have_cuts and draws(node))
 
     def _along_best_axes(
         self, possible: dict[fx.Node, list[Cut]], asked: Axis | None
@@ -231,8 +234,10 @@ class _Planner:
             if is_notable and node not in cuts and not self._writes.is_view(node):
                 held[blamed(op_behind(node))].add(node)
         reasons = dict.fromkeys(self._have_cuts, "it reads the whole axis")
-        exposed = filter(self._must_be_the_models_own, held)
-        reasons |= dict.fromkeys(exposed, "its memory is also written or read through a view")
+        for op in self._the_models_own:
+            reasons[op] = (
+                "it draws at random" if draws(op) else "a write or a draw depends on its memory"
+            )
         for cut in cuts.values():
             if isinstance(cut.reach, Normalized) and _follows(cut, cuts):
                 held[cut.op].add(cut.operands[0].tensor)

@@ -27,6 +27,11 @@ class TensorMeta(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_contiguous(self) -> bool:
+        sizes_behind = (math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+        return self.strides == tuple(sizes_behind)
+
     def cell_bytes(self, dim: int) -> int:
         """The size of all that lies at one index of a dim."""
         return self.nbytes // self.shape[dim]

@@ -1,8 +1,8 @@
-"""Mending the strides that Dynamo recorded, where a real call would have others.
+"""Where the strides that Dynamo recorded may differ from those of a real call.
 
-A whole tensor has to lie as the model's own would: a random op fills it in that order, and a caller
-may `view` it. On fake tensors, reshapes and pointwise ops give a dim of size 1 another stride than
-on real ones. That stride addresses nothing, but a conv or a norm chooses its layout by it.
+A tensor that is put together from chunks has to lie as the model's own would: a caller may `view`
+it, and a random op fills it in that order. Fake kernels get that right for contiguous operands, and
+only mostly for others.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 
 from ..axes.arithmetic import pointwise
 from ..axes.table import look_up
-from ..graph.dialects import op_name
+from ..graph.dialects import aten, op_name
 from .kernels import function_of
 from .sizes import Sizes, TensorMeta
 from .writes import Writes
@@ -27,7 +27,12 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
-    """Ask torch's real kernels about those ops, and fake ones about all behind a difference."""
+    """Correct the usual error, which follows the attention of a VAE at batch 1.
+
+    Fake reshapes and pointwise ops give a dim of size 1 another stride than real ones do. That
+    stride addresses nothing, but a conv chooses its layout by it. So real kernels are asked about
+    those ops, and fake ones again about all that lies behind a difference.
+    """
     mended: dict[fx.Node, Any] = {}  # a `TensorMeta`, or a list of them
     known: Mapping[fx.Node, Any] = ChainMap(mended, sizes.tensors, sizes.numbers)
     fake_mode = FakeTensorMode()
@@ -61,6 +66,30 @@ def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
         elif isinstance(result, tuple | list) and all(isinstance(x, Tensor) for x in result):
             device = next(known[x].device for x in node.all_input_nodes if x in sizes.tensors)
             mended[node] = [_described(x, device) for x in result]
+
+
+def in_doubt_before(graph: fx.Graph, sizes: Sizes, readers: set[fx.Node]) -> set[fx.Node]:
+    """The ops that have to run whole, so that `readers` get the model's very strides."""
+    in_doubt: set[fx.Node] = set()
+    for node in graph.nodes if readers else ():
+        operands = node.all_input_nodes
+        metas = [sizes.tensors[operand] for operand in operands if operand in sizes.tensors]
+        if not (in_doubt.isdisjoint(operands) and all(meta.is_contiguous for meta in metas)):
+            in_doubt.add(node)
+    needed = set(readers)
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(in_doubt.intersection(node.all_input_nodes))
+    return needed
+
+
+def draws(node: fx.Node) -> bool:
+    """Whether an op may fill a tensor with random numbers. Attention lays out a mask of its own."""
+    name = op_name(node)
+    packet = getattr(aten, name, None) if name and "attention" not in name else None
+    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
+    is_seeded = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+    return is_seeded or "dropout" in name
 
 
 def _run(

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from checks import Apply
 from chunk_checks import assert_never_stops, compared
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fx_samepad
 from fx_samepad import SamePadWarning, chunked, explain_chunks
@@ -237,6 +238,20 @@ def test_a_hook_for_every_module_is_run():
         pytest.warns(SamePadWarning, match="every module"),
     ):
         torch.testing.assert_close(lean(x), model(x))
+
+
+def test_a_dispatch_mode_sees_the_models_own_ops():
+    class Counting(TorchDispatchMode):
+        convs = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.convs += "conv" in op.__name__
+            return op(*args, **(kwargs or {}))
+
+    lean, x = chunked(Net(), chunk_bytes=300), image()
+    with Counting() as mode:
+        lean(x)
+    assert mode.convs == 2
 
 
 def test_a_gradient_from_outside_the_model_is_kept():

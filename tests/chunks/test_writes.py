@@ -105,6 +105,14 @@ def test_what_shows_happens_in_the_models_order(function):
     assert compared(with_conv(function), torch.randn(2, 2, 20), torch.randn(2, 2, 31)).chunked_ops
 
 
+def tokens():
+    return [torch.randn(1, 8 * rows, 4) for rows in (9, 12, 20)]
+
+
+def from_tokens(m, x):
+    return m.conv(x.transpose(1, 2).reshape(1, 4, -1, 8) / 2).relu()
+
+
 def overwrite_if_contiguous(z):
     z.contiguous().mul_(2)
     return z + 1
@@ -112,13 +120,19 @@ def overwrite_if_contiguous(z):
 
 @torch.no_grad()
 @pytest.mark.parametrize("use", [lambda z: z + torch.randn_like(z), overwrite_if_contiguous])
-def test_a_tensor_lies_as_the_models_does_where_a_fake_one_would_not(use):
-    def from_tokens(m, x):
-        return use(m.conv(x.transpose(1, 2).reshape(1, 4, -1, 8)).relu())
+@pytest.mark.parametrize("make", [from_tokens, lambda m, x: F.max_pool1d(x.mT, 2).sin()])
+def test_a_draw_or_a_write_gets_real_strides_where_fake_ones_differ(make, use):
+    model = Apply(lambda m, x: use(make(m, x)).sin().cos(), conv=nn.Conv2d(4, 4, 3))
+    assert compared(model, *tokens(), dim=None, chunk_bytes=200).chunked_ops
 
+
+@torch.no_grad()
+def test_a_result_lies_as_the_models_does_at_batch_one():
     model = Apply(from_tokens, conv=nn.Conv2d(4, 4, 3))
-    inputs = [torch.randn(1, 8 * rows, 4) for rows in (9, 12, 20)]
-    assert compared(model, *inputs, dim=None, chunk_bytes=200).chunked_ops
+    lean = fx_samepad.chunked(model, chunk_bytes=200)
+    for x in tokens():
+        torch.testing.assert_close(lean(x), model(x), check_stride=True)
+        assert fx_samepad.explain_chunks(lean).chunked_ops
 
 
 def test_a_change_of_shape_in_place_runs_whole():
