@@ -20,6 +20,8 @@ TOP = {
     "export_onnx": "model, args=(), f=None, *, mirror=False, **torch_onnx_export_kwargs",
     "backend": "inner='inductor', **options",
     "compile": "model, **kwargs",
+    "chunked": "model, *, dim=None, chunk_bytes=None, progress=False",
+    "explain_chunks": "model, args=None, kwargs=None",
     "register_opacus": "",
     "copy_back": "mirrored, original",
     "SamePadPass": "**options",

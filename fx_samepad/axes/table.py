@@ -172,6 +172,8 @@ def look_up(root: nn.Module, node: fx.Node) -> Found | None:
             return None
         return Found(MODULES[kind], kind.__name__, vars(module) | bind(node, {"input": None}))
 
+    if node.target is getattr and node.args[1] == "mT":  # as torch.fx and older Dynamos record it
+        return Found(layout.transpose, "mT", {"input": node.args[0]} | FUNCTIONS["mT"].parameters)
     name = op_name(node).removesuffix("_")
     name = name[1:] if name in _IN_PLACE_OPERATORS else name
     if name not in FUNCTIONS or not _is_torchs(node) or node.kwargs.get("out") is not None:

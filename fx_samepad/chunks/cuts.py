@@ -12,7 +12,7 @@ from torch import fx
 
 from ..axes.arithmetic import pointwise
 from ..axes.passage import NoPassage, Op, Passage, WrongRank
-from ..axes.reach import EACH_CELL, Normalized, Reach, Reshaped, Spread, Windowed
+from ..axes.reach import EACH_CELL, Normalized, Reach, Recurrent, Reshaped, Spread, Windowed
 from ..axes.table import look_up
 from ..axes.uses import first_part, reads_cells
 from ..core.geometry import Window
@@ -43,6 +43,13 @@ class Cut:
         """The result's index in the op's tuple."""
         node = self.result.tensor
         return None if node is self.op else node.args[1]  # type: ignore[return-value]
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the op applies weights, which makes a short chunk slow."""
+        if self.window:
+            return self.window.kind.has_weight
+        return self.name in ("linear", "matmul") or isinstance(self.reach, Recurrent)
 
     @property
     def whole_operands(self) -> list[fx.Node]:

@@ -2,26 +2,25 @@
 
 The nodes are visited in order. An op that is not cut runs at once, as the model would run it. A cut
 one only gets a `Producer`, which waits until some op needs a whole tensor. That tensor then pulls
-chunks through all the producers in front of it, and each makes only what the next one asks for.
+chunks through all the producers in front of it.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from ..axes import reach
 from ..axes.uses import reads_cells
-from ..errors import SamePadError
-from ..graph.dialects import fetch, site_name
+from ..graph.dialects import fetch
 from . import kernels, windows
 from .cuts import Axis, Cut
 from .kernels import Kernel, function_of
 from .norms import NormKernel
-from .plan import Plan, Span, Step
+from .plan import Plan
+from .producers import Producer, Source, Statistics, complete
 from .queues import ChunkQueue
 from .writes import Writes
 
@@ -39,100 +38,6 @@ KERNELS: dict[type[reach.Reach], type[Kernel[Any]]] = {
     reach.Spread: windows.SpreadKernel,
     reach.Normalized: NormKernel,
 }
-
-
-class Source(NamedTuple):
-    """Where a producer reads one operand."""
-
-    queue: ChunkQueue
-    reader: object  # the name under which the queue knows this one
-    producer: Producer | None  # None for a tensor that was whole from the start
-    may_change: bool  # a later op writes to it, so a chunk must not be a view of it
-
-
-class Producer:
-    """Makes the chunks of one tensor, in order."""
-
-    def __init__(
-        self, kernel: Kernel[Any], sources: list[Source], queue: ChunkQueue, step: Step, span: Span
-    ) -> None:
-        self.kernel, self.sources, self.queue = kernel, sources, queue
-        self.step, self.span = step, span
-        self.length = kernel.result.shape[kernel.dim]
-        self.followers: list[Producer] = []  # those that take each chunk as soon as it is made
-        self.is_open = True
-        self._note_what_is_left()
-
-    def next_cells(self, wanted: int, is_prompt: bool) -> range:
-        """The next chunk on the way to `wanted` cells. A long way is cut into equal steps."""
-        start = self.queue.stop
-        count = wanted - start if is_prompt else max(wanted - start, self.step.least)
-        count = math.ceil(count / max(round(count / self.step.most), 1))
-        return range(start, min(self.kernel.rounded(start + count), self.length))
-
-    def make(self, cells: range, reads: Sequence[range]) -> None:
-        chunks = []
-        for source, read in zip(self.sources, reads, strict=True):
-            if read:
-                chunk = source.queue.read(read)
-                chunks.append(chunk.clone() if source.may_change else chunk)
-        self._note_what_is_left(cells.stop)  # the queues let go first, which lowers the peak
-        self._take(cells, chunks)
-
-    def _take(self, cells: range, chunks: list[Tensor]) -> None:
-        chunk, result = self.kernel.compute(cells, chunks), self.kernel.result
-        expected = result.chunk_shape(self.kernel.dim, len(cells))
-        if chunk.shape != expected or chunk.dtype != result.dtype:
-            raise SamePadError(
-                f"{site_name(self.kernel.cut.op)} gave a {chunk.dtype} chunk of shape "
-                f"{tuple(chunk.shape)}, where its graph has {result.dtype} and {expected}"
-            )
-        self.queue.append(chunk)
-
-    def _note_what_is_left(self, start: int = 0) -> None:
-        if start < self.length:
-            reads = self.kernel.reads(range(start, self.length))
-            for source, read in zip(self.sources, reads, strict=True):
-                source.queue.readers[source.reader] = read.start
-                source.queue.trim()
-
-    @property
-    def is_wanted(self) -> bool:
-        has_readers = self.queue.whole is not None or bool(self.queue.readers)
-        return has_readers and self.queue.stop < self.length
-
-    @property
-    def is_sink(self) -> bool:
-        """Whether all of it will be made for certain."""
-        return self.queue.whole is not None
-
-    def upstream(self) -> list[Producer]:
-        return [each.producer for each in self.sources if each.producer and each.producer.is_open]
-
-    def close(self) -> None:
-        """Let go of its operands. A producer that nobody reads any more is closed in turn."""
-        closing = [self]
-        while closing:
-            producer = closing.pop()
-            if not producer.is_open:
-                continue
-            for source in producer.sources:
-                del source.queue.readers[source.reader]
-                source.queue.trim()
-            closing += [each for each in producer.upstream() if not each.is_wanted]
-            producer.is_open, producer.sources, producer.followers = False, [], []
-            del producer.kernel
-
-
-class Statistics(Producer):
-    """The first pass of a norm. It makes no chunks."""
-
-    kernel: NormKernel
-    is_sink = True
-
-    def _take(self, cells: range, chunks: list[Tensor]) -> None:
-        self.kernel.measure(chunks[0])
-        self.queue.stop = cells.stop
 
 
 class Run:
@@ -251,65 +156,6 @@ class Run:
         return Source(queue, reader, producer, is_written and queue.whole is not None)
 
     def _complete(self, needed: Iterable[Producer]) -> None:
-        """Finish these, in step with all other sinks that draw on the same chunks."""
-        needed = [producer for producer in needed if producer.is_open]
-        if not needed:
-            return
-        related = self._related_to(needed)
-        sinks = [producer for producer in related if producer.is_sink or producer in needed]
-        rounds = max(math.ceil(producer.length / producer.step.most) for producer in related)
-        for done in range(1, rounds + 1):
-            for sink in sinks:
-                start, stop = sink.span
-                share = (done / rounds - start) / (stop - start) if done < rounds else 1
-                self._pull(sink, min(math.floor(share * sink.length), sink.length))
-        self._open = [producer for producer in self._open if producer.is_open]
-
-    def _related_to(self, producers: list[Producer]) -> list[Producer]:
-        """The open producers that are linked to these through open ones, in order."""
-        links: dict[Producer, list[Producer]] = {producer: [] for producer in self._open}
-        for producer in self._open:
-            for upstream in producer.upstream():
-                links[producer].append(upstream)
-                links[upstream].append(producer)
-        found, pending = set(producers), list(producers)
-        while pending:
-            new = set(links[pending.pop()]) - found
-            found |= new
-            pending += new
-        return [producer for producer in self._open if producer in found]
-
-    def _pull(self, sink: Producer, wanted: int) -> None:
-        """Have `sink` make its first `wanted` cells. A deep model would overflow Python's stack."""
-        requests = [_Request(sink, wanted)]
-        while requests:
-            producer, wanted, is_prompt = requests[-1]
-            if not producer.is_open or producer.queue.stop >= wanted:
-                requests.pop()
-                continue
-            cells = producer.next_cells(wanted, is_prompt)
-            reads = producer.kernel.reads(cells)
-            lacking = [
-                _Request(source.producer, read.stop)
-                for source, read in zip(producer.sources, reads, strict=True)
-                if source.producer and read and read.stop > source.queue.stop
-            ]
-            if lacking:
-                requests.append(lacking[0])
-                continue
-            producer.make(cells, reads)
-            if not isinstance(producer, Statistics):
-                self._on_progress(
-                    len(cells) * producer.kernel.result.cell_bytes(producer.kernel.dim)
-                )
-            for follower in producer.followers:
-                ready = min((source.queue.stop for source in follower.sources), default=0)
-                requests.append(_Request(follower, ready, is_prompt=True))
-            if cells.stop == producer.length:
-                producer.close()
-
-
-class _Request(NamedTuple):
-    producer: Producer
-    cells: int
-    is_prompt: bool = False  # they are there to be made, however few
+        if unfinished := [producer for producer in needed if producer.is_open]:
+            complete(unfinished, self._open, self._on_progress)
+            self._open = [producer for producer in self._open if producer.is_open]

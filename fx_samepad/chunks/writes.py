@@ -22,8 +22,11 @@ from ..trees import leaves_of
 
 # A caller may pass one tensor twice, or a view of a weight, and Dynamo has no guard on that.
 _INPUTS = "inputs"
-# Whether these copy depends on strides, which a fake tensor may have wrong.
-_MAY_COPY = frozenset("contiguous reshape reshape_as flatten ravel to".split())
+# These may return their operand on real tensors, and yet copy it on fake ones.
+_MAY_COPY = frozenset(
+    "contiguous reshape reshape_as flatten ravel to dropout dropout1d dropout2d dropout3d "
+    "alpha_dropout feature_alpha_dropout".split()
+)
 # These may update running statistics, or rescale an embedding.
 _UPDATE_PARAMETERS = ("batch_norm", "instance_norm", "embedding")
 # These change the shape of a tensor, and so that of the value which its earlier nodes recorded.

@@ -193,7 +193,8 @@ def site_name(node: fx.Node) -> str:
     if node.op == "call_module":
         return str(node.target)
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    path = re.sub(r"^L\['\w+'\]\.?", "", paths[-1]) if paths else ""
+    path = re.sub(r"_modules\['([^']+)'\]", r"\1", paths[-1]) if paths else ""
+    path = re.sub(r"^L\['\w+'\]\.?", "", path)
     return node.meta.get(NAME) or path or node.name
 
 

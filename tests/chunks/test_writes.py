@@ -51,6 +51,12 @@ def under_a_view(m, x):
     return view * 2
 
 
+def through_a_dropout_that_is_off(m, x):
+    y = m.conv(x).sin()
+    F.dropout(y, 0.5, False).relu_()
+    return y + 1
+
+
 def by_index(m, x):
     y = m.conv(x).sin()
     z = m.conv(y)
@@ -98,7 +104,13 @@ def under_autocast_in_part(m, x):
     "function",
     [
         *(to_the_input, to_a_view, under_a_view, by_index, to_a_weight, to_running_statistics),
-        *(by_a_custom_op, by_an_operator_without_a_rule, past_a_view, under_autocast_in_part),
+        *(
+            by_a_custom_op,
+            by_an_operator_without_a_rule,
+            past_a_view,
+            through_a_dropout_that_is_off,
+            under_autocast_in_part,
+        ),
     ],
 )
 def test_what_shows_happens_in_the_models_order(function):

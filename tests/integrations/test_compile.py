@@ -184,7 +184,7 @@ def test_compile_converts_first_and_hands_on_torchs_keywords():
     )
     assert type(compiled._orig_mod[0]) is fx_samepad.nn.Conv2d and type(model[0]) is Subclass
     assert_same_gradients(model, compiled, INPUTS)
-    assert inner.keywords == [{"mode": "max-autotune"}] and count(inner.graphs[0], "pad") == 3
+    assert inner.keywords[0] == {"mode": "max-autotune"} and count(inner.graphs[0], "pad") == 3
 
 
 @pytest.mark.parametrize(

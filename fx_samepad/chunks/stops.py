@@ -1,0 +1,58 @@
+"""Finding the ops at which chunks have to stop, and what each of those holds."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from torch import fx
+
+from ..axes.reach import Normalized
+from .budget import Budget
+from .choice import Choice, follows, whole_reader
+from .sizes import Sizes
+from .strides import draws
+from .writes import Writes, op_behind
+
+# A whole result is not worth reporting if the largest tensor is this many times its size.
+_NOTABLE_SHARE = 8
+
+
+class Held(NamedTuple):
+    nbytes: int
+    reason: str
+
+
+def find_stops(choice: Choice, writes: Writes, sizes: Sizes, budget: Budget) -> dict[fx.Node, Held]:
+    """The ops that need a cut tensor whole, or make a large one at once, in order."""
+    cuts, held = choice.cuts, defaultdict[fx.Node, set[fx.Node]](set)
+    for node, cut in cuts.items():
+        if reader := whole_reader(node, cuts):
+            held[_blamed(reader, choice)].add(node)
+        if isinstance(cut.reach, Normalized) and follows(cut, cuts):
+            held[node].add(cut.operands[0].tensor)
+    made = {x: sizes.tensors[x].nbytes for x in budget.activations if x.op.startswith("call")}
+    notable = max(made.values(), default=0) // _NOTABLE_SHARE
+    for node in made.keys() - cuts.keys():
+        if budget.is_large(node) and made[node] >= notable and not writes.is_view(node):
+            held[_blamed(op_behind(node), choice)].add(node)
+    return {
+        op: Held(sum(sizes.tensors[x].nbytes for x in held[op]), _reason(op, choice))
+        for op in sorted(held)
+        if op.op != "output"
+    }
+
+
+def _blamed(op: fx.Node, choice: Choice) -> fx.Node:
+    """An op that is whole only for the sake of a later one leaves its tensors to that one."""
+    while op in choice.whole_for:
+        op = choice.whole_for[op]
+    return op
+
+
+def _reason(op: fx.Node, choice: Choice) -> str:
+    if op in choice.cuts and isinstance(choice.cuts[op].reach, Normalized):
+        return "its statistics span the axis"
+    if op in choice.left_as_written:
+        return "it draws at random" if draws(op) else "a write or a draw depends on its memory"
+    return "it reads the whole axis" if op in choice.have_rules else "it has no rule for chunks"
