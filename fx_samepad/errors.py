@@ -30,7 +30,7 @@ class GuardFailed(SamePadError):
 
 
 class SamePadWarning(UserWarning):
-    """Some padding code was left as it was. The result is still right."""
+    """Some padding code was left as it was, or a call ran whole. The result is still right."""
 
 
 def failed_a_guard(error: BaseException) -> bool:

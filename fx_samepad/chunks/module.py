@@ -18,7 +18,7 @@ from ..core.refusal import Location
 from ..errors import SamePadWarning, describe
 from ..graph.dialects import is_model_file
 from ..nn.hooks import are_all_observed
-from ..nn.state import is_transformed
+from ..nn.state import has_dispatch_mode, is_transformed
 from ..trees import leaves_of
 from .report import ChunkReport, report_on
 
@@ -124,7 +124,7 @@ class ChunkedForward:
         if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():
             return self.__wrapped__(*args, **kwargs)
         inputs = _Inputs.of(self.module, args, kwargs)
-        if not inputs.are_real or is_transformed():
+        if not inputs.are_real or is_transformed() or has_dispatch_mode():
             self._latest = "it is traced or runs under a mode, or its tensors are no ordinary ones"
             return self.__wrapped__(*args, **kwargs)
         request = self._request(inputs)

@@ -19,7 +19,11 @@ def is_recorded() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func`, forward-mode autograd or a dispatch mode is running the code."""
+    """Whether `torch.func`, forward-mode autograd or `make_fx` is running the code."""
     if _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0:
         return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
