@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from ..axes.reach import Sliced
+from ..axes.reach import Normalized, Sliced
 from .cuts import Cut
 from .sizes import Sizes
 
@@ -17,9 +17,11 @@ _MB = 2**20
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2 * _MB, 64 * _MB
 # A tensor of fewer chunks is not worth cutting.
 _LEAST_CHUNKS = 2
-# oneDNN lays a weight out anew in each call, which takes as long as 30 positions of output do.
+# oneDNN lays a weight out anew in each call, which takes as long as some 100 positions do.
 # To make up for it, such an op may take chunks of several times the usual size.
 _POSITIONS_FOR_WEIGHTS, _OVERSIZE = 1024, 4
+# Where a norm holds whole tensors anyway, larger chunks add little to the peak.
+_POSITIONS_BETWEEN_NORMS = 4096
 
 
 class Step(NamedTuple):
@@ -48,7 +50,12 @@ class Budget:
     def is_large(self, node: fx.Node) -> bool:
         return self._tensors[node].nbytes > _LEAST_CHUNKS * self.chunk_for(node)
 
-    def step_for(self, cut: Cut) -> Step:
+    def steps_for(self, cuts: dict[fx.Node, Cut]) -> dict[fx.Node, Step]:
+        has_norms = any(isinstance(cut.reach, Normalized) for cut in cuts.values())
+        least_positions = _POSITIONS_BETWEEN_NORMS if has_norms else _POSITIONS_FOR_WEIGHTS
+        return {node: self._step_for(cut, least_positions) for node, cut in cuts.items()}
+
+    def _step_for(self, cut: Cut, least_positions: int) -> Step:
         node, dim = cut.result
         meta, chunk = self._tensors[node], self.chunk_for(node)
         cell_bytes = meta.cell_bytes(dim)
@@ -60,7 +67,7 @@ class Budget:
         # An op that makes more than it is asked for has all in front of it run ahead.
         least, most = 1, max(chunk // cell_bytes, 1)
         if positions := self._positions_with_weights(cut):
-            wanted = math.ceil(_POSITIONS_FOR_WEIGHTS * meta.shape[dim] / positions)
+            wanted = math.ceil(least_positions * meta.shape[dim] / positions)
             least = max(least, min(wanted, _OVERSIZE * chunk // cell_bytes))
         return Step(least, max(least, most))
 

@@ -56,7 +56,7 @@ def make_plan(
         sizes,
         why_whole="no axis passes through its large tensors",
         cuts=cuts,
-        steps={node: budget.step_for(cut) for node, cut in cuts.items()},
+        steps=budget.steps_for(cuts),
         spans=_spans(cuts, sizes),
         gathered=frozenset(node for node in cuts if whole_reader(node, cuts)),
         prompt=_prompt(cuts),
