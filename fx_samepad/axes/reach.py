@@ -79,6 +79,10 @@ class Windowed(Reach):
     padding: int  # in front
 
 
+class Batched(Periodic):
+    """The batch of a convolution or a pool."""
+
+
 class Spread(Windowed):
     """A transposed convolution."""
 

@@ -30,6 +30,7 @@ from .writes import Writes
 
 CaptureFailed = exc.TorchDynamoException
 
+_BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
 _PLANS_KEPT = 8
 _NUMBERS = itertools.count()
 
@@ -138,11 +139,10 @@ class _ChunkedGraph:
             raise Planned
         if not plan.cuts:
             return self._gm(*inputs)
+        if not request.progress:  # even a hidden bar would start a thread
+            return Run(self._gm, self._writes, plan, lambda _: None)(inputs)
         total = sum(plan.sizes.tensors[node].nbytes for node in plan.cuts)
-        style = "{l_bar}{bar}| {elapsed}<{remaining}"
-        with tqdm(
-            desc="chunks", total=total, bar_format=style, disable=not request.progress
-        ) as bar:
+        with tqdm(desc="chunks", total=total, bar_format=_BAR) as bar:
             result = Run(self._gm, self._writes, plan, bar.update)(inputs)
             bar.update(total - bar.n)  # cells that nothing reads are never made
         return result

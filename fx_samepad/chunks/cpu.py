@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.geometry import Window
 from ..graph.dialects import Call
 from .sizes import TensorMeta
 
@@ -72,7 +73,10 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     geometry = {name: _per_axis(arguments[name], call.rank, neutral[name]) for name in neutral}
     if call.rank == 1:  # there is no channels-last in one dim
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    x = _channels_last(x)
+    if not call.kind.is_transposed and _is_mostly_padding(x, weight, geometry):
+        x, weight = x.contiguous(), weight.contiguous()
+    else:
+        x = _channels_last(x)
     bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
     convolve = functools.partial(_convolution(call, x), x, groups=groups, **geometry)
     # oneDNN copies the weight in each call, so a large one is taken a few outputs at a time.
@@ -98,6 +102,16 @@ def _convolution(call: Call, x: Tensor) -> Callable[..., Tensor]:
     return getattr(F, f"{call.kind.function}{x.dim() - 2}d")
 
 
+def _is_mostly_padding(x: Tensor, weight: Tensor, geometry: dict[str, list[int]]) -> bool:
+    """Whether a window is longer than a padded axis, or lies in its padding.
+
+    oneDNN's channels-last kernels can then crash, or read memory that nothing has written.
+    """
+    windows = map(Window, weight.shape[2:], geometry["stride"], geometry["dilation"])
+    axes = zip(x.shape[2:], windows, geometry["padding"], strict=True)
+    return any(padding and not padding < window.extent <= size for size, window, padding in axes)
+
+
 def _channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
@@ -121,4 +135,4 @@ def _run_as_written(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
         arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
         return getattr(F, call.type.name)(x, **arguments)
     assert callable(call.node.target)
-    return call.node.target(x, *arguments.values())
+    return call.node.target(x.contiguous() if x.is_cpu else x, *arguments.values())

@@ -12,7 +12,7 @@ from torch import fx
 
 from ..axes.arithmetic import pointwise
 from ..axes.passage import NoPassage, Op, Passage, WrongRank
-from ..axes.reach import EACH_CELL, Normalized, Reach, Recurrent, Reshaped, Spread, Windowed
+from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Spread, Windowed
 from ..axes.table import look_up
 from ..axes.uses import first_part, reads_cells
 from ..core.geometry import Window
@@ -150,7 +150,7 @@ def _window_cuts(call: Call, sizes: Sizes) -> Iterator[Cut]:
         return
     reaches: dict[int, Reach] = {}
     if len(sizes.tensors[call.input].shape) == call.rank + 2:
-        reaches[-call.rank - 2] = EACH_CELL
+        reaches[-call.rank - 2] = Batched()
     for dim in range(-call.rank, 0):
         window, padding = Window(kernel[dim], strides[dim], dilations[dim]), paddings[dim]
         if isinstance(padding, str):

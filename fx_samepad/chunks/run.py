@@ -34,6 +34,7 @@ KERNELS: dict[type[reach.Reach], type[Kernel[Any]]] = {
     reach.Border: kernels.BorderKernel,
     reach.Padded: kernels.PadKernel,
     reach.Recurrent: kernels.RecurrentKernel,
+    reach.Batched: windows.BatchKernel,
     reach.Windowed: windows.WindowKernel,
     reach.Spread: windows.SpreadKernel,
     reach.Normalized: NormKernel,

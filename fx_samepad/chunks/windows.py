@@ -1,4 +1,4 @@
-"""The kernels of convolutions and pools along a spatial axis."""
+"""The kernels of convolutions and pools."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..axes.reach import Spread, Windowed
+from ..axes.reach import Batched, Reach, Spread, Windowed
 from . import cpu
 from .kernels import Kernel, clipped, narrowed
 
-W = TypeVar("W", bound=Windowed)
+R = TypeVar("R", bound=Reach)
 
 
-class _SlidingKernel(Kernel[W]):
+class _SlidingKernel(Kernel[R]):
     def call_with(self, chunk: Tensor, **on_the_axis: int) -> Tensor:
         """Run the op with other values for some arguments on the axis, such as its `padding`."""
         call = self.cut.window
@@ -24,6 +24,14 @@ class _SlidingKernel(Kernel[W]):
             changes[name] = list(call.per_axis(name) or ())
             changes[name][self.dim] = value
         return cpu.run_window(call, chunk, self.arguments(**changes))
+
+
+class BatchKernel(_SlidingKernel[Batched]):
+    def reads(self, cells: range) -> Sequence[range]:
+        return [cells]
+
+    def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
+        return self.call_with(chunks[0])
 
 
 class WindowKernel(_SlidingKernel[Windowed]):

@@ -219,6 +219,19 @@ def test_an_input_that_is_shorter_than_the_receptive_field():
     assert_never_stops(model, sound(1), sound(2), sound(5), sound(200))
 
 
+@pytest.mark.parametrize(
+    ("shape", "geometry", "dtype"),
+    [
+        ((1, 2, 40, 1), (4, (3, 1), (1, 2), (0, 3), 2), torch.float32),
+        ((3, 2, 1, 2, 3), (64, (4, 4, 2), (2, 2, 3), (3, 1, 0), 1), torch.bfloat16),
+    ],
+)
+def test_windows_that_are_mostly_padding(shape, geometry, dtype):
+    conv = getattr(nn, f"Conv{len(shape) - 2}d")(2, *geometry, groups=2, dtype=dtype)
+    x = torch.randn(shape, dtype=dtype)
+    assert_never_stops(Each([conv]), x, dim=None, tolerance=0.03)
+
+
 def test_a_deep_model_needs_no_deep_stack():
     def deep(_, x):
         for _ in range(400):
