@@ -80,6 +80,11 @@ class Capture:
             self._graphs += request.has_captured
 
 
+def has_raised(error: Exception) -> bool:
+    """Whether a capture failed because an op or the model's code raised, as on a bad input."""
+    return isinstance(error, exc.TorchRuntimeError) or "Observed exception" in str(error)
+
+
 def _call(forward: Callable[..., Any], self: nn.Module, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # it may have been switched off
         _configure_dynamo()

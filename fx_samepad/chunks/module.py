@@ -35,6 +35,7 @@ _REMEDIES = {
 }
 _FOR_CAPTURE = "Pass the parts of the model that hold no such code to fx_samepad.chunked"
 _MOST_KINDS = 64
+_FRAMES_OF_A_CALL = 2  # between `module(x)` and its `forward`
 
 
 @dataclass(frozen=True)
@@ -135,24 +136,36 @@ class ChunkedForward:
             self._latest = known.outcome
             return self.__wrapped__(*args, **kwargs)
         if self._records_gradients(inputs):
-            return self._run_whole(_GRADIENTS, args, kwargs)
-        if are_all_observed():  # Dynamo has no guard on such hooks
-            return self._run_whole(_OBSERVED, args, kwargs)
+            self._announce(_GRADIENTS)
+        elif are_all_observed():  # Dynamo has no guard on such hooks
+            self._announce(_OBSERVED)
+        else:
+            return self._try_chunks(request, inputs, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
-        from .capture import CaptureFailed, RecordsGradients  # Dynamo takes a second to import
+    def _try_chunks(
+        self, request: Request, inputs: _Inputs, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """A capture that fails has run nothing, so the model's own code can start afresh."""
+        from .capture import CaptureFailed, RecordsGradients, has_raised  # slow to import
 
         try:
             result = self._captured(request, args, kwargs)
         except RecordsGradients:
-            reason = _GRADIENTS
+            reason, may_be_bad_input = _GRADIENTS, False
         except CaptureFailed as error:
-            reason = _why_not_captured(error)
+            reason, may_be_bad_input = _why_not_captured(error), has_raised(error)
         else:
             self._latest = request.plan or _NO_GRAPH
             if request.plan is not None and not request.plan.cuts:
                 self._remember(inputs.kind, _Whole(inputs.sizes, request.plan))
             return result
-        result = self._run_whole(reason, args, kwargs)
+        # A whole run may be killed for its memory, so the warning comes first. A bad input gets
+        # the model's own error, and no warning.
+        if not may_be_bad_input:
+            self._announce(reason, depth=2)
+        result = self.__wrapped__(*args, **kwargs)
+        self._announce(reason, depth=2)
         if reason is not _GRADIENTS:  # a much larger input may take another branch
             self._remember(inputs.kind, _Whole(tuple(2 * size for size in inputs.sizes), reason))
         return result
@@ -207,18 +220,15 @@ class ChunkedForward:
             self._whole.clear()
         self._whole[kind] = whole
 
-    def _run_whole(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call that fails for its input raises the model's own error, with no warning."""
-        result = self.__wrapped__(*args, **kwargs)
+    def _announce(self, reason: str, depth: int = 1) -> None:
+        """Warn, once for each remedy, that a call runs whole. `depth` counts our own frames."""
         self._latest = reason
         remedy = _REMEDIES.get(reason, _FOR_CAPTURE)
         if remedy not in self._warned:
             self._warned.add(remedy)
-            message = (
-                f"{type(self.module).__name__} runs whole, and not in chunks: {reason}. {remedy}."
-            )
-            warnings.warn(message, SamePadWarning, stacklevel=5)
-        return result
+            name = type(self.module).__name__
+            message = f"{name} runs whole, and not in chunks: {reason}. {remedy}."
+            warnings.warn(message, SamePadWarning, stacklevel=depth + 2 + _FRAMES_OF_A_CALL)
 
 
 @contextlib.contextmanager

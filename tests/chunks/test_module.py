@@ -273,6 +273,18 @@ def test_a_model_that_cannot_be_captured_runs_whole_and_says_so_once():
     assert "cannot capture" in explain_chunks(lean).why_whole
 
 
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_the_warning_comes_before_a_run_that_may_not_fit(needs_gradients):
+    def too_large(m, x):
+        if x.sum() > 0:
+            raise MemoryError
+
+    lean, x = chunked(Apply(too_large)), torch.ones(2, requires_grad=needs_gradients)
+    with torch.enable_grad(), pytest.warns(SamePadWarning) as caught, pytest.raises(MemoryError):
+        lean(x)
+    assert caught.pop(SamePadWarning).filename == __file__
+
+
 def test_a_bad_input_gets_the_models_own_error_and_spoils_nothing():
     model = Net()
     lean = chunked(model, chunk_bytes=300)
