@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import numbers
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -58,9 +57,13 @@ class ChunkOptions:
 
 
 class _Inputs(NamedTuple):
-    """The arguments of one call. Two calls of one `kind` differ only in their `sizes`."""
+    """The arguments of one call. Two calls of one `kind` differ only in their `sizes`.
 
-    tensors: list[Tensor]
+    It keeps no tensor but the first, so that the model can free a cache which it replaces.
+    """
+
+    first: Tensor | None
+    need_gradients: bool
     kind: Hashable
     sizes: tuple[int, ...]
     are_real: bool  # no tracer has put stand-ins in their place
@@ -74,7 +77,8 @@ class _Inputs(NamedTuple):
         kind = module.training, *kwargs, *map(_kind_of, leaves)
         sizes = tuple(size for tensor in tensors for size in tensor.shape)
         stand_ins = sum(isinstance(leaf, Tensor | fx.Proxy) for leaf in leaves) - len(tensors)
-        return _Inputs(tensors, kind, sizes, stand_ins == 0)
+        need_gradients = any(tensor.requires_grad for tensor in tensors)
+        return _Inputs(next(iter(tensors), None), need_gradients, kind, sizes, stand_ins == 0)
 
 
 def _kind_of(leaf: object) -> object:
@@ -191,7 +195,7 @@ class ChunkedForward:
     def _request(self, inputs: _Inputs) -> Request:
         from .capture import Request
 
-        first, dim = next(iter(inputs.tensors), None), self.options.dim
+        first, dim = inputs.first, self.options.dim
         if dim is not None:
             rank = 0 if first is None else first.dim()
             if not -rank <= dim < rank:
@@ -212,8 +216,8 @@ class ChunkedForward:
         return self._capture(request, forward, self.module, arguments, kwargs)
 
     def _records_gradients(self, inputs: _Inputs) -> bool:
-        tensors = itertools.chain(inputs.tensors, self.module.parameters())
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        trainable = (parameter.requires_grad for parameter in self.module.parameters())
+        return torch.is_grad_enabled() and (inputs.need_gradients or any(trainable))
 
     def _remember(self, kind: Hashable, whole: _Whole) -> None:
         if len(self._whole) >= _MOST_KINDS:

@@ -193,6 +193,21 @@ def test_caches_are_kept():
     assert lean.calls == 3
 
 
+def test_a_small_call_lets_the_model_free_its_cache():
+    class Replaces(Cached):
+        def forward(self, x, cache):
+            y = super().forward(x, cache)
+            self.is_freed = torch.compiler.is_compiling() or old() is None
+            return y
+
+    lean = chunked(Replaces())
+    for _ in range(2):
+        cache = [torch.zeros(1, 2, 2)]
+        old = weakref.ref(cache[0])
+        lean(torch.randn(1, 2, 9), cache)
+    assert lean.is_freed
+
+
 def test_explaining_runs_nothing():
     lean, cache = chunked(Cached()), [torch.zeros(1, 2, 2)]
     report = explain_chunks(lean, (torch.zeros(()).expand(1, 2, 10**11), cache))
