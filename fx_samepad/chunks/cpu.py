@@ -21,6 +21,7 @@ from ..graph.dialects import Call
 from .sizes import TensorMeta
 
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16)
+_LEAST_CHANNELS, _LEAST_WINDOWS_IN_A_ROW = 16, 4
 _WEIGHT_BYTES = 4 * 2**20
 _LANES = 64  # oneDNN is quickest on a multiple of this many outputs
 
@@ -71,14 +72,15 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     if call.kind.is_transposed:
         neutral["output_padding"] = 0
     geometry = {name: _per_axis(arguments[name], call.rank, neutral[name]) for name in neutral}
-    if call.rank == 1:  # there is no channels-last in one dim
-        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    if not call.kind.is_transposed and _is_mostly_padding(x, weight, geometry):
-        x, weight = x.contiguous(), weight.contiguous()
-    else:
-        x = _channels_last(x)
+    planes = x.unsqueeze(2) if call.rank == 1 else x  # there is no channels-last in one dim
+    weight = weight.unsqueeze(2) if call.rank == 1 else weight
+    if not _is_common(call, planes, weight, geometry):
+        y = _run_as_written(call, x, arguments)
+        return _channels_last(y) if y.shape[1] >= _LEAST_CHANNELS else y
+
     bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
-    convolve = functools.partial(_convolution(call, x), x, groups=groups, **geometry)
+    convolution = _convolution(call, planes)
+    convolve = functools.partial(convolution, _channels_last(planes), groups=groups, **geometry)
     # oneDNN copies the weight in each call, so a large one is taken a few outputs at a time.
     outputs_dim = int(call.kind.is_transposed)
     outputs = weight.shape[outputs_dim]
@@ -93,23 +95,26 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
 
 def _convolution(call: Call, x: Tensor) -> Callable[..., Tensor]:
     """In float32, torch would leave oneDNN for a far slower kernel if a chunk has few rows."""
-    if (
-        call.kind.is_plain_conv
-        and x.dtype is torch.float32
-        and not torch.is_autocast_enabled("cpu")
-    ):
+    is_float32 = x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    if call.kind.is_plain_conv and is_float32:
         return torch.mkldnn_convolution
     return getattr(F, f"{call.kind.function}{x.dim() - 2}d")
 
 
-def _is_mostly_padding(x: Tensor, weight: Tensor, geometry: dict[str, list[int]]) -> bool:
-    """Whether a window is longer than a padded axis, or lies in its padding.
+def _is_common(call: Call, x: Tensor, weight: Tensor, geometry: dict[str, list[int]]) -> bool:
+    """Whether a conv is of the common shape on which oneDNN's channels-last kernels are right.
 
-    oneDNN's channels-last kernels can then crash, or read memory that nothing has written.
+    They can crash, or read memory that nothing has written, on few channels with one window in a
+    row, on a window that lies in the padding or is longer than a padded axis, and on a transposed
+    conv that leaves gaps.
     """
-    windows = map(Window, weight.shape[2:], geometry["stride"], geometry["dilation"])
+    windows = list(map(Window, weight.shape[2:], geometry["stride"], geometry["dilation"]))
     axes = zip(x.shape[2:], windows, geometry["padding"], strict=True)
-    return any(padding and not padding < window.extent <= size for size, window, padding in axes)
+    fits = all(not padding or padding < window.extent <= size for size, window, padding in axes)
+    is_wide = x.shape[-1] >= windows[-1].spread(_LEAST_WINDOWS_IN_A_ROW)
+    has_gaps = any(window.kernel < window.stride or window.dilation > 1 for window in windows)
+    has_channels = x.shape[1] >= _LEAST_CHANNELS and x.shape[1] % 2 == 0
+    return fits and is_wide and has_channels and not (call.kind.is_transposed and has_gaps)
 
 
 def _channels_last(x: Tensor) -> Tensor:

@@ -37,7 +37,18 @@ class Producer:
         self.length = kernel.result.shape[kernel.dim]
         self.followers: list[Producer] = []  # those that take each chunk as soon as it is made
         self.is_open = True
+        self.lead = self._lead()
         self._note_what_is_left()
+
+    def _lead(self) -> float:
+        """How far ahead of a cell it and all in front of it read, as a share of the axis."""
+        cells = range(self.length // 2, self.length // 2 + 1)
+        operands = zip(self.sources, self.kernel.reads(cells), self.kernel.lengths, strict=True)
+        furthest = max(
+            read.stop / length + (source.producer.lead if source.producer else 0)
+            for source, read, length in operands
+        )
+        return furthest - cells.stop / self.length
 
     def next_cells(self, wanted: int, is_prompt: bool) -> range:
         """The next chunk on the way to `wanted` cells. A long way is cut into equal steps."""
@@ -165,7 +176,8 @@ def _pull(sink: Producer, wanted: int, on_progress: Callable[[int], object]) -> 
             if source.producer and read and read.stop > source.queue.stop
         ]
         if lacking:
-            requests.append(lacking[0])
+            # In `x + f(x)`, asking for `x` first would have `f` ask again for a few more cells.
+            requests.append(max(lacking, key=lambda request: request.producer.lead))
             continue
         producer.make(cells, reads)
         if not isinstance(producer, Statistics):

@@ -1,6 +1,7 @@
 """Each kind of op in tiny chunks, against the whole run."""
 
 import itertools
+import random
 
 import fuzz_chunks
 import pytest
@@ -11,6 +12,7 @@ from chunk_checks import assert_never_stops, compared
 from torch import nn
 
 import fx_samepad
+from fx_samepad.chunks import cpu
 
 
 class Each(nn.Module):
@@ -222,14 +224,49 @@ def test_an_input_that_is_shorter_than_the_receptive_field():
 @pytest.mark.parametrize(
     ("shape", "geometry", "dtype"),
     [
-        ((1, 2, 40, 1), (4, (3, 1), (1, 2), (0, 3), 2), torch.float32),
-        ((3, 2, 1, 2, 3), (64, (4, 4, 2), (2, 2, 3), (3, 1, 0), 1), torch.bfloat16),
+        ((1, 16, 40, 1), (32, (3, 1), (1, 2), (0, 3), 2), torch.float32),
+        ((3, 16, 1, 2, 30), (64, (4, 4, 2), (2, 2, 3), (3, 1, 0), 1), torch.bfloat16),
     ],
 )
 def test_windows_that_are_mostly_padding(shape, geometry, dtype):
-    conv = getattr(nn, f"Conv{len(shape) - 2}d")(2, *geometry, groups=2, dtype=dtype)
+    conv = getattr(nn, f"Conv{len(shape) - 2}d")(16, *geometry, groups=8, dtype=dtype)
     x = torch.randn(shape, dtype=dtype)
     assert_never_stops(Each([conv]), x, dim=None, tolerance=0.03)
+
+
+def test_residual_blocks_do_not_split_the_chunks_in_front_of_them(monkeypatch):
+    def block():
+        return Apply(lambda m, x: x + m.conv(x), conv=nn.Conv1d(2, 2, 3, padding=1))
+
+    calls, run_window = [], cpu.run_window
+    monkeypatch.setattr(cpu, "run_window", lambda *args: calls.append(1) or run_window(*args))
+    model = nn.Sequential(*(block() for _ in range(6)))
+    assert_never_stops(model, sound(100_000), chunk_bytes=160_000)
+    assert 6 * 10 <= len(calls) <= 6 * 11
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_convs_that_are_wide_enough_for_channels_last(seed):
+    rng, rank = random.Random(seed), seed % 3 + 1
+    dtype = (torch.float32, torch.bfloat16)[seed // 3]
+
+    def each(least, most):
+        return [rng.randint(least, most) for _ in range(rank)]
+
+    convs = [
+        getattr(nn, f"{kind}{rank}d")(16, 32, each(1, 3), each(1, 3), each(0, 1), groups=groups)
+        for kind in ("Conv", "Conv", "ConvTranspose")
+        for groups in (1, 2, 16)
+    ]
+    x = torch.randn(2, 16, *(7, 9, 60)[-rank:], dtype=dtype)
+    tolerance = 1e-4 if dtype is torch.float32 else 0.05
+    for dim in (0, -rank):
+        assert_never_stops(Each(convs).to(dtype), x, dim=dim, chunk_bytes=900, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+def test_a_large_weight_is_taken_in_parts(kind):
+    assert_never_stops(Each([kind(512, 600, 5)]), sound(40, 512), chunk_bytes=40_000)
 
 
 def test_a_deep_model_needs_no_deep_stack():
