@@ -103,8 +103,6 @@ def _configure_dynamo() -> bool:
     """This runs when a capture begins, so the settings cost a later call nothing."""
     settings = config.patch(
         allow_rnn=True,
-        capture_dynamic_output_shape_ops=True,
-        capture_scalar_outputs=True,
         specialize_float=True,  # an open float would become a tensor
         skip_nnmodule_hook_guards=False,  # or a hook that is added later would never run
         use_numpy_random_stream=True,  # or numpy's numbers would be drawn from torch

@@ -148,7 +148,9 @@ NOT_LOCAL = {
 @pytest.mark.parametrize("name", NOT_LOCAL)
 def test_an_op_that_reads_the_whole_axis_stops_the_chunks(name):
     model = Apply(lambda m, x: NOT_LOCAL[name](m.conv(x).sin()), conv=nn.Conv2d(4, 4, 3, 1, 1))
-    report = compared(model, torch.randn(2, 4, 6, 18), chunk_bytes=200)
+    # Without this, torch 2.9 captures no shape that depends on the data.
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        report = compared(model, torch.randn(2, 4, 6, 18), chunk_bytes=200)
     assert [stop.op for stop in report] == [name]
 
 
