@@ -141,7 +141,7 @@ class _ChunkedGraph:
         if request.only_plans:
             raise Planned
         if not plan.cuts:
-            return self._gm(*inputs)
+            return self._gm.forward(*inputs)
         if not request.progress:  # even a hidden bar would start a thread
             return Run(self._gm, self._writes, plan, lambda _: None)(inputs)
         total = sum(plan.sizes.tensors[node].nbytes for node in plan.cuts)
