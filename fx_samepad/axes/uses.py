@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 
 from torch import fx
 
@@ -34,6 +35,21 @@ def reads_cells(user: fx.Node, tensor: fx.Node) -> bool:
 
 def data_users(tensor: fx.Node) -> list[fx.Node]:
     return [user for user in tensor.users if reads_cells(user, tensor)]
+
+
+def mentions(op: fx.Node) -> list[fx.Node]:
+    """The nodes among an op's arguments, each as often as it stands there."""
+    found: list[fx.Node] = []
+    fx.map_arg((op.args, op.kwargs), found.append)
+    return found
+
+
+def has_two_roles(op: fx.Node, operands: Sequence[fx.Node]) -> bool:
+    """Whether an operand is another argument too, as in `linear(x, x)`.
+
+    The weight must not be flipped or cut along with the input.
+    """
+    return sum(node in operands for node in mentions(op)) > len(operands)
 
 
 def parts_of(node: fx.Node) -> list[tuple[int, fx.Node]] | None:

@@ -14,7 +14,7 @@ from ..axes.arithmetic import pointwise
 from ..axes.passage import NoPassage, Op, Passage, WrongRank
 from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Spread, Windowed
 from ..axes.table import look_up
-from ..axes.uses import first_part, reads_cells
+from ..axes.uses import first_part, has_two_roles, mentions, reads_cells
 from ..core.geometry import Window
 from ..graph.dialects import Call, read_call
 from ..graph.leaves import Settings
@@ -73,17 +73,10 @@ def possible_cuts(gm: fx.GraphModule, sizes: Sizes) -> dict[fx.Node, list[Cut]]:
         except (NoPassage, WrongRank):
             continue
         for cut in found:
-            if sizes.tensors[cut.result.tensor].nbytes and not _has_two_roles(cut):
+            in_chunks = [operand.tensor for operand in cut.operands]
+            if sizes.tensors[cut.result.tensor].nbytes and not has_two_roles(node, in_chunks):
                 cuts[cut.result.tensor].append(cut)
     return dict(cuts)
-
-
-def _has_two_roles(cut: Cut) -> bool:
-    """In `linear(x, x)`, the weight must not be cut along with the input."""
-    mentioned: list[fx.Node] = []
-    fx.map_arg((cut.op.args, cut.op.kwargs), mentioned.append)
-    in_chunks = {operand.tensor for operand in cut.operands}
-    return sum(node in in_chunks for node in mentioned) > len(cut.operands)
 
 
 def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut]:
@@ -122,10 +115,8 @@ def _has_usual_dtypes(norm: Normalized, operand: fx.Node, sizes: Sizes) -> bool:
 
 def _not_broadcast(node: fx.Node, dim: int, sizes: Sizes) -> tuple[Axis, ...]:
     """The operands of a pointwise op that are as long as its result, once for each mention."""
-    mentioned: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), mentioned.append)
     length = sizes.tensors[node].shape[dim]
-    shapes = [(operand, sizes.shape_of(operand) or ()) for operand in mentioned]
+    shapes = [(operand, sizes.shape_of(operand) or ()) for operand in mentions(node)]
     return tuple(Axis(x, dim) for x, shape in shapes if len(shape) >= -dim and shape[dim] == length)
 
 

@@ -12,6 +12,7 @@ from torch import fx, nn
 from ..axes.arithmetic import pointwise
 from ..axes.passage import DIMS, NoPassage, Op, Passage, Shape, WrongRank
 from ..axes.table import look_up
+from ..axes.uses import has_two_roles
 from ..graph.dialects import read_call
 
 # At higher ranks, a dim that counts from the front is further from the end than any spatial one.
@@ -54,7 +55,8 @@ class Passages:
             except NoPassage:
                 if rank:  # a scalar has no dims to ask about
                     return {}
-        if found.rule is not pointwise and any(map(_has_two_roles(node), passages.values())):
+        is_mixed = any(has_two_roles(node, passage.operands) for passage in passages.values())
+        if found.rule is not pointwise and is_mixed:
             return {}
         return passages
 
@@ -73,13 +75,6 @@ class Passages:
 def _first(value: object) -> fx.Node | None:
     first = value[0] if isinstance(value, tuple | list) and value else value
     return first if isinstance(first, fx.Node) else None
-
-
-def _has_two_roles(node: fx.Node) -> Callable[[Passage], bool]:
-    """In `linear(x, x)`, the weight must not be flipped along with the input."""
-    mentioned: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), mentioned.append)
-    return lambda passage: sum(n in passage.operands for n in mentioned) > len(passage.operands)
 
 
 def _common(first: Passage, second: Passage) -> Passage:
