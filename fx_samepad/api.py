@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,14 +14,14 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from . import pipeline
-from .chunks.module import ChunkedForward, ChunkOptions, install
+from .chunks.module import ChunkOptions, chunked_forward_of, install
 from .chunks.report import ChunkReport
 from .explaining import report_on
 from .integrations.compile import Announcer, Backend, check_inner
 from .integrations.export.driver import transform_program
-from .integrations.opacus import register_opacus
+from .integrations.opacus import register_with_opacus_on_import
+from .integrations.optimizers import Original
 from .integrations.pt2e import record_origins
-from .modules.casts import unshare_on_cast
 from .modules.copies import blaming_depth, check_convertible, shared_copy
 from .modules.rollback import undone_on_error
 from .options import Options, in_eager_calls
@@ -67,7 +66,8 @@ def transform(
             holds flipped copies of those kernels under new keys, so load checkpoints first.
 
     Returns:
-        A model of the same kind as `x`. It shares `x`'s parameters, unless kernels were mirrored.
+        A model of the same kind as `x`. Its parameters are its own, over the memory of `x`'s,
+        unless kernels were mirrored. Build an optimizer from the result.
 
     Raises:
         SamePadError: The model cannot be copied, it fails on `specialize_for`, or `strict` is set
@@ -99,7 +99,8 @@ def compile(model: nn.Module, **kwargs: Any) -> nn.Module:
             inductor by default. `uneven` is `"auto"` by default.
 
     Returns:
-        What `torch.compile` returns for the converted module. It shares `model`'s parameters.
+        What `torch.compile` returns for the converted module. Its parameters are its own, over the
+        memory of `model`'s, so build the optimizer from the result or pass `inplace=True`.
 
     Raises:
         SamePadError: The model cannot be copied, or `strict` is set and some padding code could
@@ -128,10 +129,9 @@ def compile(model: nn.Module, **kwargs: Any) -> nn.Module:
     announce = Announcer(options)
     in_backend = replace(options, uneven=in_eager_calls(options.uneven), inplace=False)
     backend = Backend(inner, in_backend, for_torch.get("dynamic"), announce)
-    with _editable(model, options) as module:
-        announce(pipeline.convert(module, replace(options, mirror=False)))
-        compiled: Any = torch.compile(module, backend=backend, **for_torch)
-    _finish(module, model, options)
+    with _editable(model, options) as edit:
+        announce(pipeline.convert(edit.module, replace(options, mirror=False)))
+        compiled: Any = torch.compile(edit.module, backend=backend, **for_torch)
     return compiled
 
 
@@ -211,8 +211,8 @@ def chunked(
         progress: Show a progress bar while a call runs in chunks.
 
     Returns:
-        A module of the model's class, with its attributes and `state_dict` keys. It shares the
-        model's parameters.
+        A module of the model's class, with its attributes and `state_dict` keys. Its parameters
+        are its own, over the memory of the model's.
 
     Raises:
         TypeError: `model` is no module or is compiled already, or an option has the wrong type.
@@ -233,12 +233,11 @@ def chunked(
     settings = ChunkOptions(dim, chunk_bytes, progress)
     if not isinstance(model, nn.Module):
         raise TypeError(f"chunked takes an nn.Module, not {type(model).__name__}")
-    with _editable(model, Options()) as module:
+    with _editable(model, Options()) as edit:
         # Padding code that stays as it is may still be captured. If not, the call says so.
-        pipeline.convert(module, Options())
-    install(module, settings)
-    _finish(module, model, Options())
-    return module  # type: ignore[return-value]
+        pipeline.convert(edit.module, Options())
+        install(edit.module, settings)
+    return edit.module  # type: ignore[return-value]
 
 
 def explain_chunks(
@@ -267,10 +266,9 @@ def explain_chunks(
         ('1', 'group_norm', 25600000)
     """
     _check_args(args)
-    forward = getattr(model, "forward", None)
-    if not isinstance(forward, ChunkedForward):
-        forward = chunked(model).forward
-    assert isinstance(forward, ChunkedForward)
+    forward = chunked_forward_of(model) if isinstance(model, nn.Module) else None
+    forward = forward or chunked_forward_of(chunked(model))
+    assert forward is not None
     return forward.explain(args, kwargs or {})
 
 
@@ -308,10 +306,10 @@ def symbolic_trace(
     settings = Options.of(options)
     if isinstance(model, ExportedProgram):
         raise TypeError("an ExportedProgram is traced already; pass it to fx_samepad.transform")
-    with _editable(model, settings) as module:
-        gm, decisions = pipeline.trace(module, settings, concrete_args)
+    with _editable(model, settings) as edit:
+        gm, decisions = pipeline.trace(edit.module, settings, concrete_args)
         settings.announce(decisions)
-    _finish(gm, model, settings)
+        edit.module = gm
     return gm
 
 
@@ -354,32 +352,32 @@ def _transform(x: Any, options: Options) -> Any:
             raise ValueError("inplace=True takes a module or a GraphModule, not an ExportedProgram")
         exported = transform_program(x, options)
         options.announce(exported.decisions, depth=2)
+        Original(x).guard_optimizers(exported.program)
         return exported.program
-    with _editable(x, options) as module:
-        options.announce(pipeline.convert(module, options), depth=2)
-    _finish(module, x, options)
-    return module
+    with _editable(x, options) as edit:
+        options.announce(pipeline.convert(edit.module, options), depth=2)
+    return edit.module
+
+
+@dataclass
+class _Edit:
+    module: nn.Module  # the one to edit, and at the end the result
 
 
 @contextlib.contextmanager
-def _editable(model: nn.Module, options: Options) -> Iterator[nn.Module]:
+def _editable(model: nn.Module, options: Options) -> Iterator[_Edit]:
+    """Lend the model or a copy of it, and then make the result known to other tools."""
     check_convertible(model)
     with blaming_depth(model):
-        if options.inplace:
-            with undone_on_error(model):
-                yield model
-        else:
-            yield shared_copy(model)
-
-
-def _finish(result: nn.Module, original: nn.Module, options: Options) -> None:
-    for part in result.modules():
+        original = Original(model)
+        with undone_on_error(model) if options.inplace else contextlib.nullcontext():
+            edit = _Edit(model if options.inplace else shared_copy(model))
+            yield edit
+    original.guard_optimizers(edit.module)
+    for part in edit.module.modules():
         if isinstance(part, fx.GraphModule):
             record_origins(part)
-    if "opacus" in sys.modules:  # its own rule is wrong for some of the convs that we leave
-        register_opacus()
-    if not options.inplace:
-        unshare_on_cast(result, original)
+    register_with_opacus_on_import()
 
 
 def _outline(gm: fx.GraphModule) -> list[object]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from .core.decision import Decision
+from .core.wording import by_cause
 from .errors import SamePadError, SamePadWarning
 
 UNEVEN = ("pad", "crop", "auto")
@@ -59,17 +60,16 @@ class Options:
 
         `depth` counts the frames of this package between here and the user's call.
         """
-        refused = [f"  {each.name}: {each.reason}" for each in decisions if each.is_refusal]
+        refused = [(each.name, str(each.reason)) for each in decisions if each.is_refusal]
         if not refused:
             return
-        listing = "\n".join(dict.fromkeys(refused))
-        advice = "To convert such a layer, write its padding with a layer from fx_samepad.nn."
+        listing = "".join(f"\n  {names}: {reason}" for names, reason in by_cause(refused))
         if self.strict:
             raise SamePadError(
-                f"padding code could not be converted:\n{listing}\n"
-                f"{advice} With strict=False it is kept as it is."
+                f"padding code could not be converted:{listing}\n"
+                "With strict=False it is kept as it is."
             )
-        message = f"padding code was left as it is:\n{listing}\n{advice}"
+        message = f"padding code was left as it is:{listing}"
         warnings.warn(message, SamePadWarning, stacklevel=depth + 2)
 
     def caution(self, notes: Iterable[str]) -> None:

@@ -158,6 +158,7 @@ def _prove(
         is_torchs = is_library(forward)
         refusal = refusals.LIBRARY_DECORATOR if is_torchs else refusals.VARIADIC_DECORATOR
         proved, refusal = [], refusal.at(forward_location(module))
+    usage.close()
     proof = Proof(forward, guards.check(), usage, config, budget.spent)
     if not proved:
         assert refusal is not None

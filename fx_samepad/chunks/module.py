@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -16,7 +17,7 @@ from torch import Tensor, fx, nn
 from ..core.refusal import Location
 from ..errors import SamePadWarning, describe
 from ..graph.dialects import is_model_file
-from ..nn.hooks import are_all_observed
+from ..nn.hooks import are_all_observed, wrapper_in
 from ..nn.state import has_dispatch_mode, is_transformed
 from ..trees import leaves_of
 from .report import ChunkReport, report_on
@@ -28,7 +29,14 @@ if TYPE_CHECKING:
 _GRADIENTS = "it records gradients"
 _NO_GRAPH = "Dynamo is switched off, or found no op"
 _OBSERVED = "a hook is registered for every module"
+_WRAPPED = "a hook had wrapped its forward already, and Dynamo cannot capture that hook"
+_WRAPPED_INSIDE = "hooks wrap its layers one by one, and a chunk passes through all layers at once"
 _REMEDIES = {
+    _WRAPPED: "Call fx_samepad.chunked first, and add offloading or other hooks after that",
+    _WRAPPED_INSIDE: (
+        "Call fx_samepad.chunked first, and after that offload the module only as a whole, as "
+        "enable_model_cpu_offload does, or leave it out of offloading and layerwise casting"
+    ),
     _GRADIENTS: "Call it under torch.no_grad(), or train with fx_samepad.compile",
     _OBSERVED: "Remove that hook, or register it on single modules",
 }
@@ -158,7 +166,7 @@ class ChunkedForward:
         except RecordsGradients:
             reason, may_be_bad_input = _GRADIENTS, False
         except CaptureFailed as error:
-            reason, may_be_bad_input = _why_not_captured(error), has_raised(error)
+            reason, may_be_bad_input = self._why_not_captured(error), has_raised(error)
         else:
             self._latest = request.plan or _NO_GRAPH
             if request.plan is not None and not request.plan.cuts:
@@ -187,7 +195,7 @@ class ChunkedForward:
                     self._captured(request, args or (), kwargs)
                 outcome = request.plan or _NO_GRAPH
             except CaptureFailed as error:
-                outcome = _why_not_captured(error)
+                outcome = self._why_not_captured(error)
         if outcome is None:
             raise ValueError("this module has not been called yet, so pass example inputs")
         return ChunkReport(why_whole=outcome) if isinstance(outcome, str) else report_on(outcome)
@@ -214,6 +222,18 @@ class ChunkedForward:
         forward = _call_own_forward if self.own_forward else type(self.module).forward
         arguments = (self.own_forward, *args) if self.own_forward else args
         return self._capture(request, forward, self.module, arguments, kwargs)
+
+    def _why_not_captured(self, error: Exception) -> str:
+        stack = getattr(error, "real_stack", None) or ()
+        files = [frame.filename for frame in stack]
+        layers = list(self.module.modules())[1:]
+        if any(_is_wrapped_from(files, vars(layer).get("forward")) for layer in layers):
+            return _WRAPPED_INSIDE
+        if _is_wrapped_from(files, self.own_forward):
+            return _WRAPPED
+        frames = [frame for frame in stack if is_model_file(frame.filename)]
+        place = f" at {Location(frames[-1].filename, frames[-1].lineno)}" if frames else ""
+        return f"Dynamo cannot capture it{place} ({describe(error).removesuffix('.')})"
 
     def _records_gradients(self, inputs: _Inputs) -> bool:
         trainable = (parameter.requires_grad for parameter in self.module.parameters())
@@ -263,9 +283,13 @@ def _call_own_forward(
     return forward(*args, **kwargs)
 
 
-def _why_not_captured(error: Exception) -> str:
-    frames = [
-        frame for frame in getattr(error, "real_stack", None) or () if is_model_file(frame.filename)
-    ]
-    place = f" at {Location(frames[-1].filename, frames[-1].lineno)}" if frames else ""
-    return f"Dynamo cannot capture it{place} ({describe(error).removesuffix('.')})"
+def _is_wrapped_from(files: list[str], forward: object) -> bool:
+    """Whether `forward` wraps another one, and the wrapper's code is in one of the files."""
+    code = getattr(wrapper_in(forward), "__code__", None)
+    return code is not None and code.co_filename in files
+
+
+def chunked_forward_of(module: nn.Module) -> ChunkedForward | None:
+    """The one that the module runs, also behind the hooks that have wrapped it since."""
+    forward = inspect.unwrap(module.forward, stop=lambda f: isinstance(f, ChunkedForward))
+    return forward if isinstance(forward, ChunkedForward) else None

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from .expr import Var
 from .geometry import AxisPad, PadTable
 
 _MOST_RESIDUES_SHOWN = 4
+_MOST_NAMES_SHOWN = 3
+
+
+def by_cause(named_causes: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Each cause once, behind the layers that have it, as in `a, b, c and 58 more`."""
+    groups: dict[str, dict[str, None]] = {}
+    for name, cause in named_causes:
+        groups.setdefault(cause, {})[name] = None
+    return [(_some_of(list(names)), cause) for cause, names in groups.items()]
+
+
+def _some_of(names: list[str]) -> str:
+    shown, hidden = ", ".join(names[:_MOST_NAMES_SHOWN]), len(names) - _MOST_NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def describe_pads(table: PadTable) -> str:

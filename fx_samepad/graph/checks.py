@@ -7,21 +7,49 @@ their operands. So each check goes through one.
 from __future__ import annotations
 
 import contextlib
-import copy
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.autograd import Function
 
 # An empty child. It has the graph's mode, and no node can name the graph's own module.
 _HELPER = "trace_check"
+# In a graph's signature, it stands for a default that code cannot spell, such as a tensor.
+OMITTED = "<default>"
 
 
 def recorded_copy(gm: fx.GraphModule, tensor: fx.Node) -> fx.Node:
     """A copy of a stored tensor. Quantizers would observe any module that made it a proxy."""
     zero = _recorded_getattr(gm.graph.get_attr(_helper(gm)), "zero")
     return gm.graph.call_function(torch.roll, (tensor, [zero]))
+
+
+def function_called_by(node: fx.Node) -> type[Function] | None:
+    """The `autograd.Function` whose `apply` is the node's target, if any."""
+    owner = getattr(node.target, "__self__", None)
+    return owner if isinstance(owner, type) and issubclass(owner, Function) else None
+
+
+def keep_function_calls(gm: fx.GraphModule) -> None:
+    """Fetch each `autograd.Function` through a proxy, so that no later trace runs through it.
+
+    Before:  y = Reverse.apply(x)
+    After:   function = getattr(self.trace_check, "function_0", x);  y = function.apply(x)
+    """
+    names: dict[type[Function], str] = {}
+    for node in list(gm.graph.nodes):
+        if function := function_called_by(node):
+            name = names.setdefault(function, f"function_{len(names)}")
+            vars(gm.get_submodule(_helper(gm)))[name] = function
+            with gm.graph.inserting_before(node):
+                fetched = _recorded_getattr(gm.graph.get_attr(_HELPER), name)
+                call = gm.graph.call_method("apply", (fetched, *node.args), node.kwargs)
+            call.meta = node.meta
+            node.replace_all_uses_with(call)
+            gm.graph.erase_node(node)
 
 
 def _helper(gm: fx.GraphModule) -> str:
@@ -74,16 +102,46 @@ def _holder(gm: fx.GraphModule, path: str, training: bool) -> fx.Node:
     return gm.graph.get_attr(path)
 
 
-def check_given(gm: fx.GraphModule, argument: str) -> None:
-    graph = gm.graph
-    (placeholder,) = graph.find_nodes(op="placeholder", target=argument)
+def check_excluded(gm: fx.GraphModule, argument: str, value: object) -> None:
+    """Raise where the argument has this value."""
+    if value is None:
+        complaint = f"this graph was traced with {argument} given; to leave it out, "
+    else:
+        complaint = f"this graph does not hold for {argument}={value!r}; for that, "
+    complaint += f"trace with concrete_args={{{argument!r}: {value!r}}}"
+    comparison = operator.is_not if type(value) is bool else operator.ne
+    _check_argument(gm, argument, comparison, value, complaint)
+
+
+def check_default(gm: fx.GraphModule, argument: str, default: object, by_identity: bool) -> None:
+    """Raise unless the argument has its default. Only `by_identity` tells 1 from `True`."""
+    (placeholder,) = gm.graph.find_nodes(op="placeholder", target=argument)
+    (default,) = placeholder.args or (default,)
+    comparison = operator.is_ if by_identity and type(default) is bool else operator.eq
     complaint = (
-        f"this graph was traced with {argument} given; "
-        f"to leave it out, trace with concrete_args={{{argument!r}: None}}"
+        f"this graph holds only for the default of {argument}; "
+        "to give it another value, name it in concrete_args"
     )
+    _check_argument(gm, argument, comparison, default, complaint)
+
+
+def _check_argument(
+    gm: fx.GraphModule,
+    argument: str,
+    comparison: Callable[[Any, Any], object],
+    value: Any,
+    complaint: str,
+) -> None:
+    graph = gm.graph
+    (given,) = graph.find_nodes(op="placeholder", target=argument)
     with _at_the_start(graph):
-        is_given = graph.call_function(operator.ne, (placeholder, None))
-        graph.call_function(torch._assert, (is_given, complaint))
+        if argument.startswith("*"):  # `fx.Interpreter` gives a list for either kind
+            given, value = graph.call_function(len, (given,)), 0
+            given.meta["is_wrapped"] = True
+        holds = graph.call_function(comparison, (given, value))
+        if comparison in (operator.is_, operator.is_not):  # a proxy cannot overload these
+            holds.meta["is_wrapped"] = True
+        graph.call_function(torch._assert, (holds, complaint))
 
 
 def check_values(gm: fx.GraphModule, path: str, tensor: Tensor) -> None:
@@ -93,19 +151,17 @@ def check_values(gm: fx.GraphModule, path: str, tensor: Tensor) -> None:
         flat = graph.call_function(torch.ravel, (recorded_copy(gm, graph.get_attr(path)),))
         for index, value in enumerate(tensor.flatten().tolist()):
             item = graph.call_function(torch.select, (flat, 0, index))
-            is_same = graph.call_function(operator.eq, (item, value))
-            graph.call_function(torch._assert_async, (is_same, complaint))
-    # The class is this graph's own, and is not stored with it.
-    type(gm).__prepare_scriptable__ = _for_script  # type: ignore[attr-defined]
+            _assert_tensor(graph.call_function(operator.eq, (item, value)), complaint)
 
 
-def _for_script(gm: fx.GraphModule) -> fx.GraphModule:
-    """Export takes only the one kind of assertion on a tensor, and TorchScript only the other."""
-    graph = copy.deepcopy(gm.graph)
-    for node in graph.find_nodes(op="call_function", target=torch._assert_async):
-        node.target = torch._assert
-    scriptable = fx.GraphModule(gm, graph, type(gm).__name__)
-    vars(scriptable).update(
-        {name: vars(gm)[name] for name in ("_parameters", "_buffers", "_modules")}
-    )
-    return scriptable
+def _assert_tensor(holds: fx.Node, complaint: str) -> None:
+    """Assert on a tensor of one cell, in a way that both export and TorchScript keep.
+
+    Export takes only `_assert_async`, which TorchScript drops. There the lookup in the next line
+    fails, so the error still quotes the complaint. The assertion on its size keeps that lookup.
+    """
+    graph = holds.graph
+    index = graph.call_method("long", (graph.call_function(torch.logical_not, (holds,)),))
+    graph.call_function(torch._assert_async, (holds, complaint))
+    size = graph.call_method("numel", (graph.call_function(torch.take, (holds, index)),))
+    graph.call_function(torch._assert, (graph.call_function(operator.eq, (size, 1)), complaint))

@@ -10,6 +10,7 @@ from collections import defaultdict
 from torch import Tensor, fx, nn
 
 from ..nn.hooks import is_observed
+from .checks import function_called_by
 from .dialects import (
     GUARD_MODULE,
     PAD_OPS,
@@ -46,7 +47,9 @@ _LIBRARIES = ("torch", "_operator", "builtins", "math")
 def is_library_call(node: fx.Node) -> bool:
     """Whether a function or method is torch's or Python's, and so does what its name says."""
     home = getattr(node.target, "__module__", None) or ""
-    return node.op == "call_method" or home.partition(".")[0] in _LIBRARIES
+    if node.op == "call_method":
+        return node.target != "apply"  # that of an `autograd.Function`
+    return function_called_by(node) is None and home.partition(".")[0] in _LIBRARIES
 
 
 class Effects:
@@ -199,7 +202,7 @@ class Effects:
             module = fetch(self._root, node.target)
             is_unknown = family(module) in (None, "container") and node.target != GUARD_MODULE
             return is_unknown or is_observed(module)
-        if node.op != "call_function":
+        if node.op not in ("call_function", "call_method"):
             return False
         nested = getattr(node.target, "namespace", None) == "higher_order"
         return nested or not is_library_call(node)

@@ -127,7 +127,6 @@ def own_copy(module: nn.Module) -> nn.Module:
     new = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(new)[name] = copy.copy(value) if isinstance(value, dict | set) else value
-    vars(new).pop("_apply", None)  # it is bound to the old module
     change_class(new, plain_class(module))
     return new
 

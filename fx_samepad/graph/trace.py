@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
+from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from ..nn.hooks import carry_observers, refresh_weights
 from ..trees import leaves_of
+from .checks import OMITTED, function_called_by, keep_function_calls
+from .derivatives import Context, has_plain_gradient
 from .dialects import NAME
+from .effects import is_library_call
 from .leaves import is_layer
 from .no_grad import detach_region, undetachable
 from .writes import BufferProxy, LostWrite, Proxy, copy_written_constants, keep_writes
@@ -23,14 +30,17 @@ from .writes import BufferProxy, LostWrite, Proxy, copy_written_constants, keep_
 IsLeaf = Callable[[nn.Module], bool]
 # A context around the code of each module that is traced through.
 Watch = Callable[[nn.Module], contextlib.AbstractContextManager[object]]
-# Arguments by name, with the values that a trace for comparison gives the code in their place.
-Fixed = Mapping[str, bool | None]
+# Arguments by name, with the values that a trace gives the code in place of their proxies.
+Fixed = Mapping[str, object]
 
 # On a class with a generated `forward`: the parameters that were proved only as None.
 ONLY_NONE = "_samepad_only_none"
 
+OWN_BACKWARD = "it calls an autograd.Function with its own backward"
+
 _ANNOTATIONS: dict[str, object] = {kind.__name__: kind for kind in (Tensor, int, float, bool)}
 _ANNOTATIONS |= dict.fromkeys(("Tensor|None", "Optional[Tensor]"), Tensor | None)
+_LITERALS = (type(None), int, float, complex, str, enum.Enum, torch.dtype, torch.device)
 _READ_NO_VALUES = frozenset(
     "size sym_size dim numel stride is_floating_point is_contiguous __len__ __hash__".split()
 )
@@ -66,6 +76,7 @@ class _Tracer(fx.Tracer):
         self.entered: dict[nn.Module, None] = {}
         self.without_grad: dict[fx.Node, nn.Module] = {}
         self.run_functions: dict[nn.Module, None] = {}
+        self._has_plain_gradient = functools.cache(has_plain_gradient)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_layer(m) or self._is_leaf(m) or super().is_leaf_module(m, module_qualified_name)
@@ -82,6 +93,11 @@ class _Tracer(fx.Tracer):
     @functools.cached_property
     def _buffers(self) -> dict[str, Tensor]:
         return dict(self.root.named_buffers())
+
+    def create_proxy(self, kind: str, target: Any, args: Any, *rest: Any, **keywords: Any) -> Any:
+        if kind == "placeholder" and not is_literal(args):
+            args = (OMITTED,)
+        return super().create_proxy(kind, target, args, *rest, **keywords)
 
     def create_node(self, kind: str, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(kind, *args, **kwargs)
@@ -124,8 +140,23 @@ class _Tracer(fx.Tracer):
 
         return super().call_module(m, traced_through, args, kwargs)
 
+    def call_function(self, function: type[Function], args: Any, kwargs: Any) -> object:
+        """Record an `autograd.Function` as one call, unless its `forward` says all."""
+        if self._has_plain_gradient(function):
+            return function.forward(Context(), *args, **kwargs)
+        try:
+            return self.create_proxy("call_function", function.apply, args, kwargs)
+        except NotImplementedError:  # no node can hold one of its arguments
+            raise Frozen(self._running[-1], OWN_BACKWARD) from None
+
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        forward, args = super().create_args_for_root(root_fn, is_module, concrete_args)
+        # fx rewrites a function with `**kwargs` to take them by position, which breaks a decorator.
+        inner = inspect.unwrap(root_fn)
+        is_spread = inner is not root_fn and _takes_keywords(inner) and not _nests(concrete_args)
+        analysed = inner if is_spread else root_fn
+        forward, args = super().create_args_for_root(analysed, is_module, concrete_args)
+        if is_spread:
+            forward = functools.wraps(inner)(functools.partial(_call_spread, root_fn))
 
         @functools.wraps(forward)
         def with_fresh_weights(*values: object) -> object:
@@ -137,8 +168,57 @@ class _Tracer(fx.Tracer):
 
     def _argument(self, value: object) -> object:
         if isinstance(value, fx.Proxy):
-            return self._fixed.get(str(value.node.target), value)
+            name = str(value.node.target)
+            if name in self._fixed:
+                return {} if name.startswith("**") else self._fixed[name]  # code may add to it
         return value
+
+
+def signature_of(model: nn.Module) -> inspect.Signature:
+    """That of the `forward` which torch.fx traces, without `self`."""
+    return inspect.signature(functools.partial(inspect.unwrap(type(model).forward), model))
+
+
+def is_literal(value: object) -> bool:
+    """Whether a graph's code can spell the value."""
+    return all(isinstance(leaf, _LITERALS) for leaf in leaves_of(value))
+
+
+def _takes_keywords(function: Callable[..., object]) -> bool:
+    spec = inspect.getfullargspec(function)
+    return bool(spec.varkw or spec.kwonlyargs) and not spec.varargs
+
+
+def _nests(concrete_args: Any) -> bool:
+    """fx flattens a container among these, and wraps `forward` to put it together again."""
+    return any(isinstance(value, tuple | list | dict) for value in (concrete_args or {}).values())
+
+
+def _call_spread(forward: Callable[..., object], root: nn.Module, *values: Any) -> object:
+    """Call `forward` as a user would, given one value for each of its placeholders."""
+    parameters = signature_of(root).parameters.values()
+    keywords: dict[str, object] = {}
+    for parameter, value in list(zip(parameters, values, strict=True))[1:]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            keywords.update(**value)
+        elif value is not parameter.default:
+            keywords[parameter.name] = value
+    return forward(root, values[0], **keywords)
+
+
+@contextlib.contextmanager
+def _seeing_functions() -> Iterator[None]:
+    """Hand each call of an `autograd.Function` on proxies to their tracer. fx has no such hook."""
+    original = inspect.getattr_static(Function, "apply")
+
+    def apply(function: type[Function], *args: object, **kwargs: object) -> object:
+        for leaf in leaves_of((args, kwargs)):
+            if isinstance(leaf, fx.Proxy) and isinstance(leaf.tracer, _Tracer):
+                return leaf.tracer.call_function(function, args, kwargs)
+        return original.__get__(None, function)(*args, **kwargs)
+
+    with mock.patch.object(Function, "apply", classmethod(apply)):
+        yield
 
 
 def _nothing(_node: fx.Node) -> None:
@@ -178,7 +258,7 @@ class Recording:
     attributes: dict[str, object]  # the value of each `get_attr`, by its target
     made: list[str]  # the targets that tracing made up, for tensors that the code made
     entered: list[nn.Module]  # the modules whose code ran, each after its caller
-    run_functions: list[nn.Module]  # those of them that called an `autograd.Function`
+    run_functions: list[nn.Module]  # those of them that ran an `autograd.Function` unseen
     read_tensors: dict[int, Tensor]  # by their ids
     calls: list[str]  # as the code made them, with their constant arguments
 
@@ -192,16 +272,38 @@ class Recording:
         """The calls that the code made, with numbers and values in place of nodes."""
         names: dict[fx.Node, Any] = {}
         steps: list[object] = []
+        constants: set[fx.Node] = set()
         for node in self.graph.nodes:
             operands = fx.map_arg((node.args, node.kwargs), lambda operand: names.get(operand, ...))
             if node.op == "placeholder":
                 names[node] = fixed.get(str(node.target), node.target)
+                is_constant = node.target in fixed
             elif node.op == "get_attr":
                 names[node] = self.attributes[str(node.target)]
+                is_constant = node.target in self.made
             else:
-                names[node] = f"step {len(steps)}"
-                steps.append((node.op, node.target, operands))
+                # The trace that had the value in place of a proxy did `scale + 1` in Python.
+                is_constant = bool(fixed) and constants.issuperset(node.all_input_nodes)
+                names[node] = _evaluated(node, *operands) if is_constant else NotImplemented
+                if names[node] is NotImplemented:
+                    names[node], is_constant = f"step {len(steps)}", False
+                    steps.append((node.op, node.target, operands))
+            if is_constant:
+                constants.add(node)
         return steps
+
+
+def _evaluated(node: fx.Node, args: Any, kwargs: Any) -> object:
+    """The result of a call on copies of constants, or `NotImplemented`."""
+    if node.op not in ("call_function", "call_method") or not is_library_call(node):
+        return NotImplemented
+    try:
+        args, kwargs = copy.deepcopy((args, kwargs))
+        if node.op == "call_method":
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+    except Exception:  # the other trace shows whether the model raises too
+        return NotImplemented
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -245,7 +347,7 @@ def record(
     tracer.proxy_buffer_attributes = buffers
     try:
         # The graph serves every grad mode, so only the code's own switches may show.
-        with torch.inference_mode(False), torch.enable_grad(), tracer.observer:
+        with torch.inference_mode(False), torch.enable_grad(), tracer.observer, _seeing_functions():
             graph = tracer.trace(model, concrete_args or None)
     except Frozen:
         raise
@@ -293,6 +395,7 @@ def to_module(model: nn.Module, recording: Recording) -> fx.GraphModule:
     carry_observers(model, gm)
     _carry_state(model, gm, keys)
     copy_written_constants(gm, recording.made)
+    keep_function_calls(gm)
     return gm
 
 
@@ -350,7 +453,7 @@ def inline(gm: fx.GraphModule, node: fx.Node, is_leaf: IsLeaf) -> None:
     except Exception:  # the user made it a leaf, perhaps for this reason
         return
     graph = recording.graph
-    if recording.run_functions:
+    if recording.run_functions or any(map(function_called_by, graph.nodes)):
         return
     named = [part for part in graph.nodes if part.op in ("get_attr", "call_module")]
     if not all(part.target.startswith("callee.") for part in named):

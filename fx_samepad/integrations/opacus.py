@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import wrapt
 from torch import Tensor, nn
 
 from .. import nn as layers
@@ -21,8 +22,8 @@ Rule = Callable[[Any, list[Any], Tensor], Samples]
 def register_opacus() -> None:
     """Teach Opacus the layers of `fx_samepad.nn`, and mend its rule for torch's convolutions.
 
-    Call it before you wrap a converted model or a traced graph. A conversion calls it for you if
-    Opacus is imported by then.
+    After any conversion it is called for you, as soon as Opacus is imported. Call it yourself for
+    a model that you load, or build from these layers.
 
     Raises:
         ImportError: The `opacus` extra is not installed.
@@ -44,6 +45,12 @@ def register_opacus() -> None:
         rule = GradSampleModule.GRAD_SAMPLERS[kind]
         if getattr(rule, "func", None) is not _mended:
             register_grad_sampler(kind)(functools.partial(_mended, rule))
+
+
+@functools.cache
+def register_with_opacus_on_import() -> None:
+    """Call `register_opacus` now or when Opacus is imported, since an import takes seconds."""
+    wrapt.register_post_import_hook(lambda _: register_opacus(), "opacus")
 
 
 def _mended(rule: Rule, conv: Any, inputs: list[Any], backprops: Tensor) -> Samples:

@@ -18,8 +18,8 @@ from ..core.orient import Orientation
 from ..graph.leaves import own_copy, plain_class
 from ..nn.hooks import has_gradient_hooks, hooks_of
 
-# Where a module keeps its state, and what `own_copy` drops.
-_REPLACED = ("_parameters", "_buffers", "_modules", "_apply")
+# Where a module keeps its state.
+_REPLACED = ("_parameters", "_buffers", "_modules")
 # These have code that is bound to the one instance.
 _COMPILED = (torch.jit.ScriptModule, fx.GraphModule)
 # Through these the whole process can be reached.

@@ -7,5 +7,5 @@ Start at `convert`, which walks the tree.
     What it becomes:  layers, generated (with folds, codegen and argument_guards)
     Afterwards:       changes (the decisions), specialize
     For a trace:      tracing, frozen, autograd_functions
-    To leave the user's model whole:  copies, casts, rollback
+    To leave the user's model whole:  copies, aliases, rollback
 """

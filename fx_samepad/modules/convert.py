@@ -26,6 +26,7 @@ from ..core.sizes import Unprovable
 from ..graph.cats import CAT
 from ..graph.dialects import WAS, fetch, read_pad
 from ..graph.leaves import (
+    WINDOW_MODULES,
     become_torch,
     configure,
     is_layer,
@@ -38,6 +39,7 @@ from ..graph.leaves import (
 from ..graph.tables import is_computed
 from ..nn.arguments import extended
 from ..nn.base import Padded, Replanned
+from ..nn.hooks import wrapper_of
 from ..nn.pad import Pad
 from ..nn.planner import Planner
 from ..options import in_eager_calls, in_graphs
@@ -94,6 +96,8 @@ class Converter:
             return
         for name, child in list(module.named_children()):
             self._convert(child, f"{path}.{name}" if path else name)
+        if vars(module).get("forward") == types.MethodType(type(module).forward, module):
+            del module.forward  # accelerate leaves this behind when it removes a hook
         try:
             if is_layer(module):
                 self._convert_layer(module)
@@ -158,6 +162,8 @@ class Converter:
         conversion = conversion_of(module)
         if conversion is None:
             return False
+        if wrapper_of(module):  # it calls the generated `forward`, whose guards still apply
+            return True
         if "forward" in vars(module):
             raise Refused(refusals.REPLACED_FORWARD)
         if not conversion.proof.holds(module):
@@ -184,12 +190,11 @@ class Converter:
                 self._report_returned_pads(module, self._proofs.of(module))
             return
         if obstacle := _obstacle(module):
-            self._give_up(
-                module, obstacle.at(forward_location(module)), matters=_may_have_sites(scan)
-            )
+            self._give_up(module, obstacle, matters=_may_have_sites(scan))
             return
         proof = self._proofs.of(module)
         self._report_returned_pads(module, proof)
+        self._report_wrapped_ops(module, proof)
         usage = proof.usage
         try:
             if proof.refusal:
@@ -245,6 +250,13 @@ class Converter:
                 self.changes.refused[child] = self.changes.passed_over.pop(child)
             if child in self._returned:
                 self.changes.returned[child] = self._returned[child]
+
+    def _report_wrapped_ops(self, module: nn.Module, proof: Proof) -> None:
+        """A pad cannot go into an op that a hook stands in front of."""
+        for path in () if proof.refusal else proof.usage.worth_inlining:
+            child = fetch(module, path)
+            if (wrapper := wrapper_of(child)) and isinstance(child, tuple(WINDOW_MODULES)):
+                self.changes.refused[child] = refusals.wrapped(wrapper)
 
     def _become_layer(self, module: nn.Module, proof: Proof, scan: CodeScan) -> bool:
         (first, *_), callers = proof.proved, self.callers
@@ -342,12 +354,15 @@ def _is_lazy(module: nn.Module) -> bool:
 
 def _obstacle(module: nn.Module) -> Refusal | None:
     """Why no proof can be tried, if none can."""
+    if wrapper := wrapper_of(module):
+        return refusals.wrapped(wrapper)  # with no line, since the user's code is not at fault
+    location = forward_location(module)
     if not isinstance(forward_of(module), types.FunctionType):
-        return refusals.NOT_A_METHOD
+        return refusals.NOT_A_METHOD.at(location)
     if "forward" in vars(module) and not isinstance(module.forward, types.MethodType):
-        return refusals.REPLACED_FORWARD
+        return refusals.REPLACED_FORWARD.at(location)
     if _is_lazy(module):
-        return refusals.LAZY_PARAMETERS
+        return refusals.LAZY_PARAMETERS.at(location)
     return None
 
 

@@ -3,8 +3,9 @@
 `copy.deepcopy` does not serve. It fails under the old `weight_norm`, it clones the lists that the
 user's hooks report to, and it leaves a closure over `self` pointing at the original.
 
-A copy has its own modules, and its own containers in their attributes. Whatever refers to one of
-those, by any path, is copied too. Everything else is shared.
+A copy has its own modules, its own containers in their attributes, and its own parameters and
+buffers over the same memory. Whatever refers to one of those, by any path, is copied too.
+Everything else is shared.
 """
 
 from __future__ import annotations
@@ -24,9 +25,16 @@ import torch
 from torch import fx, nn
 
 from ..capture.introspection.library import home_of, is_library
-from ..capture.introspection.references import globals_named, own_attributes, referents, walk
+from ..capture.introspection.references import (
+    globals_named,
+    methods_in,
+    own_attributes,
+    referents,
+    walk,
+)
 from ..errors import NotCopied, SamePadError, describe
 from ..graph.leaves import change_class, plain_class
+from .aliases import alias_of, script_around, stored_in
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
@@ -36,7 +44,7 @@ _CONTAINERS = (*_MAPPINGS, list, set, collections.deque)
 
 
 def shared_copy(module: M) -> M:
-    """New module objects around the same tensors. It raises if something cannot be taken along."""
+    """New modules and tensors over the same memory. It raises if something cannot follow."""
     return _Copier(module, own_state=False, strict=True).copy(module)
 
 
@@ -72,7 +80,7 @@ def blaming_depth(model: object) -> Iterator[None]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """A scripted or compiled module runs code that a copy cannot redirect, so it is shared."""
+    """Whether the module is scripted or compiled. Its code is then left as it is."""
     return isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
 
 
@@ -90,15 +98,19 @@ class _Copier:
         self._copies: dict[int, Any] = {}
         self._names: dict[int, str] = {}  # of the modules
         self._holder = ""  # the module that is being filled, for a refusal to name
+        stored: list[torch.Tensor] = []
         if isinstance(root, nn.Module):
             self._names = {id(part): path for path, part in root.named_modules()}
+            stored = [tensor for part in root.modules() for tensor in stored_in(part).values()]
 
-        reached = list(walk([root]))
+        reached = list(walk([root, *stored]))
         self._kept_alive = [value for value, _ in reached]
         self._functions = [value for value in self._kept_alive if type(value) is types.FunctionType]
-        owned = self._owned(root)
+        owned = self._owned(root) | set(map(id, stored))
         for function in self._functions:
             self._check_globals(function, owned)
+        if isinstance(root, nn.Module) and not own_state:
+            owned -= _tensors_named_by_methods(root)
         self._to_copy = _referring_to(owned, reached)
 
     def _owned(self, root: object) -> set[int]:
@@ -116,7 +128,7 @@ class _Copier:
                 pending += value.values() if kind in _MAPPINGS else value
             elif id(value) in self._names or (self._own_state and _is_state(value)):
                 owned.add(id(value))
-                if not issubclass(kind, torch.Tensor) and not _is_shared(value):
+                if not issubclass(kind, torch.Tensor | torch.jit.ScriptModule):
                     pending.append(own_attributes(value))
         return owned
 
@@ -152,9 +164,11 @@ class _Copier:
     def _copy_once(self, value: Any) -> object:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
-            return _clone(value)
+            return _clone(value) if self._own_state else alias_of(value)
+        if issubclass(kind, torch.jit.ScriptModule):
+            return script_around(value, self.copy)
         if issubclass(kind, nn.Module):
-            return value if _is_shared(value) else self._copy_module(value)
+            return self._copy_compiled(value) if is_compiled(value) else self._copy_module(value)
         if issubclass(kind, tuple | frozenset):
             items = [self.copy(item) for item in value]
             return kind._make(items) if hasattr(kind, "_make") else kind(items)
@@ -187,6 +201,13 @@ class _Copier:
             new.graph = copy_graph(module.graph)
         elif plain_class(module) is not kind:
             change_class(new, plain_class(module))
+        return new
+
+    def _copy_compiled(self, module: nn.Module) -> nn.Module:
+        """A result of `torch.compile` wraps its module anew when it is given its state."""
+        new = self._register(module, object.__new__(type(module)))
+        state = module.__getstate__().items()
+        new.__setstate__({name: v if name == "dynamo_ctx" else self.copy(v) for name, v in state})
         return new
 
     def _fill_attributes(self, value: object, new: T) -> T:
@@ -257,8 +278,10 @@ def _referring_to(owned: set[int], reached: Iterable[tuple[object, list[object]]
     return found
 
 
-def _is_shared(value: object) -> bool:
-    return isinstance(value, nn.Module) and is_compiled(value)
+def _tensors_named_by_methods(root: nn.Module) -> set[int]:
+    """The ids of the tensors that the model's code reads as globals, so that no alias would do."""
+    named = [value for method in methods_in(root) for value in globals_named(method).values()]
+    return {id(value) for value in named if issubclass(type(value), torch.Tensor)}
 
 
 def _is_state(value: object) -> bool:

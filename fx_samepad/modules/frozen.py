@@ -6,8 +6,7 @@ The graph then checks it. Where no check will do, the module whose code depends 
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
+import inspect
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -15,15 +14,26 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.autograd import Function
 
 from ..capture.introspection.bytecode import caller_package
 from ..capture.introspection.library import is_library, tracer_query
 from ..capture.introspection.references import own_attributes
 from ..graph import checks
+from ..graph.derivatives import has_plain_gradient
 from ..graph.dialects import module_calls
-from ..graph.trace import Fixed, Frozen, IsLeaf, Recording, Untraceable, record, to_module
+from ..graph.trace import (
+    OWN_BACKWARD,
+    Fixed,
+    Frozen,
+    IsLeaf,
+    Recording,
+    Untraceable,
+    record,
+    to_module,
+)
 from ..graph.writes import may_be_tensor
-from .autograd_functions import functions_in, has_plain_gradient
+from .arguments import Arguments, Comparison, defaults_of, open_arguments
 from .rehearsal import RandomState
 from .rollback import Contents, buffers_put_back
 from .scan import CodeScan
@@ -34,13 +44,19 @@ _GRAD_QUERIES = (
     torch.is_autocast_enabled,
 )
 _MOST_VALUES_CHECKED = 16
-_MOST_FLAGS_TRIED = 3
 
 
 class Tracing:
-    """One attempt at a graph. It raises `Frozen` for a module that has to become a leaf."""
+    """One attempt at a graph. The code gets the arguments in `fixed` as values, not as proxies.
 
-    def __init__(self, model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any]) -> None:
+    It raises `Frozen` for a module that has to become a leaf, and `NeedsDefaults` for arguments
+    that have to be fixed too.
+    """
+
+    def __init__(
+        self, model: nn.Module, is_leaf: IsLeaf, concrete_args: dict[str, Any], fixed: Fixed
+    ) -> None:
+        self._fixed = fixed
         self._model, self._is_leaf, self._concrete_args = model, is_leaf, concrete_args
         self._state = Contents(model)
         self._records_buffers = False
@@ -53,12 +69,14 @@ class Tracing:
         self._check_queries(scans)
         self._check_type_tests(scans)
         modes = self._modes_that_matter(scans)
-        needed = self._needed_arguments()
+        proxied = open_arguments(self._model, [*self._concrete_args, *self._fixed])
+        first = next(iter(defaults_of(self._model)), "")
+        excluded = Arguments(proxied, first, self._compare_with).excluded()
 
         gm = to_module(self._model, self._recording)
         self._check_stored_values(gm)
-        for name in needed:
-            checks.check_given(gm, name)
+        for name, value in excluded:
+            checks.check_excluded(gm, name, value)
         if modes:
             checks.check_modes(gm, modes)
         gm.recompile()
@@ -67,6 +85,7 @@ class Tracing:
     def _record(self, fixed: Fixed | None = None, **options: Any) -> Recording:
         is_leaf = self._is_leaf_as_before if fixed else self._is_leaf
         arguments, buffers = self._concrete_args, self._records_buffers
+        fixed = {**self._fixed, **(fixed or {})}
         return record(self._model, is_leaf, arguments, buffers, fixed=fixed, **options)
 
     def _is_leaf_as_before(self, module: nn.Module) -> bool:
@@ -104,7 +123,7 @@ class Tracing:
                 self._find_draws()
             if writers := self._state.changed_modules():
                 numbers = self._state.numbers()
-                if self._differs(recording, {}) or self._state.numbers() != numbers:
+                if self._differs(recording) or self._state.numbers() != numbers:
                     raise Frozen(writers[-1], "it keeps state from one call to the next")
         return recording
 
@@ -119,47 +138,30 @@ class Tracing:
         with self._state.put_back():
             self._record(watch=watch)
 
-    def _differs(self, recording: Recording, fixed: Fixed) -> bool:
-        # The text of a call has None for each node, so it would differ by a flag's value.
-        expected = recording.calls if set(fixed.values()) <= {None} else None
+    def _compare(self, recording: Recording, fixed: Fixed) -> Comparison:
+        # The text of a call has None for each node, so it would differ by any other value.
+        expected = recording.calls if all(value is None for value in fixed.values()) else None
         try:
             with buffers_put_back(self._model) as changed:
                 other = self._record(fixed, expected=expected)
-        except (Untraceable, Frozen):
-            return True
-        return bool(changed) or not recording.equals(other, fixed)
+        except Frozen:
+            return Comparison.DIFFERS
+        except Untraceable as failure:
+            met_a_branch = isinstance(failure.__cause__, fx.proxy.TraceError)
+            return Comparison.DIFFERS if met_a_branch else Comparison.FAILS
+        is_alike = not changed and recording.equals(other, {**self._fixed, **fixed})
+        return Comparison.ALIKE if is_alike else Comparison.DIFFERS
+
+    def _differs(self, recording: Recording) -> bool:
+        return self._compare(recording, {}) is not Comparison.ALIKE
+
+    def _compare_with(self, fixed: Fixed) -> Comparison:
+        with self._state.put_back():
+            return self._compare(self._recording, fixed)
 
     def _matters(self, change: contextlib.AbstractContextManager[object]) -> bool:
         with self._state.put_back(), change:
-            return self._differs(self._recording, {})
-
-    def _needed_arguments(self) -> list[str]:
-        """The optional ones without which the code does something else than the graph."""
-        optional = self._arguments_with_default(type(None))
-        spare = [name for name in optional if self._can_do_without([name])]
-        if len(spare) > 1 and not self._can_do_without(spare):
-            spare = spare[:1]
-        return [name for name in optional if name not in spare]
-
-    def _arguments_with_default(self, kind: type) -> list[str]:
-        placeholders = self._recording.graph.find_nodes(op="placeholder")
-        names = [str(node.target) for node in placeholders if [*map(type, node.args)] == [kind]]
-        return [name for name in names if name not in self._concrete_args]
-
-    def _can_do_without(self, arguments: list[str]) -> bool:
-        """With no mask, `if mask is not None or is_causal` traces only for a given flag."""
-        nones: dict[str, bool | None] = dict.fromkeys(arguments)
-        if self._is_alike_with(nones):
-            return True
-        flags = self._arguments_with_default(bool)
-        if not 0 < len(flags) <= _MOST_FLAGS_TRIED:
-            return False
-        choices = itertools.product((False, True), repeat=len(flags))
-        return all(self._is_alike_with(nones | dict(zip(flags, c, strict=True))) for c in choices)
-
-    def _is_alike_with(self, fixed: Fixed) -> bool:
-        with self._state.put_back():
-            return not self._differs(self._recording, fixed)
+            return self._differs(self._recording)
 
     def _modes_that_matter(self, scans: list[CodeScan]) -> dict[str, bool]:
         readers = [self._model]
@@ -177,12 +179,12 @@ class Tracing:
         return {self._paths[module]: module.training for module in readers}
 
     def _check_backwards(self, scans: list[CodeScan]) -> None:
-        is_plain = functools.cache(has_plain_gradient)
+        """The tracer misses a call of an `apply` that was fetched earlier, as a global may be."""
         for scan in scans:
-            if scan.module in self._recording.run_functions:
-                functions = list(functions_in(scan))
-                if not functions or not all(map(is_plain, functions)):
-                    raise Frozen(scan.module, "it calls an autograd.Function with its own backward")
+            functions = _functions_bound_in(scan)
+            ran_another = not functions and scan.module in self._recording.run_functions
+            if ran_another or not all(map(has_plain_gradient, functions)):
+                raise Frozen(scan.module, OWN_BACKWARD)
 
     def _check_queries(self, scans: list[CodeScan]) -> None:
         askers: dict[Callable[..., bool], list[CodeScan]] = {}
@@ -212,6 +214,12 @@ class Tracing:
                     holder = self._model.get_submodule(path.rpartition(".")[0])
                     raise Frozen(holder, f"it reads the values of {path} into Python")
                 checks.check_values(gm, path, tensor)
+
+
+def _functions_bound_in(scan: CodeScan) -> list[type[Function]]:
+    routines = filter(inspect.isroutine, scan.values.values())
+    owners = [getattr(routine, "__self__", None) for routine in routines]
+    return [kind for kind in owners if issubclass(type(kind), type) and issubclass(kind, Function)]
 
 
 def _is_query(value: object) -> bool:

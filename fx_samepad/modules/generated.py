@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from ..capture.guards.checks import define
+from ..capture.introspection.library import is_library
 from ..capture.introspection.user_code import USER_CLASS, forward_of
 from ..capture.merge.graphs import conditions_in
 from ..capture.proof import Proof, prove
@@ -243,7 +244,9 @@ def uninstall(module: nn.Module, recipe: Recipe) -> None:
 
 
 def _subclass(mixin: type, base: type[nn.Module], members: dict[str, object]) -> type[nn.Module]:
-    return subclass(base.__name__, (mixin, base), members | {"__module__": __name__})
+    # `save_pretrained` stores a class by these names. torch.fx would take one in torch for a leaf.
+    home = __name__ if is_library(base) else base.__module__
+    return subclass(base.__name__, (mixin, base), members | {"__module__": home})
 
 
 class _Subclass(nn.Module):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from ..capture.introspection.library import home_of
 from ..core.refusal import Refusal
+from ..nn.hooks import Hook
 
 _OVERRIDE = "Override `forward` in a subclass instead"
 
@@ -17,6 +19,14 @@ READS_OWN_CLASS = Refusal(
     "it looks at its own class or forward, which a conversion would change",
     "Keep what it needs to know in an attribute",
 )
+
+
+def wrapped(wrapper: Hook) -> Refusal:
+    package = home_of(wrapper).partition(".")[0]
+    return Refusal(
+        f"its forward is wrapped by a hook of {package}",
+        "Convert the model first, and add offloading or other hooks after that",
+    )
 
 
 def invalid_string(padding: object) -> Refusal:

@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from ..core.specialize import guard_for, specialize
+from ..graph.dialects import SIZE_CHECK
 from ..graph.leaves import layer_base, planner_of
 from ..graph.steps import Example
 from ..nn.base import Padded
@@ -116,7 +117,7 @@ def _measuring(conversion: Conversion, calls: dict[int, list[ExampleShapes]]) ->
         copies: dict[fx.Node, fx.Node] = {}
         for node in proved.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            if node.op != "output":
+            if node.op != "output" and SIZE_CHECK not in node.meta:
                 graph.call_function(log.note, (shapes, node.name, copies[node]))
         graphs.append(graph)
     return replace(conversion, folded=graphs)

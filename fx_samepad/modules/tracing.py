@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from ..capture.introspection.references import walk
 from ..capture.introspection.user_code import forward_location
+from ..chunks.module import own_forwards
 from ..core.refusal import Refusal
 from ..errors import Untraced, describe
+from ..graph.checks import check_default
 from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
-from ..graph.trace import Frozen, Untraceable, inline, is_given_an_option
-from ..nn.hooks import hooks_of
+from ..graph.trace import Fixed, Frozen, Untraceable, inline, is_given_an_option, is_literal
+from ..nn.hooks import hooks_of, wrapper_of
+from .arguments import REQUIRED, NeedsDefaults, defaults_of, open_arguments
 from .convert import Converter
+from .copies import is_compiled
 from .frozen import Tracing
 from .generated import READS_TRAINING, conversion_of
 from .scan import CodeScan
@@ -27,13 +31,16 @@ _CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.par
 _MAKE_A_LEAF = (
     "Move that code into a child module, which stays a leaf, or use fx_samepad.transform(model)."
 )
+_TRACE_FIRST = "Trace the model first, and replace `forward` or add offloading after that."
 _DO_NOT_TRACE = "fx_samepad.transform(model) converts the padding without tracing."
 
 
 def is_leaf(converter: Converter, module: nn.Module) -> bool:
     """Whether tracing through the module would change what it does."""
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_compiled(module):
         return True  # torch.fx would call its compiled code past the module, and miss a cast
+    if wrapper_of(module):
+        return True  # such a hook may move or cast weights at each call
     if module in converter.changes.refused:
         # A leaf would miss what its caller sets while the caller is traced.
         return not converter.callers.set_attributes(module)
@@ -50,7 +57,36 @@ def is_leaf(converter: Converter, module: nn.Module) -> bool:
 def trace_model(
     model: nn.Module, converter: Converter, concrete_args: dict[str, Any] | None
 ) -> fx.GraphModule:
-    changes = converter.changes
+    """Trace a converted model. An optional argument that stops the trace gets its default."""
+    _check_own_forward(model)
+    concrete_args = concrete_args or {}
+    defaults = open_arguments(model, concrete_args)
+    first = next(iter(defaults_of(model)), None)
+    optional = [name for name in defaults if name != first and defaults[name] is not REQUIRED]
+    unspellable = [name for name in optional if not is_literal(defaults[name])]
+
+    def attempt(names: list[str]) -> fx.GraphModule:
+        return _trace_with(model, converter, concrete_args, {n: defaults[n] for n in names})
+
+    try:
+        return attempt(unspellable)
+    except Untraced:
+        if optional == unspellable:
+            raise
+    fixed, gm = optional, attempt(optional)
+    for name in optional:
+        fewer = [other for other in fixed if other != name]
+        if name not in unspellable and fewer != unspellable:
+            with contextlib.suppress(Untraced):
+                fixed, gm = fewer, attempt(fewer)
+    return gm
+
+
+def _trace_with(
+    model: nn.Module, converter: Converter, concrete_args: dict[str, Any], given: Fixed
+) -> fx.GraphModule:
+    """Trace again and again, with one more leaf or fixed argument each time, until it is right."""
+    changes, fixed = converter.changes, dict(given)
     untraceable: set[type] = set()
     frozen: set[type] = set()
 
@@ -60,7 +96,9 @@ def trace_model(
 
     while True:
         try:
-            gm = Tracing(model, stays_whole, concrete_args or {}).graph()
+            gm = Tracing(model, stays_whole, concrete_args, fixed).graph()
+        except NeedsDefaults as need:
+            fixed |= {name: defaults_of(model)[name] for name in need.names}
         except Untraceable as failure:
             # Padding code that feeds no convolution is no reason to fail, nor for a leaf.
             if failure.module is model or failure.module not in changes.passed_over:
@@ -76,7 +114,18 @@ def trace_model(
             frozen.add(type(module))
         else:
             _check_hooks(model, gm)
+            for name, default in fixed.items():
+                check_default(gm, name, default, by_identity=name not in given)
+            gm.recompile()
             return gm
+
+
+def _check_own_forward(model: nn.Module) -> None:
+    """torch.fx traces the `forward` of the class, and passes over one on the instance."""
+    with own_forwards([model]):
+        if "forward" in vars(model):
+            cause = f"a trace of {_describe(model, model)} would miss the forward on its instance"
+            raise Untraced(cause, _TRACE_FIRST)
 
 
 def _describe(model: nn.Module, module: nn.Module) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import types
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -28,6 +30,19 @@ _SETTINGS = (
 def hooks_of(module: nn.Module) -> list[Hook]:
     """Every hook that a call of the module runs."""
     return [hook for name in _CALL_HOOKS for hook in getattr(module, name).values()]
+
+
+def wrapper_in(forward: object) -> Hook | None:
+    """The function with which a hook wraps a `forward`, as those of accelerate and diffusers do."""
+    if not hasattr(forward, "__wrapped__"):
+        return None
+    if isinstance(forward, functools.partial):
+        return forward.func
+    return forward if isinstance(forward, types.FunctionType) else None
+
+
+def wrapper_of(module: nn.Module) -> Hook | None:
+    return wrapper_in(vars(module).get("forward"))
 
 
 def is_intercepted(module: nn.Module) -> bool:

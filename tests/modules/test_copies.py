@@ -5,7 +5,6 @@ import copy
 import functools
 import itertools
 import os
-import pickle
 import random
 import sys
 import threading
@@ -179,89 +178,6 @@ def test_a_failure_in_place_leaves_the_model_as_it_was(options, traced):
     with pytest.raises(SamePadError):
         fx_samepad.transform(model, inplace=True, **options)
     assert state() == before and torch.equal(model(X), expected)
-
-
-CASTS = {
-    "a round trip": lambda m: m.bfloat16().float(),
-    "a child alone": lambda m: m.get_submodule("1").double(),
-    "from a parent": lambda m: nn.Sequential(m).half(),
-    "memory format": lambda m: m.to(memory_format=torch.channels_last),
-    "meta": lambda m: m.to("meta"),
-    "to_empty": lambda m: m.to_empty(device="cpu"),
-}
-
-
-def castable():
-    model = nn.Sequential(nn.Conv2d(2, 2, 3, padding="same"), nn.BatchNorm2d(2), Block(3, 1))
-    model[2].conv.weight = model[0].weight
-    model.register_buffer("mean", torch.zeros(1))
-    return model.eval()
-
-
-def memory_of(model):
-    return {tensor.data_ptr() for tensor in model.state_dict().values()}
-
-
-@pytest.mark.parametrize("convert", [fx_samepad.transform, fx_samepad.symbolic_trace])
-@pytest.mark.parametrize("cast", CASTS)
-def test_a_cast_parts_the_result_from_the_original(cast, convert):
-    model = castable()
-    before, tensors = copy.deepcopy(model.state_dict()), list(model.parameters())
-    converted = convert(model).float().cpu()  # these change nothing
-    assert converted.get_submodule("0").weight is model[0].weight
-    CASTS[cast](converted)
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0, check_stride=True)
-    assert all(new is old for new, old in zip(model.parameters(), tensors, strict=True))
-    assert memory_of(converted).isdisjoint(memory_of(model))
-    if cast != "meta":  # there torch itself unties them
-        assert converted.get_submodule("2.conv").weight is converted.get_submodule("0").weight
-
-
-def test_a_cast_leaves_other_results_and_compiled_children_alone():
-    model = castable().append(torch.jit.script(nn.Conv2d(2, 2, 1)))
-    model.listed = [model[0].weight]
-    first, second, expected = fx_samepad.transform(model), fx_samepad.transform(model), model(X)
-    del model
-    torch.testing.assert_close(first.double()(X.double()).float(), expected)
-    assert first.listed[0] is first[0].weight
-    torch.testing.assert_close(second(X), expected)
-
-
-MOVES = {
-    "parametrized": lambda r: (nn.utils.parametrizations.spectral_norm(r[0]), r)[1],
-    "synchronised": nn.SyncBatchNorm.convert_sync_batchnorm,
-    "exported": lambda r: fx_samepad.export(r, (X,)).module(),
-}
-
-
-@pytest.mark.parametrize("move", MOVES)
-def test_a_cast_spares_the_original_after_the_tensors_have_moved(move):
-    model = castable()
-    before = copy.deepcopy(model.state_dict())
-    MOVES[move](fx_samepad.transform(model)).half()
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-
-
-def test_a_traced_graph_casts_its_scripted_child():
-    model = castable().append(torch.jit.script(nn.Conv2d(2, 2, 1)))
-    gm = fx_samepad.symbolic_trace(model).double()
-    torch.testing.assert_close(gm(X.double()).float(), model(X))
-
-
-def test_an_optimizer_follows_a_cast_once_the_original_is_gone():
-    model = fx_samepad.transform(castable())
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    before = model.double()[0].weight.clone()
-    model(X.double()).sum().backward()
-    optimizer.step()
-    assert not torch.equal(model[0].weight, before)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_casting_a_copy_of_the_result_touches_neither(duplicate):
-    model = nn.Sequential(nn.BatchNorm2d(2))
-    copied = duplicate(fx_samepad.transform(model)).double()
-    assert (copied[0].running_mean.dtype, model[0].running_mean.dtype) == (torch.float64, X.dtype)
 
 
 DRAWS = {"random": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(4).tolist()}

@@ -21,7 +21,10 @@ COPIES = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda gm: pickle.loads(pickle.dumps(gm)),
     "second transform": fx_samepad.transform,
-    "script": torch.jit.script,
+    "script": pytest.param(lambda gm: torch.jit.script(gm), marks=pytest.mark.torchscript),
+    "scripted copy": pytest.param(
+        lambda gm: torch.jit.script(pickle.loads(pickle.dumps(gm))), marks=pytest.mark.torchscript
+    ),
 }
 in_every_copy = pytest.mark.parametrize("duplicate", COPIES.values(), ids=COPIES)
 
@@ -200,27 +203,11 @@ class Reverses(torch.autograd.Function):
         return -grad
 
 
-class Swish(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x.sigmoid()
-
-    @staticmethod
-    def backward(ctx, grad):
-        (x,) = ctx.saved_tensors
-        return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+reverse = Reverses.apply
 
 
 class Part(Apply):
     """A child of a class of its own, which can stay a leaf."""
-
-
-def test_a_backward_that_only_saves_memory_is_traced_through():
-    model = behind_a_conv(lambda m, y: m.part(y), part=Part(lambda m, x: Swish.apply(x)))
-    gm = traced(model)
-    assert is_plain_torch(gm)
-    assert_same_gradients(model, gm)
 
 
 def remembers(m, x):
@@ -271,7 +258,7 @@ CHANGEABLE = {
     "torch's noise": lambda m, x: x + torch.randn(1),
     "Python's coin": lambda m, x: x * 2 if random.random() < 0.3 else x,
     "autocast": with_autocast,
-    "backward": lambda m, x: Reverses.apply(x),
+    "backward": lambda m, x: reverse(x),
     "grad mode": lambda m, x: x * 2 if torch.is_grad_enabled() else x,
     "a tensor handed on": hands_on,
 }

@@ -23,7 +23,8 @@ def test_every_kind_converts(kind):
     model, inputs = nn.Sequential(KINDS[kind]()), inputs_for(kind)
     converted = fx_samepad.transform(model, strict=True)
     converted.load_state_dict(model.state_dict(), strict=True)
-    assert [id(p) for p in converted.parameters()] == [id(p) for p in model.parameters()]
+    memory = [[p.data_ptr() for p in form.parameters()] for form in (model, converted)]
+    assert memory[0] == memory[1]
     assert_same_gradients(model, converted, inputs)
     assert_same_gradients(model, fx_samepad.transform(model, uneven="crop"), inputs)
     assert repr(fx_samepad.transform(converted, strict=True)) == repr(converted)
@@ -154,6 +155,8 @@ def test_lazy_modules():
     with pytest.warns(SamePadWarning, match="1: it has lazy parameters"):
         converted = fx_samepad.transform(model)
     assert converted[0].padding == (1, 1) and model[0].has_uninitialized_params()
+    converted(images()[0])
+    model.load_state_dict(converted.state_dict())
     assert_same(model, converted)
 
 
@@ -195,3 +198,16 @@ def test_proofs_are_shared_only_between_equal_configurations():
     model = nn.Sequential(Block(3, 2), Block(3, 2), Block(5, 1), Block(3, 1))
     model[1].s = 1
     assert_same(model, fx_samepad.transform(model), images([(33, 40), (36, 35)]))
+
+
+def test_a_module_with_an_assertion_can_be_specialized():
+    def forward(m, x):
+        if x.size(1) != 2:
+            raise ValueError("two channels")
+        return m.conv(F.pad(x, (x.size(-1) % 2, 1))).relu()
+
+    model, x = nn.Sequential(Apply(forward, conv=nn.Conv1d(2, 2, 3, 2))), torch.randn(1, 2, 8)
+    converted = fx_samepad.transform(model, specialize_for=(x,), strict=True)
+    torch.testing.assert_close(converted(x), model(x))
+    with pytest.raises(fx_samepad.SamePadError, match="specialized"):
+        converted(torch.randn(1, 2, 9))

@@ -72,7 +72,7 @@ def globals_named(function: types.FunctionType) -> dict[str, object]:
     return {name: function.__globals__[name] for name in names}
 
 
-def _methods_in(child: nn.Module) -> list[types.FunctionType]:
+def methods_in(child: nn.Module) -> list[types.FunctionType]:
     kinds = {base for module in child.modules() for base in type(module).__mro__}
     members = [value for kind in kinds for value in vars(kind).values()]
     return [value for value in members if type(value) is types.FunctionType]
@@ -81,7 +81,7 @@ def _methods_in(child: nn.Module) -> list[types.FunctionType]:
 def names_assigned(child: nn.Module) -> set[str]:
     """The attributes and globals that the user's code in `child` may set once it is built."""
     names: set[str] = set()
-    for function in _methods_in(child):
+    for function in methods_in(child):
         if function.__name__ != "__init__" and not is_library(function):
             summary = summarize(function.__code__)
             names |= summary.own_writes | {access.attribute for access in summary.writes}
@@ -94,7 +94,7 @@ def within_reach(child: nn.Module) -> set[int]:
     """The ids of what a call of `child` might change: its state, and the globals it names."""
     reached = [value for value, _ in walk([child])]
     functions = [value for value in reached if type(value) is types.FunctionType]
-    for function in functions + _methods_in(child):
+    for function in functions + methods_in(child):
         reached += globals_named(function).values()
         if not is_library(function) and summarize(function.__code__).writes_globals:
             reached.append(function.__globals__)

@@ -95,6 +95,10 @@ class PadUsage:
         finally:
             self._in_pad_module = False
 
+    def close(self) -> None:
+        """Let go of the modules. A proof lives on in a class, which must keep no weights alive."""
+        del self._module, self._pad_returners, self._padded_convs
+
     @property
     def has_padding(self) -> bool:
         return self.feeds_window or self.returns_pad or self.passes_pad_on or self.crops

@@ -27,7 +27,7 @@ from ...graph.leaves import (
     planner_of,
     runs_as,
 )
-from ...nn.hooks import hooks_of, is_intercepted, is_observed
+from ...nn.hooks import hooks_of, is_intercepted, is_observed, wrapper_of
 from ...nn.pad import Pad
 from ...nn.planner import measure
 from .. import refusals
@@ -184,6 +184,8 @@ class Children:
         kwargs: Mapping[str, object],
     ) -> object:
         """Run a child's code here. Where its call must stay, the run still shows what it does."""
+        if wrapper_of(module):  # it would run on stand-ins, and may move or cast real weights
+            self._state.give_up(refusals.cannot_inline(place.path))
         is_converted = user_class(module) is not plain_class(module)
         has_own_call = type(module).__call__ is not nn.Module.__call__
         if (

@@ -22,6 +22,7 @@ from ...errors import NotCopied
 from ...graph.recurrent import open_sequence_lengths
 from ...modules.copies import blaming_depth, check_convertible, is_compiled, shared_copy
 from ...options import Options
+from ..optimizers import Original
 from ..sizes.declared import Inputs, OpenSizes, Origin
 from .memory_formats import compact_examples
 from .stages import STAGES
@@ -104,6 +105,7 @@ def export(
         return torch.export.export(module, *inputs, dynamic_shapes=shapes, **for_torch)
 
     exported = export_for(runtime, model, (args, kwargs or {}), dynamic_shapes, settings, capture)
+    Original(model).guard_optimizers(exported.program)
     settings.announce(exported.decisions)
     settings.caution(exported.notes)
     return exported.program

@@ -16,7 +16,7 @@ from ...errors import SamePadError
 from ...graph.dialects import FIXED, recorded
 from ...graph.emit import STANDS_FOR
 from ...graph.steps import Example
-from ...modules.casts import with_own_parameters
+from ...modules.aliases import aliases_of
 from ...modules.copies import sandbox
 from ...modules.rehearsal import run_example
 from ...trees import leaves_of
@@ -57,7 +57,7 @@ def with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
         gm,
         gm.graph,
         signature,
-        with_own_parameters(state_dict),
+        aliases_of(state_dict),
         dict(program.range_constraints),
         calls,
         program.example_inputs,

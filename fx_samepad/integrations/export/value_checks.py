@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ...graph.dialects import fetch, op_name, site_name
 
 # Export checks a tensor's dtype before it casts it.
 _CAST_CHECK = "_assert_tensor_metadata"
+_FOR_SCRIPT = ("logical_not", "to", "_to_copy", "take")
 
 
 def settle_value_checks(gm: fx.GraphModule, stored: Mapping[fx.Node, Tensor]) -> None:
@@ -22,7 +23,7 @@ def settle_value_checks(gm: fx.GraphModule, stored: Mapping[fx.Node, Tensor]) ->
             _settle_inside(gm, node, stored)
         elif op_name(node) == "_assert_async" and (steps := _steps_from(stored, node)):
             _run(steps, stored)
-            _erase(steps)
+            _erase(sorted({*steps, *_kept_for_script(steps[-1].all_input_nodes[0])}))
 
 
 def _settle_inside(gm: fx.GraphModule, call: fx.Node, stored: Mapping[fx.Node, Tensor]) -> None:
@@ -62,6 +63,14 @@ def _run(steps: list[fx.Node], stored: Mapping[fx.Node, Tensor]) -> None:
             values[node] = node.target(*args, **kwargs)
     if not values[check.all_input_nodes[0]]:
         raise SamePadError(f"{where}, and they fail that check. Export the module again.")
+
+
+def _kept_for_script(node: fx.Node) -> Iterator[fx.Node]:
+    """The ops behind a condition with which a traced graph keeps its check in TorchScript."""
+    for user in node.users:
+        if op_name(user) in _FOR_SCRIPT:
+            yield user
+            yield from _kept_for_script(user)
 
 
 def _writes(user: fx.Node, tensor: fx.Node) -> bool:

@@ -1,0 +1,139 @@
+"""Which values of its arguments a traced graph holds for.
+
+A proxy is never `None` or `True`, and is no `int`, so a test such as `flag is True` takes one side
+in silence. Tracing again with the value in the proxy's place shows that.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from ..graph.trace import Fixed, signature_of
+
+REQUIRED = inspect.Parameter.empty
+_MOST_FLAGS_TRIED = 3
+
+
+class Comparison(enum.Enum):
+    """How a trace with some arguments fixed compares with the graph."""
+
+    ALIKE = enum.auto()
+    DIFFERS = enum.auto()
+    FAILS = enum.auto()  # the model's code raised, as it does for a flag in a tensor's place
+
+
+class NeedsDefaults(Exception):
+    """The graph is wrong for a call that leaves these arguments out."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.names = names
+
+
+class Excluded(NamedTuple):
+    """A value of an argument for which the graph has to raise."""
+
+    name: str
+    value: object
+
+
+def defaults_of(model: nn.Module) -> dict[str, object]:
+    """The default of each argument of `forward`, by the name of its placeholder."""
+    defaults: dict[str, object] = {}
+    for name, parameter in signature_of(model).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            defaults[f"*{name}"] = ()
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            defaults[f"**{name}"] = {}
+        else:
+            defaults[name] = parameter.default
+    return defaults
+
+
+def open_arguments(model: nn.Module, concrete_args: Collection[str]) -> dict[str, object]:
+    """The defaults of the arguments that `concrete_args` does not name."""
+    defaults = defaults_of(model)
+    for name in concrete_args:
+        if name not in defaults:
+            raise ValueError(
+                f"concrete_args names {name!r}, which is no argument of "
+                f"{type(model).__name__}.forward; choose from {', '.join(defaults)}"
+            )
+    return {name: default for name, default in defaults.items() if name not in concrete_args}
+
+
+class Arguments:
+    """The arguments that are proxies in a graph, and `compare`, which traces again."""
+
+    def __init__(
+        self, defaults: dict[str, object], data: str, compare: Callable[[Fixed], Comparison]
+    ) -> None:
+        self._defaults, self._compare = defaults, compare
+        self._data = data  # the first argument, which is taken to be no flag
+        self._flags = [name for name, default in defaults.items() if type(default) is bool]
+
+    def excluded(self) -> list[Excluded]:
+        """The values that the graph does not hold for. It may raise `NeedsDefaults`."""
+        optional = [name for name, default in self._defaults.items() if default is None]
+        spare = [name for name in optional if self._can_do_without([name])]
+        if len(spare) > 1 and not self._can_do_without(spare):
+            spare = spare[:1]
+        excluded = [Excluded(name, None) for name in optional if name not in spare]
+        for name in self._defaults:
+            excluded += self._excluded_values(name)
+        self._check_together(spare, excluded)
+        return excluded
+
+    def _is_alike(self, fixed: Fixed) -> bool:
+        return self._compare(fixed) is Comparison.ALIKE
+
+    def _can_do_without(self, names: list[str]) -> bool:
+        """With no mask, `if mask is not None or is_causal` traces only for a given flag."""
+        nones: dict[str, object] = dict.fromkeys(names)
+        if self._is_alike(nones):
+            return True
+        if not 0 < len(self._flags) <= _MOST_FLAGS_TRIED:
+            return False
+        return all(self._is_alike(nones | flags) for flags in self._flag_settings())
+
+    def _flag_settings(self) -> Iterator[dict[str, object]]:
+        for values in itertools.product((False, True), repeat=len(self._flags)):
+            yield dict(zip(self._flags, values, strict=True))
+
+    def _excluded_values(self, name: str) -> Iterator[Excluded]:
+        default = self._defaults[name]
+        if default is not None and default is not REQUIRED:
+            comparison = self._compare({name: default})
+            if comparison is Comparison.DIFFERS and name != self._data:
+                raise NeedsDefaults([name])
+            if comparison is not Comparison.ALIKE:
+                yield Excluded(name, default)
+        if name == self._data or name.startswith("*"):
+            return
+        members = list(type(default)) if isinstance(default, enum.Enum) else []
+        for value in (None, False, True, *members):
+            comparison = Comparison.ALIKE if value is default else self._compare({name: value})
+            is_usual = type(value) is type(default)
+            if comparison is Comparison.DIFFERS or (comparison is Comparison.FAILS and is_usual):
+                yield Excluded(name, value)
+
+    def _check_together(self, spare: list[str], excluded: list[Excluded]) -> None:
+        """Neither argument alone shows `if first is True and second is True`."""
+        limited = {each.name for each in excluded if each.value is self._defaults[each.name]}
+        defaults = {
+            name: default
+            for name, default in self._defaults.items()
+            if default is not None and default is not REQUIRED and name not in limited
+        }
+        calls = [defaults | dict.fromkeys(spare)]
+        if 1 < len(self._flags) <= _MOST_FLAGS_TRIED:
+            calls += self._flag_settings()
+        for call in calls:
+            raises_anyway = any(call.get(name, REQUIRED) is value for name, value in excluded)
+            if defaults and len(call) > 1 and not raises_anyway and not self._is_alike(call):
+                raise NeedsDefaults(defaults.keys())
