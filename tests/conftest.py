@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("models", "manual"):
             item.add_marker(pytest.mark.slow)
+        if "jit." in item.name:  # in the name of one of its cases
+            item.add_marker(pytest.mark.torchscript)
 
 
 @pytest.fixture(autouse=True)

@@ -45,7 +45,12 @@ def strided():
     ("call", "kind", "words"),
     [
         (lambda m: fx_samepad.transform("model"), TypeError, "not str"),
-        (lambda m: fx_samepad.transform(torch.jit.script(nn.ReLU())), TypeError, "scripted"),
+        pytest.param(
+            lambda m: fx_samepad.transform(torch.jit.script(nn.ReLU())),
+            TypeError,
+            "scripted",
+            marks=pytest.mark.torchscript,
+        ),
         (lambda m: fx_samepad.transform(m, uneven="fast"), ValueError, "'pad', 'crop' or 'auto'"),
         (lambda m: fx_samepad.transform(m, specialize_for=images()[0]), TypeError, "tuple"),
         (lambda m: fx_samepad.explain(m, strikt=True), TypeError, "unknown option 'strikt'"),

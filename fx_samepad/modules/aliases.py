@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ def stored_in(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in named if tensor is not None}
 
 
-def script_around(script: nn.Module, replace: Callable[[Tensor], Tensor]) -> nn.Module:
+def script_around(script: Any, replace: Callable[[Tensor], Tensor]) -> nn.Module:
     """A copy of a TorchScript module, with the same code and with each tensor replaced."""
     new = copy.copy(script)
     for name, child in script._modules.items():

@@ -255,7 +255,8 @@ class Converter:
         """A pad cannot go into an op that a hook stands in front of."""
         for path in () if proof.refusal else proof.usage.worth_inlining:
             child = fetch(module, path)
-            if (wrapper := wrapper_of(child)) and isinstance(child, tuple(WINDOW_MODULES)):
+            is_op = issubclass(type(child), tuple(WINDOW_MODULES))
+            if is_op and (wrapper := wrapper_of(child)):
                 self.changes.refused[child] = refusals.wrapped(wrapper)
 
     def _become_layer(self, module: nn.Module, proof: Proof, scan: CodeScan) -> bool:

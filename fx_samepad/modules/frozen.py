@@ -218,7 +218,7 @@ class Tracing:
 
 def _functions_bound_in(scan: CodeScan) -> list[type[Function]]:
     routines = filter(inspect.isroutine, scan.values.values())
-    owners = [getattr(routine, "__self__", None) for routine in routines]
+    owners: list[Any] = [getattr(routine, "__self__", None) for routine in routines]
     return [kind for kind in owners if issubclass(type(kind), type) and issubclass(kind, Function)]
 
 

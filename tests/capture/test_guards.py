@@ -8,7 +8,17 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import DYNAMIC, Apply, assert_same, by_dynamo, count, images, pads_run
+from checks import (
+    DYNAMIC,
+    Apply,
+    assert_same,
+    by_dynamo,
+    count,
+    images,
+    jit_traced,
+    pads_run,
+    scripted,
+)
 from torch import fx, nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune
@@ -145,8 +155,8 @@ def test_slices_of_a_sequential():
     converted = fx_samepad.transform(model)
     assert pads_run(converted, X) == 0
     for part in (slice(1, None), slice(None, 3), slice(2, None), slice(None, None, -1)):
-        assert_same(model[part], converted[part])
-        assert_same(model[part], torch.jit.script(converted[part]))
+        for form in (converted[part], *scripted(converted[part])):
+            assert_same(model[part], form)
     assert_same(model.append(nn.Tanh()), converted.append(nn.Tanh()))
 
 
@@ -244,7 +254,7 @@ def test_a_branch_on_a_number_is_proved_at_its_default():
     model, x = Stepped(), X[:, :, 0]
     converted = fx_samepad.transform(model, strict=True)
     assert (pads_run(converted, x), pads_run(converted, x, 3)) == (0, 3)
-    for form in (converted, torch.jit.script(converted)):
+    for form in (converted, *scripted(converted)):
         torch.testing.assert_close([form(x, n) for n in (1, 2)], [model(x, n) for n in (1, 2)])
 
 
@@ -297,10 +307,6 @@ def test_a_child_that_changes_what_the_proof_read_later_raises():
         converted(X)
 
 
-def traced_by_jit(model):
-    return torch.jit.trace(model, X)
-
-
 def exported(model, strict):
     sizes = ({2: DYNAMIC, 3: DYNAMIC},)
     return torch.export.export(model, (X,), dynamic_shapes=sizes, strict=strict)
@@ -312,7 +318,8 @@ def test_the_guards_hold_under_every_tracer():
     shared = Configured()
     model = nn.Sequential(shared, shared, Masked()).eval()
     converted = fx_samepad.transform(model, strict=True)
-    assert str(traced_by_jit(converted).inlined_graph).count("aten::pad") == 1
+    for traced in jit_traced(converted, X):
+        assert str(traced.inlined_graph).count("aten::pad") == 1
     for strict in (False, True):
         program = exported(converted, strict)
         assert count(program, "pad") == 1

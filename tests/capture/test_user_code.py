@@ -8,7 +8,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import DYNAMIC, Apply, assert_same, count, export, is_plain_torch, pads_run
+from checks import DYNAMIC, Apply, assert_same, count, export, is_plain_torch, pads_run, scripted
 from torch import nn
 from torch.compiler import is_exporting as exporting
 from torch.onnx._internal.exporter import _flags as onnx_flags
@@ -85,7 +85,7 @@ def test_a_check_on_sizes_is_kept(name, late):
     assert pads_run(converted, accepted) == 0
     gm = fx_samepad.symbolic_trace(model)
     assert is_plain_torch(gm) and count(gm, "pad") == 0
-    for graph in (gm, torch.jit.script(gm)):
+    for graph in (gm, *scripted(gm)):
         assert_rejects_alike(model, graph)
 
 
@@ -130,7 +130,7 @@ def test_a_wrapper_with_a_check_keeps_it_when_stored_or_scripted():
     model = Strict(2, 2, 3)
     converted = fx_samepad.transform(model, strict=True)
     assert pads_run(converted, torch.randn(1, 2, 8)) == 0
-    for form in (converted, pickle.loads(pickle.dumps(converted)), torch.jit.script(converted)):
+    for form in (converted, pickle.loads(pickle.dumps(converted)), *scripted(converted)):
         assert_rejects_alike(model, form)
 
 
@@ -168,7 +168,7 @@ TRACERS = {
     "exporting": (lambda: torch.compiler.is_exporting(), by_export),
     "imported by name": (lambda: exporting(), by_export),
     "compiling": (lambda: torch.compiler.is_compiling(), by_compile),
-    "tracing": (lambda: torch.jit.is_tracing(), torch.jit.trace),
+    "jit.trace": (lambda: torch.jit.is_tracing(), lambda *call: torch.jit.trace(*call)),
     "onnx": (lambda: torch.onnx.is_in_onnx_export(), by_onnx_flag),
 }
 

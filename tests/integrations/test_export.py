@@ -15,7 +15,9 @@ from checks import (
     count,
     export,
     images,
+    jit_traced,
     past_an_exported_pool,
+    scripted,
     targets,
 )
 from torch import nn
@@ -163,6 +165,7 @@ def test_b0_exports_at_dynamic_size_with_short_shapes():
     assert_same(model, torch.export.load(saved(program)).module(), inputs, 2e-3)
 
 
+@pytest.mark.torchscript
 def test_a_graph_with_postponed_annotations_scripts():
     class Annotated(nn.Sequential):
         def forward(self, x: "torch.Tensor", shift: "torch.Tensor | None" = None) -> "Tensor":  # noqa: F821
@@ -174,6 +177,7 @@ def test_a_graph_with_postponed_annotations_scripts():
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("uneven", ["pad", "crop"])
+@pytest.mark.torchscript
 def test_torchscript_is_right_at_other_sizes(uneven):
     model = nn.Sequential(Block(), Subclass(2, 2, 4, 2), *net()).eval()
     for convert in (fx_samepad.symbolic_trace, fx_samepad.transform):
@@ -190,7 +194,7 @@ def test_a_guard_survives_torchscript_and_export(convert):
     )
     fixed = convert(model, specialize_for=(INPUTS[0],))
     exported = export(fixed, INPUTS[0], torch.export.Dim.AUTO).module()
-    for form in (torch.jit.script(fixed), torch.jit.trace(fixed, INPUTS[0]), exported):
+    for form in (*scripted(fixed), *jit_traced(fixed, INPUTS[0]), exported):
         assert_same(model, form, images([(40, 44), (20, 26)]))
         with pytest.raises((RuntimeError, AssertionError, torch.jit.Error)):
             form(INPUTS[1])

@@ -8,7 +8,7 @@ import pytest
 import stored
 import torch
 import torch.nn.functional as F
-from checks import assert_same, assert_same_at_every_path, count, images
+from checks import assert_same, assert_same_at_every_path, count, images, scripted
 from fx_samepad.wrappers.rebuild import revive
 from torch import nn
 
@@ -34,7 +34,7 @@ def test_a_stored_model_runs_and_goes_on_to_other_tools(kind):
     for form in (
         copy.deepcopy(module),
         pickle.loads(pickle.dumps(module)),
-        torch.jit.script(module),
+        *scripted(module),
         fx_samepad.transform(module, strict=True),
         fx_samepad.symbolic_trace(module, strict=True),
     ):
@@ -67,7 +67,7 @@ def test_a_stored_network_and_its_state_dict():
     saved = torch.load(DATA / "stored_model.pt", weights_only=False)
     fresh = fx_samepad.transform(stored.original())
     fresh.load_state_dict(saved["state_dict"])
-    for model in (fresh, saved["module"], saved["graph"], torch.jit.script(saved["module"])):
+    for model in (fresh, saved["module"], saved["graph"], *scripted(saved["module"])):
         assert_recorded(model, saved)
     first, second = saved["inputs"]
     torch.testing.assert_close(saved["specialized"](first), saved["outputs"][0])

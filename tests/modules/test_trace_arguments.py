@@ -36,7 +36,7 @@ def model_with(forward):
     return model
 
 
-# A `forward`, the keywords of calls that the graph must take, and those of calls that it may reject.
+# A `forward`, the keywords of calls that the graph takes, and those of calls that it rejects.
 CASES = {
     "is True": (
         lambda m, x, last=True: m.conv(x) * (2 if last is True else 3),

@@ -21,10 +21,8 @@ COPIES = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda gm: pickle.loads(pickle.dumps(gm)),
     "second transform": fx_samepad.transform,
-    "script": pytest.param(lambda gm: torch.jit.script(gm), marks=pytest.mark.torchscript),
-    "scripted copy": pytest.param(
-        lambda gm: torch.jit.script(pickle.loads(pickle.dumps(gm))), marks=pytest.mark.torchscript
-    ),
+    "jit.script": lambda gm: torch.jit.script(gm),
+    "jit.script of a copy": lambda gm: torch.jit.script(pickle.loads(pickle.dumps(gm))),
 }
 in_every_copy = pytest.mark.parametrize("duplicate", COPIES.values(), ids=COPIES)
 

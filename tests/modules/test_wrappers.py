@@ -7,7 +7,15 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, assert_same_gradients, count, images, is_plain_torch
+from checks import (
+    Apply,
+    assert_same,
+    assert_same_gradients,
+    count,
+    images,
+    is_plain_torch,
+    scripted,
+)
 from torch import fx, nn
 from torch.nn.utils import parametrizations, prune
 from wrappers import KINDS, Block, Masked, PadOnly, Standardised, Subclass, inputs_for
@@ -37,8 +45,7 @@ def test_every_kind_converts(kind):
         fx.symbolic_trace(converted),
         copy.deepcopy(converted),
         pickle.loads(pickle.dumps(converted)),
-        torch.jit.script(converted),
-        torch.jit.script(gm),
+        *scripted(converted, gm),
     ):
         assert_same(model, form, inputs)
 
@@ -70,10 +77,10 @@ def test_optional_arguments_and_modes_keep_working():
     for training in (True, False):
         for args in ((x,), (x, x.sign()), (x, None, 3.0)):
             results = []
-            for form in (model, converted, torch.jit.script(converted)):
+            for form in (model, converted, *scripted(converted)):
                 torch.manual_seed(1)
                 results.append(form.train(training)(*args))
-            torch.testing.assert_close(results[1:], results[:1] * 2)
+            torch.testing.assert_close(results[1:], results[:1] * len(results[1:]))
     gm = fx_samepad.symbolic_trace(nn.Sequential(model).train())
     assert_same(model.eval(), gm.eval())
 

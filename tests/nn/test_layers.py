@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Apply, assert_same, count, export, images, is_plain_torch, past_an_exported_pool
+from checks import (
+    Apply,
+    assert_same,
+    count,
+    export,
+    images,
+    is_plain_torch,
+    jit_traced,
+    past_an_exported_pool,
+    scripted,
+)
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import fx, nn
@@ -153,7 +163,7 @@ def test_max_pools_and_their_indices(geometry, uneven):
 def test_integer_max_pools_fill_with_the_lowest_value(dtype):
     x = torch.full((1, 1, 4, 5), torch.iinfo(dtype).min, dtype=dtype)
     pool = layers.MaxPool2d(4, 1, "causal", uneven="pad")
-    assert torch.equal(pool(x), x) and torch.equal(torch.jit.script(pool)(x), x)
+    assert all(torch.equal(form(x), x) for form in (pool, *scripted(pool)))
 
 
 @settings(max_examples=150)
@@ -265,8 +275,8 @@ def test_layers_work_with_every_tool_unaided(stem, rank):
     torch.compiler.reset()
     for form in (
         fx.symbolic_trace(layer),
-        torch.jit.script(layer),
-        torch.jit.trace(layer, inputs[0]),
+        *scripted(layer),
+        *jit_traced(layer, inputs[0]),
         torch.compile(layer, backend="eager", fullgraph=True, dynamic=True),
         pickle.loads(pickle.dumps(layer)),
         copy.deepcopy(layer),
@@ -284,6 +294,7 @@ class Annotated(layers.Conv2d):
         return self._conv_forward(x, self.weight, self.bias) * self.gain
 
 
+@pytest.mark.torchscript
 def test_a_subclass_with_annotations_of_its_own_scripts():
     layer = Annotated(2, 2, 3, 2, "same")
     layer.gain = 3.0
@@ -398,7 +409,7 @@ def test_an_average_of_integers_is_an_integer(rank, kernel, stride, uneven):
     pads = reference_pads("same", size, [kernel] * rank, [stride] * rank, [1] * rank)
     for x in (torch.randint(-99, 99, (2, 2, *size)), torch.full((2, 2, *size), 7)):
         expected = exact_averages(x, kernel, stride, pads)
-        for form in (pool, torch.jit.script(pool)):
+        for form in (pool, *scripted(pool)):
             torch.testing.assert_close(form(x), expected)
 
 

@@ -182,6 +182,15 @@ def saved_bytes(model, x):
     return sum(storages.values())
 
 
+def scripted(*modules):
+    """The script of each module, as further forms to check. torch 2.16 has none."""
+    return [torch.jit.script(module) for module in modules if hasattr(torch.jit, "script")]
+
+
+def jit_traced(module, x):
+    return [torch.jit.trace(module, x)] if hasattr(torch.jit, "trace") else []
+
+
 def is_plain_torch(gm):
     classes = [type(part) for part in gm.modules() if part is not gm]
     return "fx_samepad" not in gm.code and all(c.__module__.startswith("torch.") for c in classes)
