@@ -191,7 +191,8 @@ class Variations:
         """From the example's values, unless those are all alike."""
         values = leaf.detach().flatten()
         if leaf.is_floating_point() and bool((values == values[0]).all()):
-            return torch.randn(shape, generator=self._generator).to(leaf)
+            return torch.randn(shape, generator=self._generator, device="cpu").to(leaf)
         if shape == list(leaf.shape) and not redraw:
             return leaf
-        return values[torch.randint(len(values), shape, generator=self._generator).to(leaf.device)]
+        picks = torch.randint(len(values), shape, generator=self._generator, device="cpu")
+        return values[picks.to(leaf.device)]

@@ -13,7 +13,8 @@ from torch.export import ExportedProgram
 from .errors import SamePadError, describe, failed_a_guard
 from .modules.copies import sandbox
 from .modules.rehearsal import RandomState, is_only_thread, rehearse, run_example
-from .outputs import Leaf, difference, leaves_in, nothing_to_compare
+from .outputs import Leaf, Noise, capped, difference, leaves_in, noise_among, nothing_to_compare
+from .rounding import FACTORS, Rescaled
 from .trees import map_leaves
 from .variations import Args, Axis, Shape, Sizes, Strides, Variations, leading_shape, open_axes_of
 
@@ -30,6 +31,11 @@ def verify(original: Any, rewritten: Any, args: Args) -> list[Shape]:
     A value may be off by 2e-4 of its scale (1e-9 in float64, 3e-2 in 16 bits). Its scale is its own
     magnitude, but at least the lesser of the tensor's largest magnitude and 32 times the median of
     its distinct ones. So one huge value, such as a mask's, hides no error beside it.
+
+    A GPU may round more coarsely than the dtype says, as cuDNN does by default with TF32. So where
+    the outputs differ, `verify` measures how far the rounding in the original's convolutions moves
+    its output, and allows four times that. A size that needs more than 3e-2 this way counts as not
+    compared, which is an error for the example. `verify` changes none of torch's settings.
 
     Args:
         original: A module, an ExportedProgram or any callable.
@@ -198,6 +204,7 @@ def _for_smaller_input(terms: Terms) -> Terms:
 
 class _Pair:
     def __init__(self, original: object, rewritten: object) -> None:
+        self._original = original
         self._first = _runnable(original, "original")
         self._second = _runnable(rewritten, "rewritten")
         self.draws = False  # they draw random numbers, so both have to start from one state
@@ -240,9 +247,30 @@ class _Pair:
         if problem and not self.draws and RandomState.now() != before:
             self.draws = True
             return self.compare(inputs, terms)
-        if problem:
+        if not problem:
+            return None
+        noise = self._rounding_noise(inputs, before)
+        if problem := difference(expected, actual, noise):
             raise SamePadError(f"{where} the outputs differ: {problem}")
+        if problem := difference(expected, actual, capped(noise)):
+            detail = f"{problem}, and the original's own rounding moves it about as far"
+            return Skipped(Cause.NO_OUTPUT, shape, f"{detail}. On a GPU, turn TF32 off")
         return None
+
+    def _rounding_noise(self, inputs: Args, start: RandomState) -> Noise:
+        """Run fresh copies of the original, each of which rounds in another way."""
+        runs = []
+        for factor in FACTORS:
+            model = _runnable(self._original, "original")
+            if self.draws:
+                start.restore()
+            try:
+                with Rescaled(factor):
+                    output = rehearse(model, inputs)
+            except Exception:  # a fresh copy lacks the state that these inputs need
+                return {}
+            runs.append(list(leaves_in(output)))
+        return noise_among(runs)
 
     def _second_takes(self, inputs: Args) -> bool:
         try:
