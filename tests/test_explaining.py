@@ -89,7 +89,8 @@ def test_a_parent_is_said_to_crop_only_where_it_does(uneven):
     (row,) = fx_samepad.explain(model, (x,), uneven=uneven)
     assert row.becomes == "constant pad" and row.copied_bytes[0] == row.copied_bytes[1]
     (row,) = fx_samepad.explain(model, uneven=uneven, specialize_for=(x,))
-    assert row.becomes == "crop" and row.copied_bytes[1] < row.copied_bytes[0] / 3
+    assert f"an eager call follows uneven={uneven!r}" in row.reason
+    assert row.copied_bytes[1] < row.copied_bytes[0] / 3
 
 
 def test_measuring_leaves_the_model_as_it_was():

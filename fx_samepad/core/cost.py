@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .expr import Var
 from .geometry import own_sizes
 from .ops import PaddedOp
-from .plan import Plan, make_plan, plan_crop
+from .plan import Plan, make_plan, plan_crop, takes_every_input
 
 # Multiply-adds that take as long as copying one element. See docs/performance.md.
 _MACS_PER_COPY = 64
@@ -39,9 +39,10 @@ def choose(
     axes = zip(own_sizes(len(op.windows)), op.windows, strict=True)
     residues = tuple((size, known[size] % window.stride) for size, window in axes if size in known)
     padded, cropped = _candidates(op, residues, uneven != "pad", ceil_mode)
-    if cropped is None or (uneven == "auto" and not _crop_is_cheaper(op, cropped, workload)):
+    # On an input that is too short the op has to raise, where a crop would leave an empty result.
+    if cropped is None or not takes_every_input(op, known):
         return padded
-    return cropped
+    return cropped if uneven == "crop" or _crop_is_cheaper(op, cropped, workload) else padded
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from .geometry import PadTable
 from .kinds import OpType
 from .ops import PaddedOp, WindowOp, bare_pad
-from .plan import Outcome, Plan
+from .plan import Outcome, Plan, takes_every_input
 from .refusal import Refusal
 from .specialize import RemainderGuard
 
@@ -156,7 +156,10 @@ def refused_model(model: object, refusal: Refusal) -> Decision:
 def as_run_eagerly(decision: Planned, uneven: str) -> Planned:
     """On a module's site, which picks its plan at each size that it meets."""
     has_table = decision.pads is not NoTable.COMPUTED
-    if uneven == "pad" or decision.outcome is not Outcome.VARYING_PAD or not has_table:
+    op = decision.padded_op
+    may_be_short = decision.has_pad and op is not None and not takes_every_input(op, {})
+    needs_size = decision.outcome is Outcome.VARYING_PAD or may_be_short
+    if uneven == "pad" or not needs_size or not has_table:
         return decision
     return replace(decision, reason=f"when traced; an eager call follows uneven={uneven!r}")
 
@@ -172,4 +175,8 @@ def _why_padded(op: WindowOp, plan: Plan) -> str:
     if min(map(min, pairs)) < 0:
         return "it crops"
     pads_both_sides = max(map(min, pairs)) > 0
-    return "past the op's own limit" if pads_both_sides and not op.kind.has_weight else "uneven"
+    if op.kind.has_weight or not pads_both_sides:
+        return "uneven"
+    if isinstance(op, PaddedOp) and op.risks_wrong_gradient:
+        return "with padding of its own, older torch gets its gradient wrong on CUDA"
+    return "past the op's own limit"

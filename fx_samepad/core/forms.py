@@ -48,6 +48,8 @@ class Forms:
 
     def fitted(self, op: Op) -> Op:
         """The same op, with only so much of its padding foldable as the runtime wants."""
+        if isinstance(op, PaddedOp) and not self.in_torch:
+            op = replace(op, may_train_on_gpu=False)  # type: ignore[call-arg]
         if self.objection_to(op):
             return replace(op, fold="none")
         if self.whole_pads and op.fold == "part":

@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     operands: tuple[str, ...] = ()  # the arguments that it needs beside its input and its geometry
     is_transposed: bool = False  # its padding cuts cells from its output
     unpadded_rank: int | None = None  # there it rejects an input shorter than its kernel
+    has_gradient_fault: bool = False  # on CUDA, with any padding of its own (pytorch#188344)
 
 
 class Kind(enum.Enum):
@@ -41,7 +42,14 @@ class Kind(enum.Enum):
     CONV = Traits("Conv", 0.0, _unlimited, _WEIGHTS)
     CONV_TRANSPOSE = Traits("ConvTranspose", 0.0, _unlimited, _WEIGHTS, is_transposed=True)
     MAX_POOL = Traits("MaxPool", -math.inf, _half_a_window)
-    AVG_POOL = Traits("AvgPool", 0.0, _half_a_window, ("divisor_override",), unpadded_rank=3)
+    AVG_POOL = Traits(
+        "AvgPool",
+        0.0,
+        _half_a_window,
+        ("divisor_override",),
+        unpadded_rank=3,
+        has_gradient_fault=True,
+    )
 
     def __init__(self, *fields: object) -> None:
         traits: Traits = self.value
@@ -49,6 +57,7 @@ class Kind(enum.Enum):
         self.layer, self.fill, self.operands = traits.layer, traits.fill, traits.operands
         self.most_padding, self.unpadded_rank = traits.most_padding, traits.unpadded_rank
         self.is_transposed = traits.is_transposed
+        self.has_gradient_fault = traits.has_gradient_fault
         self.has_weight = "weight" in traits.operands
 
     @staticmethod

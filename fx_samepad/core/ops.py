@@ -23,6 +23,13 @@ class PaddedOp:
     table: PadTable
     fold: Folding = "part"
     clips: bool = False  # padded cells do not count, so `ceil_mode` can stand for a right pad
+    # A graph or a program may be moved to any device, under any release of torch.
+    may_train_on_gpu: bool = True
+
+    @property
+    def risks_wrong_gradient(self) -> bool:
+        """Whether the op has to do without padding of its own, to keep its gradient right."""
+        return self.kind.has_gradient_fault and self.may_train_on_gpu
 
 
 @dataclass(frozen=True)

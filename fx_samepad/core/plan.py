@@ -143,6 +143,22 @@ def plan_crop(op: PaddedOp, sizes: Mapping[Var, int] | None = None) -> Plan | No
     return Plan(tuple(inner), _unpadded(op), crops=tuple(crops))
 
 
+def takes_every_input(op: PaddedOp, sizes: Mapping[Var, int]) -> bool:
+    """Whether no input that the op may meet is too short for its pads and one window.
+
+    A size in `sizes` is exact or a remainder, so no input is shorter than that.
+    """
+    axes = zip(op.table.axes, op.windows, own_sizes(len(op.windows)), strict=True)
+    for axis, window, size in axes:
+        shortest = (sizes[size] or window.stride) if size in sizes else 1
+        follows_size = axis.variables == (size,)
+        for length in range(shortest, shortest + (axis.periods[0] if follows_size else 1)):
+            for left, right in [axis.at({size: length})] if follows_size else axis.values:
+                if length + left + right < window.extent or length + min(left, right) < 0:
+                    return False
+    return True
+
+
 def without_ceil_mode(op: PaddedOp, own_padding: Sequence[int]) -> PadTable | None:
     """The table that gives without `ceil_mode` what the op's gives with it, if one does."""
     axes = []
@@ -251,7 +267,7 @@ def _needs_whole_window(op: PaddedOp) -> bool:
 
 def _limits(op: PaddedOp) -> list[int]:
     """The most padding that the op takes on each axis."""
-    if op.fold == "none" or _needs_whole_window(op):
+    if op.fold == "none" or op.risks_wrong_gradient or _needs_whole_window(op):
         return [0] * len(op.windows)
     return [op.kind.most_padding(window) for window in op.windows]
 

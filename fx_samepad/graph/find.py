@@ -5,7 +5,6 @@ All that makes a rewrite legal is checked here, and each check that fails gives 
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -40,7 +39,7 @@ from .leftovers import obstacle_to_op, padding_mode_decision, untabled
 from .propagation import PropagatedSizes
 from .recorded import RecordedSizes
 from .shapes import Shapes
-from .site import CroppedSite, Findings, LonePad, PaddedSite, Site, Untabled
+from .site import Findings, LonePad, PaddedSite, Site, Untabled
 from .tables import Stays, Tables, is_computed
 
 
@@ -57,9 +56,9 @@ def find(
     """The sites of a graph, in its order.
 
     `recorded` says that the sizes recorded on the nodes hold for every input. An op with plain
-    padding is a site too with `every_op`, or if it is among `converted` and `forms` objects to that
-    padding. The modules at the paths in `shared` take in no pad or crop, since their calls would
-    not agree on one.
+    padding is a site too with `every_op`. So is a transposed convolution among `converted`, if
+    `forms` objects to its padding. The modules at the paths in `shared` take in no pad or crop,
+    since their calls would not agree on one.
     """
     shapes, forms = Shapes(root, graph), forms or Forms()
     sizes = RecordedSizes(shapes, forms.multiples) if recorded else None
@@ -94,10 +93,10 @@ class _Finder:
             call = read_call(self._root, node)
             if call and call.kind.is_transposed:
                 self._find_cropped(call)
+                if node in self._converted and node not in self._sites:
+                    self._find_objected(call)
             elif call:
                 self._find_padded(call)
-            if call and node in self._converted and node not in self._sites:
-                self._find_objected(call)
         vanishing = self._vanishing()
         for node in self._graph.nodes:
             pad = read_pad(self._root, node)
@@ -172,13 +171,8 @@ class _Finder:
                 self._refuse(call, _describe(call, (), computed), why)
 
     def _find_objected(self, call: Call) -> None:
-        """An op that has to give its padding up again, for the sake of a runtime."""
-        site: CroppedSite | PaddedSite | None = None
-        if call.kind.is_transposed:
-            site = uncropped_site(call, self._sizes)
-        else:
-            with contextlib.suppress(Stays, Unprovable):
-                site = self._site(call, self._sizes.windows(call), ())
+        """A transposed convolution that has to give its padding up again, for a runtime."""
+        site = uncropped_site(call, self._sizes)
         if site and FIXED not in call.node.meta and self._forms.objection_to(site.op):
             self._sites[call.node] = site
 
@@ -243,7 +237,7 @@ class _Finder:
 
     def _check_worthwhile(self, call: Call, pads: Sequence[PadCall], op: PaddedOp) -> None:
         """Where a pad has to stay, it is not to be a second one, or a new one before a hook."""
-        if make_plan(op).outer.is_empty:
+        if make_plan(self._forms.fitted(op)).outer.is_empty:
             return
         if call.is_observed:
             raise Stays("a hook on it would see a padded input")

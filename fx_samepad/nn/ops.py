@@ -135,9 +135,8 @@ def avg_pool(x: Tensor, plan: FlatPlan, count_include_pad: bool, divisor: int | 
     if x.is_quantized:
         y = _average_of_real_cells(x.dequantize(), amounts, plan)
         return torch.quantize_per_tensor(y, x.q_scale(), x.q_zero_point(), x.dtype)
-    # torch truncates an average of integers. Rounding must not take a whole one below itself.
-    y = _average_of_real_cells(x.double(), amounts, plan)
-    return torch.where((y - y.round()).abs() < 1e-6, y.round(), y).to(x.dtype)
+    sums, counts = _window_sums(x, amounts, plan), _window_sums(_ones_for(x, plan), amounts, plan)
+    return torch.div(sums, counts, rounding_mode="trunc").to(x.dtype)  # as torch's own average
 
 
 def _may_be_float(x: Tensor) -> bool:
@@ -150,9 +149,22 @@ def _may_be_float(x: Tensor) -> bool:
 
 def _average_of_real_cells(x: Tensor, amounts: list[int], plan: FlatPlan) -> Tensor:
     """The op counts an explicit pad, so divide by the share of each window that is real."""
-    ones = torch.ones_like(x.narrow(-1 - len(plan.kernel), 0, 1))
-    share = _average(_pad(ones, amounts, plan), plan, True, None)
+    share = _average(_pad(_ones_for(x, plan), amounts, plan), plan, True, None)
     return _average(_pad(x, amounts, plan), plan, True, None) / share
+
+
+def _ones_for(x: Tensor, plan: FlatPlan) -> Tensor:
+    """One channel of ones, with the other sizes of `x`."""
+    return torch.ones_like(x.narrow(-1 - len(plan.kernel), 0, 1))
+
+
+def _window_sums(x: Tensor, amounts: list[int], plan: FlatPlan) -> Tensor:
+    """The exact sum of the integers in each window. Some devices have no float64 to do it in."""
+    x = _pad(x, amounts, plan)
+    for axis in range(-len(plan.kernel), 0):
+        sides = [0, 0] * (-1 - axis) + [plan.padding[axis]] * 2
+        x = F.pad(x, sides).unfold(axis, plan.kernel[axis], plan.stride[axis]).sum(-1)
+    return x
 
 
 def _average(x: Tensor, plan: FlatPlan, counted: bool, divisor: int | None) -> Tensor:

@@ -70,13 +70,12 @@ class Planner:
         if weight is not None and x.dim() > rank:
             workload = Workload(x.size(-rank - 1), weight.shape[0], weight.shape[1], sizes)
         table = op.table.at({var: size(var) for var, _ in op.table.cycles})
-        op, known = replace(op, table=table), sizes_by_axis(sizes)
-        if _has_no_window(op, sizes):
-            return self.portable  # the op then raises, where a crop would leave an empty result
+        trains, known = torch.is_grad_enabled(), sizes_by_axis(sizes)
+        op = replace(op, table=table, may_train_on_gpu=trains and not x.is_cpu)
         if self.uneven != "auto":
             return flatten(op.windows, choose(op, self.uneven, workload, known))
         batch = len(x) if x.dim() == rank + 2 else 1
-        call = EagerCall(x.is_cpu, x.nbytes, batch, trains=torch.is_grad_enabled())
+        call = EagerCall(x.is_cpu, x.nbytes, batch, trains)
         return flatten(op.windows, choose_eagerly(op, workload, known, call))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -98,12 +97,6 @@ def _key(x: Tensor, weight: Tensor | None) -> tuple[object, ...]:
     """All that the choice of an eager plan depends on."""
     kernels = None if weight is None else weight.shape
     return x.shape, x.dtype, x.is_cpu, kernels, torch.is_grad_enabled()
-
-
-def _has_no_window(op: PaddedOp, sizes: tuple[int, ...]) -> bool:
-    """`op` has the pads for these sizes."""
-    axes = zip(sizes, op.table.axes, op.windows, strict=True)
-    return any(size + sum(pads.values[0]) < window.extent for size, pads, window in axes)
 
 
 def revive(

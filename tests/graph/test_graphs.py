@@ -142,7 +142,7 @@ def test_outputs_and_gradients_over_random_geometry(site, uneven):
         lambda m, x: F.conv2d(F.pad(F.pad(x, (1, 0, 0, 1)), pad=(0, 1, 1, 0)), m.w),
         lambda m, x: F.conv2d(m.pad(m.skip(x)), m.w, padding=1),
         lambda m, x: F.conv2d(F.pad(x, [m.w.shape[-1] // 2] * 4), m.w),
-        lambda m, x: F.conv2d(p := m.pad(x), m.w) * F.avg_pool2d(p, 3, 1),
+        lambda m, x: F.conv2d(p := m.pad(x), m.w) * F.conv2d(p, -m.w),
     ],
 )
 def test_symmetric_sites_lose_every_pad_and_string(call):
@@ -345,8 +345,7 @@ def test_a_direct_call_of_an_aten_op(rank, name, overloaded):
     model = Apply(forward, w=torch.randn(2, 2, *[3] * rank))
     inputs = images([(8, 9, 7)[:rank], (9, 7, 6)[:rank]])
     for gm in (rewritten(model), fx_samepad.symbolic_trace(model)):
-        # avg_pool3d rejects a short input that the explicit pad lets through.
-        assert count(gm, "pad") == (name.format(rank) == "avg_pool3d")
+        assert count(gm, "pad") == name.startswith("avg_pool")  # an average takes no pad in
         assert_same(model, gm, inputs)
     for dialect in ("module", "dynamo"):
         assert_same(model, DIALECTS[dialect](model, inputs[0]), inputs)

@@ -7,9 +7,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 from checks import Apply, assert_same, count, images
 from torch import nn
-from wrappers import Subclass
+from wrappers import Subclass, pad_same
 
 import fx_samepad
 from fx_samepad import nn as layers
@@ -85,3 +86,40 @@ def test_a_guard_holds_at_any_batch_size(convert, dynamo):
         for bad in images([(12, 10), (13, 11), (12, 11)], batch=batch):
             with pytest.raises(Exception, match="Reshape"):
                 run(bad)
+
+
+def padded_average(*amounts, **options):
+    rank = len(amounts) // 2
+    pool = getattr(nn, f"AvgPool{rank}d")(5, 2, **options)
+    return Apply(lambda m, x: m.pool(F.pad(x, amounts)), pool=pool)
+
+
+def averages(rank):
+    pool = getattr(layers, f"AvgPool{rank}d")
+    model = Branches(pool(3, 2, "same", count_include_pad=counted) for counted in (False, True))
+    model.extend([padded_average(*(0, 1) * rank), padded_average(*(0, 1) * rank, padding=1)])
+    model.append(padded_average(*(1, 1, 2, 2, 0, 0)[: 2 * rank]))
+    if rank == 2:
+        model.append(padded_average(0, 1, 0, 1, divisor_override=2))
+        model.append(Apply(lambda _, x: F.avg_pool2d(pad_same(x, 3, 2), 3, 2)))
+    return model.eval()
+
+
+@pytest.mark.parametrize(("rank", "is_open"), [(1, False), (2, False), (2, True), (3, False)])
+def test_onnxruntime_runs_no_average_with_unequal_pads(rank, is_open, tmp_path):
+    """Older releases get those wrong. It is the graph after their own fusions that counts."""
+    model, inputs = averages(rank), images([(8, 12, 6)[:rank], (9, 11, 7)[:rank]][: 1 + is_open])
+    sizes = ({2: "height", 3: "width"},) if is_open else None
+    proto = fx_samepad.export_onnx(model, (inputs[0],), dynamic_shapes=sizes).model_proto
+    assert_same(model, runner(proto), inputs)
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    nodes = onnx.load(options.optimized_model_filepath).graph.node
+    pools = [{a.name: a for a in n.attribute} for n in nodes if n.op_type == "AveragePool"]
+    assert pools
+    for pool in pools:
+        assert b"SAME" not in pool["auto_pad"].s
+        assert "pads" not in pool or len(set(pool["pads"].ints)) == 1

@@ -134,12 +134,24 @@ def test_a_failed_export_names_the_padding_that_was_left():
         fx_samepad.export(model, tuple(images_of(EVEN)), dynamic_shapes=OPEN)
 
 
+def test_core_ml_is_warned_of_a_size_dependent_pad_that_feeds_no_op():
+    def match_sizes(_, x):
+        y = F.interpolate(x[..., 1::2], scale_factor=(1, 2))
+        return x + F.pad(y, (0, x.size(3) - y.size(3)))
+
+    model, args = Apply(match_sizes), (torch.randn(1, 2, 8, 17),)
+    with pytest.warns(SamePadWarning, match="Core ML takes no size-dependent pad, and pad keeps"):
+        fx_samepad.export(model, args, dynamic_shapes=({3: Dim.AUTO},), target="coreml")
+    for sizes in (None, ({2: Dim.AUTO},)):  # the pad is constant, and a warning would be an error
+        fx_samepad.export(model, args, dynamic_shapes=sizes, target="coreml")
+
+
 def test_an_op_that_is_no_site_is_not_adapted():
     model, (x,) = nn.Sequential(nn.AvgPool2d(3, 1, 1), SITES["even average"]()), images_of(EVEN)
     program = fx_samepad.export(model, (x,), target="executorch")
     assert [name.partition(".")[0] for name in targets(program)] == [
         "avg_pool2d",
-        "constant_pad_nd",
+        "pad",
         "avg_pool2d",
     ]
 

@@ -68,20 +68,15 @@ ONE_NODE = {
     "conv": (lambda: layers.Conv2d(2, 2, (3, 5), (2, 3), "same", bias=False), "SAME_UPPER"),
     "lower": (lambda: layers.Conv2d(2, 2, 4, 2, "same_lower", groups=2), "SAME_LOWER"),
     "max": (lambda: layers.MaxPool2d(3, 2, "same"), "SAME_UPPER"),
-    "average": (lambda: layers.AvgPool2d(3, 2, "same"), "SAME_UPPER"),
-    "counted average": (
-        lambda: layers.AvgPool2d(3, 2, "same", count_include_pad=True),
-        "SAME_UPPER",
-    ),
+    "average": (lambda: layers.AvgPool2d(3, 1, "same"), [1] * 4),
+    "counted average": (lambda: layers.AvgPool2d(3, 1, "same", count_include_pad=True), [1] * 4),
     "1-D max": (lambda: layers.MaxPool1d(3, 2, "same"), "SAME_UPPER"),
-    "1-D average": (lambda: layers.AvgPool1d(4, 2, "same_lower"), "SAME_LOWER"),
+    "1-D average": (lambda: layers.AvgPool1d(4, 2, ((3, 3),)), [3, 3]),
     "3-D conv": (lambda: layers.Conv3d(2, 2, 3, 2, "same"), "SAME_UPPER"),
-    "3-D average": (lambda: layers.AvgPool3d(3, 2, "same"), "SAME_UPPER"),
+    "3-D average": (lambda: layers.AvgPool3d(3, 1, "same"), [1] * 6),
     "even": (lambda: nn.Conv2d(2, 2, (4, 3), padding="same", dilation=(1, 2)), [1, 2, 2, 2]),
     "causal": (lambda: layers.Conv2d(2, 2, 3, 2, "causal", 2), [4, 4, 0, 0]),
     "even max": (lambda: layers.MaxPool2d(2, 2, "same"), [0, 0, 1, 1]),
-    "causal average": (lambda: layers.AvgPool2d(3, 2, "causal"), [2, 2, 0, 0]),
-    "paired average": (lambda: layers.AvgPool2d(3, 2, ((0, 2), (2, 1))), [0, 2, 2, 1]),
 }
 
 

@@ -28,7 +28,9 @@ from ...graph.site import PaddedSite
 from ...nn import functional
 from ..export.target import Job
 
-_AUTO_PADS = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
+_SAME = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
+_AUTO_PADS = _SAME | {"valid": "VALID"}
+_Padding = tuple[str, list[int]]  # a key of `_AUTO_PADS`, or else the pads in ONNX's order
 
 
 class _OnnxOp(NamedTuple):
@@ -125,13 +127,15 @@ def fuse_sites(job: Job) -> None:
     for gm in graphs_in(job.gm):
         for site in reversed(list(_fusable_sites(gm, job))):
             node, replaced = site.call.node, [site.call.node, *site.crops, *site.results]
-            outcome = _fuse(site)
-            if outcome is None:
+            if padding := _padding_for(site):
+                _write_window(site, site.unpadded, padding)
+                _note_fusion(job, node, padding)
+            elif _is_unpadded_average(site.call):
+                # onnxruntime moves a Pad into the pool as it loads a file, unless that says VALID.
+                _write_window(site, site.call.input, ("valid", []))
+            else:
                 continue
             erase_orphans(gm, replaced, also=replaced)
-            decision = job.decisions.get(node)
-            if decision and decision.pads is not NoTable.COMPUTED:
-                job.decisions[node] = replace(decision, outcome=outcome, reason="", advice=())
         _fuse_shares(gm)
 
 
@@ -149,17 +153,31 @@ def _fusable_sites(gm: fx.GraphModule, job: Job) -> Iterator[_Fusable]:
             yield _Fusable(call, call.input, chomp.op, chomp.crops)
 
 
-def _fuse(site: _Fusable) -> Outcome | None:
-    """Returns what the site has become, or None if it has to stay."""
+def _padding_for(site: _Fusable) -> _Padding | None:
+    """The padding with which one node does the whole site, if onnxruntime gets that right."""
+    op, arguments = site.op, site.call.arguments
+    if arguments.get("divisor_override") or not isinstance(arguments.get("groups", 1), int):
+        return None
+    explicit = _explicit(op, make_plan(op))
+    if op.kind is Kind.AVG_POOL:
+        # Older releases mix up the pads of its axes on a CPU (onnxruntime#27375), and drop those
+        # at the end on CUDA (onnxruntime#29631). Neither shows where all pads are equal.
+        return explicit if explicit and len(set(explicit[1])) == 1 else None
+    return explicit or _automatic(op, recorded(site.unpadded).shape)
+
+
+def _is_unpadded_average(call: Call) -> bool:
+    is_special = call.arguments.get("ceil_mode") or call.arguments.get("divisor_override")
+    is_unpadded = call.per_axis("padding") == (0,) * call.rank
+    return call.kind is Kind.AVG_POOL and is_unpadded and not is_special
+
+
+def _write_window(site: _Fusable, x: fx.Node, padding: _Padding) -> None:
+    """Have the site's readers read one `WINDOW` op on `x`."""
     op, node, arguments = site.op, site.call.node, site.call.arguments
-    groups = arguments.get("groups", 1)
-    if arguments.get("divisor_override") or not isinstance(groups, int):
-        return None
-    padding = _explicit(op, make_plan(op)) or _automatic(op, recorded(site.unpadded).shape)
-    if padding is None:
-        return None
     geometry = [list(values) for values in zip(*op.windows, strict=True)]
-    operands = site.unpadded, arguments.get("weight"), arguments.get("bias")
+    operands = x, arguments.get("weight"), arguments.get("bias")
+    groups = arguments.get("groups", 1)
     with node.graph.inserting_before(node):
         new = node.graph.call_function(
             WINDOW, (*operands, op.kind.function, *geometry, groups, *padding, True)
@@ -167,10 +185,16 @@ def _fuse(site: _Fusable) -> Outcome | None:
     new.meta.update({key: value for key, value in node.meta.items() if key != "val"})
     for result in site.results:
         redirect(result, new)
-    return Outcome.ONNX_AUTO_PAD if padding[0] else Outcome.ONNX_PADS
 
 
-def _explicit(op: PaddedOp, planned: Plan) -> tuple[str, list[int]] | None:
+def _note_fusion(job: Job, node: fx.Node, padding: _Padding) -> None:
+    decision = job.decisions.get(node)
+    if decision and decision.pads is not NoTable.COMPUTED:
+        outcome = Outcome.ONNX_AUTO_PAD if padding[0] else Outcome.ONNX_PADS
+        job.decisions[node] = replace(decision, outcome=outcome, reason="", advice=())
+
+
+def _explicit(op: PaddedOp, planned: Plan) -> _Padding | None:
     outer = planned.outer
     if not outer.is_constant:
         return None
@@ -187,13 +211,13 @@ def _explicit(op: PaddedOp, planned: Plan) -> tuple[str, list[int]] | None:
     return "", [pair[side] for side in (0, 1) for pair in pairs]
 
 
-def _automatic(op: PaddedOp, shape: Any) -> tuple[str, list[int]] | None:
+def _automatic(op: PaddedOp, shape: Any) -> _Padding | None:
     """With dilation, or a kernel below the stride, onnxruntime fails or is silently wrong."""
     if any(window.dilation > 1 or window.kernel < window.stride for window in op.windows):
         return None
     sizes = sizes_by_axis(shape[-len(op.windows) :])
     fixed = {axis: size for axis, size in sizes.items() if isinstance(size, int)}
-    names = (n for n in _AUTO_PADS if same_windows(op, table_for(n, op.windows), fixed))
+    names = (n for n in _SAME if same_windows(op, table_for(n, op.windows), fixed))
     return next(((name, []) for name in names), None)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from ...core.forms import Forms
+from ...core.forms import Forms, Objection
+from ...core.kinds import Kind
 from ..export.target import Job, Target
 from ..sizes.limits import limits_after_lowering, read_guards
 from . import ops
@@ -16,12 +17,14 @@ from .check import add_check, declare_fixed_sizes
 
 # The keywords of `torch.onnx.export`.
 Settings = dict[str, Any]
+# The planner gives an average no padding. `ops.fuse_sites` gives it the pads that are safe.
+_AVERAGES = Objection("older onnxruntime gets an average wrong unless all of its pads are equal")
 
 
 def onnx_target(settings: Settings, mirror: bool = False) -> Target:
     return Target(
         "ONNX",
-        Forms(multiples=False, in_torch=False),
+        Forms(objections={Kind.AVG_POOL: _AVERAGES}, multiples=False, in_torch=False),
         spell=functools.partial(_spell, settings),
         enforce_limits=functools.partial(_translate_with_check, settings),
         mirror=mirror,
