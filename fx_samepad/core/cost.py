@@ -33,14 +33,18 @@ def choose(
     known: Mapping[Var, int] | None = None,
     *,
     ceil_mode: bool = False,
+    is_long_enough: bool = False,
 ) -> Plan:
-    """The plan that the `uneven` option asks for."""
+    """The plan that the `uneven` option asks for.
+
+    `is_long_enough` says that a guard keeps away each input that is too short for the op.
+    """
     known = known or {}
     axes = zip(own_sizes(len(op.windows)), op.windows, strict=True)
     residues = tuple((size, known[size] % window.stride) for size, window in axes if size in known)
     padded, cropped = _candidates(op, residues, uneven != "pad", ceil_mode)
     # On an input that is too short the op has to raise, where a crop would leave an empty result.
-    if cropped is None or not takes_every_input(op, known):
+    if cropped is None or not (is_long_enough or takes_every_input(op, known)):
         return padded
     return cropped if uneven == "crop" or _crop_is_cheaper(op, cropped, workload) else padded
 

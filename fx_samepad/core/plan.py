@@ -143,19 +143,31 @@ def plan_crop(op: PaddedOp, sizes: Mapping[Var, int] | None = None) -> Plan | No
     return Plan(tuple(inner), _unpadded(op), crops=tuple(crops))
 
 
+def shortest_sizes(op: PaddedOp) -> dict[Var, int]:
+    """On each axis, the size from which on no input is too short for the pads and one window."""
+    axes = zip(op.table.axes, op.windows, own_sizes(len(op.windows)), strict=True)
+    return {size: _shortest_size(axis, window, size) for axis, window, size in axes}
+
+
+def _shortest_size(axis: AxisPad, window: Window, size: Var) -> int:
+    def needed(pairs: Sequence[Pair]) -> int:
+        return max(max(window.extent - sum(pair), -min(pair), 1) for pair in pairs)
+
+    shortest = needed(axis.values)
+    if axis.variables == (size,):  # a short size may get the longer pad, as it does with "same"
+        while shortest > 1 and needed([axis.at({size: shortest - 1})]) < shortest:
+            shortest -= 1
+    return shortest
+
+
 def takes_every_input(op: PaddedOp, sizes: Mapping[Var, int]) -> bool:
-    """Whether no input that the op may meet is too short for its pads and one window.
+    """Whether the op can meet no input that is too short.
 
     A size in `sizes` is exact or a remainder, so no input is shorter than that.
     """
-    axes = zip(op.table.axes, op.windows, own_sizes(len(op.windows)), strict=True)
-    for axis, window, size in axes:
-        shortest = (sizes[size] or window.stride) if size in sizes else 1
-        follows_size = axis.variables == (size,)
-        for length in range(shortest, shortest + (axis.periods[0] if follows_size else 1)):
-            for left, right in [axis.at({size: length})] if follows_size else axis.values:
-                if length + left + right < window.extent or length + min(left, right) < 0:
-                    return False
+    for (size, shortest), window in zip(shortest_sizes(op).items(), op.windows, strict=True):
+        if ((sizes[size] or window.stride) if size in sizes else 1) < shortest:
+            return False
     return True
 
 

@@ -14,11 +14,11 @@ from ..core.expr import Var
 from ..core.forms import Forms
 from ..core.geometry import own_sizes
 from ..core.ops import PaddedOp
-from ..core.plan import Plan, make_plan
+from ..core.plan import Plan, make_plan, shortest_sizes
 from ..core.specialize import RemainderGuard, Residue, guard_for, specialize
 from ..core.spell import spell_pads
 from .arithmetic import Sizes
-from .dialects import Call, site_name
+from .dialects import Call, is_aten, site_name
 from .recorded import RecordedSizes
 from .shapes import Shapes
 from .site import CroppedSite, LonePad, PaddedSite, Site
@@ -95,7 +95,9 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
     # A crop is chosen by the size, which may differ between the calls of a module.
     uneven = context.uneven if croppable and site.node.target not in context.shared else "pad"
     ceil_mode = bool(call.arguments.get("ceil_mode"))
-    chosen = choose(op, uneven, _workload(call, sizes, lengths), known, ceil_mode=ceil_mode)
+    is_guarded = context.recorded and uneven != "pad" and _guard_against_short_inputs(site, op)
+    workload = _workload(call, sizes, lengths)
+    chosen = choose(op, uneven, workload, known, ceil_mode=ceil_mode, is_long_enough=is_guarded)
     decision = on_op(name, site.was, op, chosen, guard_for(name, residues))
     decision = replace(
         decision,
@@ -106,6 +108,20 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
     if site.untabled:
         decision = site.untabled.noted_in(decision)
     return Step(site, decision, settled=not residues and _reads_as(site, call, chosen, shapes))
+
+
+def _guard_against_short_inputs(site: PaddedSite, op: PaddedOp) -> bool:
+    """Have Dynamo compile again for an input that is too short. False for any other graph.
+
+    A program takes no new guard, and lets a size of 1 past those that it has.
+    """
+    example = site.unpadded.meta.get("example_value")
+    if is_aten(site.node.target) or not isinstance(example, Tensor):
+        return False
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    sizes = shortest_sizes(op).items()
+    return all(guard_or_false(example.shape[int(size.dim)] >= least) for size, least in sizes)
 
 
 def _plan_pad(site: LonePad, context: Context) -> Step:

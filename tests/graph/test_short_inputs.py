@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import DIALECTS, Apply, count
+from checks import DIALECTS, Apply, by_dynamo, count
 from torch import nn
 
 import fx_samepad
@@ -36,10 +36,17 @@ def test_a_crop_takes_just_the_lengths_that_the_original_takes(stride, dialect):
         assert_rejects_alike(model, DIALECTS[dialect](model, None, uneven="crop"), range(1, 9))
 
 
-@pytest.mark.parametrize("dialect", ["trace", "dynamo", "export", "decomposed"])
+@pytest.mark.parametrize("dialect", ["trace", "export", "decomposed"])
 def test_each_kind_of_graph_rejects_a_short_input(dialect):
     model, x = padded_conv((0, 1), 3, 2), torch.randn(1, 2, 16)
     assert_rejects_alike(model, DIALECTS[dialect](model, x, uneven="crop"), (16, 1))
+
+
+@pytest.mark.parametrize("geometry", [((2, 0), 5, 1), ((0, 1), 7, 2)])
+def test_a_compiled_crop_is_guarded_against_a_short_input(geometry):
+    model, graphs = padded_conv(*geometry), []
+    assert_rejects_alike(model, by_dynamo(model, graphs, uneven="crop"), (16, 15, 5, 4, 3, 2, 1))
+    assert count(graphs[0], "pad") == 0
 
 
 def test_a_specialized_graph_rejects_a_short_input_of_its_remainder():
