@@ -143,6 +143,34 @@ def plan_crop(op: PaddedOp, sizes: Mapping[Var, int] | None = None) -> Plan | No
     return Plan(tuple(inner), _unpadded(op), crops=tuple(crops))
 
 
+def shortest_sizes(op: PaddedOp) -> dict[Var, int]:
+    """On each axis, the size from which on no input is too short for the pads and one window."""
+    axes = zip(op.table.axes, op.windows, own_sizes(len(op.windows)), strict=True)
+    return {size: _shortest_size(axis, window, size) for axis, window, size in axes}
+
+
+def _shortest_size(axis: AxisPad, window: Window, size: Var) -> int:
+    def needed(pairs: Sequence[Pair]) -> int:
+        return max(max(window.extent - sum(pair), -min(pair), 1) for pair in pairs)
+
+    shortest = needed(axis.values)
+    if axis.variables == (size,):  # a short size may get the longer pad, as it does with "same"
+        while shortest > 1 and needed([axis.at({size: shortest - 1})]) < shortest:
+            shortest -= 1
+    return shortest
+
+
+def takes_every_input(op: PaddedOp, sizes: Mapping[Var, int]) -> bool:
+    """Whether the op can meet no input that is too short.
+
+    A size in `sizes` is exact or a remainder, so no input is shorter than that.
+    """
+    for (size, shortest), window in zip(shortest_sizes(op).items(), op.windows, strict=True):
+        if ((sizes[size] or window.stride) if size in sizes else 1) < shortest:
+            return False
+    return True
+
+
 def without_ceil_mode(op: PaddedOp, own_padding: Sequence[int]) -> PadTable | None:
     """The table that gives without `ceil_mode` what the op's gives with it, if one does."""
     axes = []
@@ -251,7 +279,7 @@ def _needs_whole_window(op: PaddedOp) -> bool:
 
 def _limits(op: PaddedOp) -> list[int]:
     """The most padding that the op takes on each axis."""
-    if op.fold == "none" or _needs_whole_window(op):
+    if op.fold == "none" or op.risks_wrong_gradient or _needs_whole_window(op):
         return [0] * len(op.windows)
     return [op.kind.most_padding(window) for window in op.windows]
 
