@@ -86,15 +86,15 @@ def at_least(region: Region, least: Mapping[Var, int]) -> Region | None:
     return narrowed
 
 
-def explore(region: Region | None = None) -> Iterator[Case]:
+def explore(region: Region | None = None, budget: int = CASE_BUDGET) -> Iterator[Case]:
     """Yield cases until they cover `region`. Asking a case a question may queue more."""
     cases = [dict(region or {})]
     for ranges in cases:
-        yield Case(ranges, cases)
+        yield Case(ranges, cases, budget)
 
 
-def _over_budget() -> Unprovable:
-    return Unprovable(f"its proof needs more than {CASE_BUDGET} cases")
+def _over_budget(budget: int = CASE_BUDGET) -> Unprovable:
+    return Unprovable(f"its proof needs more than {budget} cases")
 
 
 class _Split(Exception):
@@ -130,9 +130,14 @@ def _number(value: Number) -> _Affine:
 class Case:
     """One region of sizes. It narrows itself, and queues the rest, when a question needs that."""
 
-    def __init__(self, region: dict[Var, Progression], queue: list[dict[Var, Progression]]) -> None:
+    def __init__(
+        self,
+        region: dict[Var, Progression],
+        queue: list[dict[Var, Progression]],
+        budget: int = CASE_BUDGET,
+    ) -> None:
         self.region = region
-        self._queue = queue
+        self._queue, self._budget = queue, budget
         self._splits: Counter[Var] = Counter()
         self._memo: dict[int, tuple[Expr, _Affine]] = {}
 
@@ -153,8 +158,8 @@ class Case:
                 self._splits[split.var] += 1
                 if self._splits[split.var] > _MOST_SPLITS:
                     raise Unprovable("it loops over a size") from None
-                if len(self._queue) + len(others) > CASE_BUDGET:
-                    raise _over_budget() from None
+                if len(self._queue) + len(others) > self._budget:
+                    raise _over_budget(self._budget) from None
                 self._queue.extend({**self.region, split.var: part} for part in others)
                 self.region[split.var] = first
                 self._memo.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from ...core.decision import Decision
 from ...errors import SamePadError
 from ...graph.fakes import sizes_may_be_one
+from ..sizes.branches import without_needless_guards
 from ..sizes.declared import OpenSizes, Origin
 from ..sizes.guards import SizeGuards, Sizes, violates_constraints
 from ..sizes.limits import admits_example, narrowed_in_torch, restore_ranges
@@ -37,8 +39,11 @@ def with_fewest_limits(
     if _gains_without_limits(target, sizes, decisions):
         program = sizes.capture_without_limits(capture)
         if program is not None and admits_example(program):
+            origin = Origin(module, sizes, is_as_declared=False)
+            # `finish` tries the guards of torch's ops, and drops those that are harmless.
+            program = without_needless_guards(program, origin, capture, only_own=True)
             try:
-                return finish(program, Origin(module, sizes, is_as_declared=False))
+                return finish(program, origin)
             except Unchecked:
                 if not sizes.has_limits:
                     raise
@@ -68,34 +73,69 @@ def capture_for_torch(
     total stride of 32 then rejects 32x32. A wary capture, which does not assume it, has no such
     guard. It is taken only where it is needed, since its graph has more arithmetic.
     """
-    origin = Origin(module, sizes, is_as_declared=True)
-    program = _as_declared(origin, decisions, capture)
     if not sizes.declared:
-        return program, []
+        return capture(sizes.shapes), []
+    origin = Origin(module, sizes, is_as_declared=True)
     made: dict[str, ExportedProgram] = {}
+
+    def capture_anew(shapes: Any) -> ExportedProgram:
+        with sizes_may_be_one(True):
+            return capture(shapes)
 
     def capture_warily(shapes: Any) -> ExportedProgram:
         if repr(shapes) not in made:
-            with sizes_may_be_one(True):
-                made[repr(shapes)] = capture(shapes)
+            made[repr(shapes)] = capture_anew(shapes)
         return made[repr(shapes)]
 
+    @functools.cache
+    def widened() -> ExportedProgram | None:
+        """A wary capture without the guards that it does not need. None if there are none."""
+        if (narrow := _without_limits(sizes, decisions, capture_warily)) is None:
+            return None
+        wide = without_needless_guards(narrow, origin, capture_anew, only_own=False)
+        return None if wide is narrow else _with_declared_ranges(wide, sizes)
+
+    program = _as_declared(origin, decisions, capture, widened)
     program = _right_at_one(program, module, sizes, decisions, capture_warily)
     limits = narrowed_in_torch(program, origin)
-    if not limits:
-        return program, []
+    if limits and (wary := _wary_with_fewer(limits, origin, capture_warily)):
+        program, limits = _right_at_one(wary[0], module, sizes, decisions, capture_warily), wary[1]
+    if limits and (wide := widened()):
+        return wide, narrowed_in_torch(wide, origin)
+    return program, limits
+
+
+def _wary_with_fewer(
+    limits: list[str], origin: Origin, capture_warily: Callable[[Any], ExportedProgram]
+) -> tuple[ExportedProgram, list[str]] | None:
+    """A wary capture with its limits, if those are an improvement."""
     try:
-        wary = capture_warily(sizes.shapes)
+        wary = capture_warily(origin.sizes.shapes)
     except Exception:  # a named Dim tolerates no guard that the first capture did without
-        return program, limits
+        return None
     fewer = narrowed_in_torch(wary, origin)
-    if fewer == limits or len(fewer) > len(limits):
-        return program, limits
-    return _right_at_one(wary, module, sizes, decisions, capture_warily), fewer
+    return None if fewer == limits or len(fewer) > len(limits) else (wary, fewer)
+
+
+def _without_limits(
+    sizes: OpenSizes, decisions: Iterable[Decision], capture: Callable[[Any], ExportedProgram]
+) -> ExportedProgram | None:
+    """A capture without the limits of the Dims. None if that fails, or could take minutes."""
+    if sizes.has_multiples and _has_refusal(decisions):
+        return None
+    return sizes.capture_without_limits(capture)
+
+
+def _with_declared_ranges(program: ExportedProgram, sizes: OpenSizes) -> ExportedProgram:
+    restore_ranges(program, SizeGuards(program, is_as_declared=False).axes, sizes.declared)
+    return program
 
 
 def _as_declared(
-    origin: Origin, decisions: Iterable[Decision], capture: Callable[[Any], ExportedProgram]
+    origin: Origin,
+    decisions: Iterable[Decision],
+    capture: Callable[[Any], ExportedProgram],
+    widened: Callable[[], ExportedProgram | None],
 ) -> ExportedProgram:
     """A named Dim tolerates no guard, not even one that holds at every size.
 
@@ -110,10 +150,11 @@ def _as_declared(
         program = sizes.capture_without_limits(capture) if may_help else None
         if program is None:
             raise
-        restore_ranges(program, SizeGuards(program, is_as_declared=False).axes, sizes.declared)
-        if narrowed_in_torch(program, origin):
+        if not narrowed_in_torch(_with_declared_ranges(program, sizes), origin):
+            return program
+        if (wide := widened()) is None or narrowed_in_torch(wide, origin):
             raise
-        return program
+        return wide
 
 
 def _right_at_one(
@@ -131,17 +172,14 @@ def _right_at_one(
     unchecked = [each for each in _sizes_at_one(program, guards) if _admits(guards, each)]
     if not unchecked:
         return program
-    wary = None
-    if not (sizes.has_multiples and _has_refusal(decisions)):
-        wary = sizes.capture_without_limits(capture_warily)
+    wary = _without_limits(sizes, decisions, capture_warily)
     if wary is None:
         _try_each(unchecked, program, module, sizes, guards)
         return program
     wary_guards = SizeGuards(wary, is_as_declared=False)
     if all(_admits(wary_guards, each) for each in unchecked):
         return program
-    restore_ranges(wary, wary_guards.axes, sizes.declared)
-    return wary
+    return _with_declared_ranges(wary, sizes)
 
 
 def _sizes_at_one(program: ExportedProgram, guards: SizeGuards) -> Iterator[Sizes]:

@@ -9,11 +9,13 @@ other file does. Importing it imports sympy, which is slow.
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
+from unittest import mock
 
 import sympy
 import torch
@@ -21,6 +23,8 @@ from torch import Tensor, fx
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental import sym_node, symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import FloorDiv, Mod
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -78,6 +82,16 @@ class SizeGuards:
         for condition, own in guards:
             self._add(condition, own)
 
+    def on_axes(self, term: sympy.Basic) -> sympy.Basic:
+        """A size or a condition of the program, with axes in place of its symbols."""
+        return term.xreplace(self._solved)
+
+    def branches(self, only_own: bool) -> list[Condition]:
+        """The conditions that the capture settled by the example, as opposed to asserted ones."""
+        guards = self._shape_env.guards if self._shape_env else ()
+        found = (self.on_axes(g.expr) for g in guards if not (only_own and _is_from_an_op(g)))
+        return [condition for condition in dict.fromkeys(found) if condition in self.conditions]
+
     def _declarations(self) -> dict[Place, Declared]:
         """The open axes, with the ranges and the multiples that the program states."""
         declared = {}
@@ -90,7 +104,7 @@ class SizeGuards:
         return declared
 
     def _add(self, condition: Condition, is_own: bool) -> None:
-        condition = condition.xreplace(self._solved)
+        condition = self.on_axes(condition)
         # What depends on data is no matter of sizes.
         if condition.free_symbols and condition.free_symbols <= self.axes.keys():
             self.conditions[condition] = self.conditions.get(condition, False) or is_own
@@ -139,6 +153,33 @@ class SizeGuards:
         for holds in asserted:
             if isinstance(holds, torch.SymBool) and holds.node.expr.free_symbols:
                 yield holds.node.expr, True
+
+
+@contextlib.contextmanager
+def answering(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
+    """A capture in here puts each question on sizes to `answer`, and gets no guard for its reply.
+
+    Where that is None, torch goes by the example as usual.
+    """
+    evaluate, wrap = ShapeEnv.evaluate_expr, sym_node.wrap_node
+    # A guard names the innermost line outside these files, which `_is_from_an_op` reads.
+    plumbing = symbolic_shapes.uninteresting_files() | {__file__}
+
+    def evaluated(shape_env: ShapeEnv, question: sympy.Basic, *args: Any, **kwargs: Any) -> Any:
+        reply = answer(question) if question.is_Relational or question.is_Boolean else None
+        return evaluate(shape_env, question, *args, **kwargs) if reply is None else sympy.S(reply)
+
+    def wrapped(node: Any) -> Any:
+        """`n > 1 and flag` hands on the comparison itself, to ops that take only a bool."""
+        reply = answer(node.expr) if isinstance(node, sym_node.SymNode) and node.is_bool() else None
+        return wrap(node) if reply is None else reply
+
+    with (
+        mock.patch.object(ShapeEnv, "evaluate_expr", evaluated),
+        mock.patch.object(sym_node, "wrap_node", wrapped),
+        mock.patch.object(symbolic_shapes, "uninteresting_files", lambda: plumbing),
+    ):
+        yield
 
 
 def _shape_env(program: ExportedProgram) -> Any:

@@ -69,20 +69,9 @@ class Limits:
         self, declared: Mapping[Place, Declared], is_a_loss: Callable[[Sizes], bool]
     ) -> list[str]:
         """A line on each limit that excludes some declared sizes for which `is_a_loss` holds."""
-        named: dict[Condition, str] = {}
-        tries: Counter[Condition] = Counter()
         conditions = self.conditions + _fixed_against(declared, self.axes)
-        for sizes, broken in trials(conditions, self.axes):
-            changed = {size: int(n) for size, n in sizes.items() if n != self.axes[size].example}
-            asked = {size: declared.get(self.axes[size].place) for size in changed}
-            if not all(axis and axis.admits(changed[size]) for size, axis in asked.items()):
-                continue
-            if named.keys() & broken or min(tries[each] for each in broken) >= MOST_TRIES:
-                continue
-            tries.update(broken)
-            if is_a_loss(sizes):
-                named |= {each: self._describe(each, changed, declared) for each in broken}
-        return list(named.values())
+        found = losses(conditions, self.axes, declared, is_a_loss)
+        return [self._describe(each, sizes, declared) for each, sizes in found.items()]
 
     def _describe(
         self,
@@ -98,6 +87,28 @@ class Limits:
         renamed = {size: sympy.Symbol(names[size], integer=True, positive=True) for size in own}
         example = ", ".join(f"{renamed.get(size, size)}={n}" for size, n in sizes.items())
         return f"{wording(condition.xreplace(renamed))}, which rules out {example}"
+
+
+def losses(
+    conditions: Collection[Condition],
+    axes: Axes,
+    declared: Mapping[Place, Declared],
+    is_a_loss: Callable[[Sizes], bool],
+) -> dict[Condition, dict[sympy.Symbol, int]]:
+    """The conditions that exclude declared sizes for which `is_a_loss` holds, each with one."""
+    found: dict[Condition, dict[sympy.Symbol, int]] = {}
+    tries: Counter[Condition] = Counter()
+    for sizes, broken in trials(conditions, axes):
+        changed = {size: int(n) for size, n in sizes.items() if n != axes[size].example}
+        asked = {size: declared.get(axes[size].place) for size in changed}
+        if not all(axis and axis.admits(changed[size]) for size, axis in asked.items()):
+            continue
+        if found.keys() & broken or min(tries[each] for each in broken) >= MOST_TRIES:
+            continue
+        tries.update(broken)
+        if is_a_loss(sizes):
+            found |= dict.fromkeys(broken, changed)
+    return found
 
 
 def _model_takes(origin: Origin, axes: Axes) -> Callable[[Sizes], bool]:
