@@ -45,7 +45,8 @@ def copy_back(
             one that `mirrored` does not hold keeps its values.
 
     Raises:
-        SamePadError: A tensor of `mirrored` does not fit `original`, which is then unchanged.
+        SamePadError: A tensor of `mirrored` does not fit `original`, which is then unchanged. Or
+            `mirrored` holds nothing to copy.
 
     Example:
         >>> conv, pool = fx_samepad.nn.Conv2d(3, 8, 3, 2, "same"), torch.nn.AdaptiveAvgPool2d(1)
@@ -65,6 +66,8 @@ def copy_back(
             value = _fitted(key, trained, dims, target)
             is_read = any(prefix in read for prefix in _prefixes(key))
             entries[target].append(_Entry(key, value, bool(dims), is_read))
+    if not entries:
+        raise _mismatch("the mirrored model holds no parameter and no buffer.")
     values = {target: _trained_value(tied) for target, tied in entries.items()}
     with torch.inference_mode():  # which may write to inference tensors too
         for target, value in values.items():

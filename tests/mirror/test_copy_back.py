@@ -216,3 +216,9 @@ def test_swapped_arguments_are_a_mismatch():
     model = network()
     with pytest.raises(SamePadError, match="no tensor for"):
         fx_samepad.copy_back(model, traced(model))
+
+
+@pytest.mark.parametrize("empty", [{}, nn.ReLU(), {"_tensor_constant0": torch.ones(1)}])
+def test_copying_nothing_is_an_error(empty):
+    with pytest.raises(SamePadError, match="holds no parameter and no buffer"):
+        fx_samepad.copy_back(empty, network())
