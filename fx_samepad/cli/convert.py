@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -31,6 +32,10 @@ from ..trees import map_leaves
 from ..variations import Axis, open_axes_of
 from ..verify import Coverage, Terms, compare
 from .inputs import Examples
+from .progress import Progress
+
+if TYPE_CHECKING:
+    from ..integrations.sizes.limits import Limits
 
 Model = nn.Module | ExportedProgram
 
@@ -42,10 +47,16 @@ class Result(NamedTuple):
     decisions: list[Decision]
     notes: list[str]
     flipped_bytes: int = 0
+    limits: Limits | None = None  # of an exported program
 
     @property
     def report(self) -> Report:
         return Report.of(self.decisions, self.flipped_bytes)
+
+
+class Checked(NamedTuple):
+    coverage: Coverage
+    limits: list[str]  # sentences on the sizes that an exported result rejects
 
 
 @dataclass(frozen=True)
@@ -55,18 +66,20 @@ class Command:
     options: Options
     target: Target | None  # None where nothing is exported, or where ONNX is
     opset: int | None
+    progress: Progress
 
-    def run(self, output: Path | None, on_result: Callable[[Result], None]) -> Coverage:
+    def run(self, output: Path | None, on_result: Callable[[Result], None]) -> Checked:
         """The file appears under its name only after it has been read back and verified."""
+        self.progress.show("converting and exporting" if output or self.target else "converting")
         if output is None:
             return self._checked(self._convert(None), on_result, is_exported=bool(self.target))
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as folder:
             draft = Path(folder, output.name)
-            coverage = self._checked(self._convert(draft), on_result, is_exported=True)
+            checked = self._checked(self._convert(draft), on_result, is_exported=True)
             # ONNX keeps weights of over 2 GB in a second file, whatever it is told.
             for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):
                 os.replace(file, output.with_name(file.name))
-        return coverage
+        return checked
 
     def _convert(self, path: Path | None) -> Result:
         if self.examples and self.target:
@@ -92,6 +105,8 @@ class Command:
         return module, pipeline.convert(module, self.options)
 
     def _to_program(self, examples: Examples, target: Target, path: Path | None) -> Result:
+        from ..integrations.sizes.limits import limits_in_torch  # it imports sympy, which is slow
+
         values, larger, export = examples.values, _with_larger_batch(examples), _capture
         # A runtime's converter traces the program again, and would fix a batch of one.
         if (
@@ -103,10 +118,12 @@ class Command:
         request = examples.split(values), examples.dynamic_shapes()
         exported = export_for(target, self.model, *request, self.options, export)
         program = exported.program
+        limits = exported.limits or limits_in_torch(program)
         if path:
+            self.progress.show("writing the file and reading it back")
             torch.export.save(program, path)
             program = torch.export.load(path)
-        return Result(examples.caller(program), exported.decisions, exported.notes)
+        return Result(examples.caller(program), exported.decisions, exported.notes, limits=limits)
 
     def _to_onnx(self, examples: Examples, path: Path) -> Result:
         require("onnx", "onnxruntime")
@@ -119,12 +136,7 @@ class Command:
             names = [name or f"input{index}" for index, name in enumerate(examples.names)]
             settings["input_names"] = names
         written = write_onnx(self.model, args, path, self.options, settings)
-        assert written.program is not None
-        opset = written.program.model.opset_imports[""]
-        if self.opset not in (None, opset):  # torch only logs that
-            raise SamePadError(
-                f"torch could not convert the model from opset {opset} to {self.opset}"
-            )
+        self.progress.show("loading the file in onnxruntime")
         quiet = onnxruntime.SessionOptions()
         quiet.log_severity_level = _FATAL  # it would log each size that it rejects
         session = onnxruntime.InferenceSession(path, quiet, providers=["CPUExecutionProvider"])
@@ -134,19 +146,38 @@ class Command:
             feed = {entry.name: x.numpy() for entry, x in entries}
             return [torch.as_tensor(y) for y in session.run(None, feed)]
 
-        return Result(run, written.decisions, written.notes)
+        return Result(run, written.decisions, written.notes, limits=written.limits)
 
     def _checked(
         self, result: Result, on_result: Callable[[Result], None], is_exported: bool
-    ) -> Coverage:
+    ) -> Checked:
         on_result(result)
         self.options.announce(result.decisions)
         self.options.caution(result.notes)
         examples = self.examples
         if examples is None:
-            return Coverage()
-        terms = self._terms(examples, is_exported)
-        return compare(examples.caller(self.model), result.run, examples.values, terms)
+            return Checked(Coverage(), [])
+        assert result.run is not None
+        model, terms = examples.caller(self.model), self._terms(examples, is_exported)
+        coverage = compare(model, self._counting(sandbox(result.run)), examples.values, terms)
+        if result.limits is None:
+            return Checked(coverage, [])
+        from . import limits  # it imports sympy, which is slow
+
+        self.progress.show("checking which sizes the result rejects")
+        sentences = [limits.fixed_sizes_in_words(examples, terms.open_axes or ())]
+        sentences += limits.check_limits(result.limits, examples, model, result.run)
+        return Checked(coverage, sentences + limits.check_rejected_trials(coverage))
+
+    def _counting(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """`run`, which shows each of its calls as progress."""
+        numbers, show = itertools.count(1), self.progress.show
+
+        def counted(*inputs: Any) -> Any:
+            show(f"verifying input size {next(numbers)}")
+            return run(*inputs)
+
+        return counted
 
     def _terms(self, examples: Examples, is_exported: bool) -> Terms:
         # Each runtime has errors of its own for a size outside a file's limits.

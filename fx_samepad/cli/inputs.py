@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from ..trees import leaves_of
 from .usage import UsageError
 
 _INPUT = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<shape>\d+(?:,\d+)*)(?::(?P<dtype>\w+))?")
@@ -96,14 +97,27 @@ class Examples:
 
         return call
 
+    def axis_name(self, leaf: int, dim: int) -> str:
+        """`leaf` counts the flattened inputs."""
+        return _axis_names(leaves_of(self.values)[leaf].dim()).get(dim, f"size{leaf}_{dim}")
+
+    def axis_noun(self, place: tuple[int, int]) -> str:
+        """For a sentence, as in "batch size" or "length in mask"."""
+        (leaf, dim), leaves = place, leaves_of(self.values)
+        noun = _axis_names(leaves[leaf].dim()).get(dim, f"size on axis {dim}")
+        noun = "batch size" if noun == "batch" else noun
+        if len(leaves) == 1:
+            return noun
+        return f"{noun} in {dict(enumerate(self.names)).get(leaf) or f'input {leaf}'}"
+
     def dynamic_shapes(self) -> tuple[dict[int, str], ...] | None:
         """All inputs share the batch. Their other axes may differ, so each has its own name."""
         taken: set[str] = set()
         shapes = []
-        for index, (x, dims) in enumerate(zip(self.values, self.open_axes, strict=False)):
+        for index, dims in enumerate(self.open_axes):
             names = {}
             for dim in sorted(dims):
-                name = _axis_names(x.dim()).get(dim, f"size{index}_{dim}")
+                name = self.axis_name(index, dim)
                 is_taken = dim and name in taken
                 names[dim] = f"{name}{index}" if is_taken else name
                 taken.add(name)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -27,7 +29,9 @@ from ..verify import Cause, Coverage
 from . import demo
 from .convert import Command, Model, Result
 from .inputs import Examples, Input, examples_for, parse_input, parse_opening
-from .models import build_model, load_program
+from .models import build_model, files_named, load_program
+from .progress import Progress, showing_progress
+from .shards import files_of
 from .usage import UsageError
 from .weights import load_weights
 
@@ -50,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     outcome: dict[str, Any] = {}
     status = 0
     try:
-        with _quiet():
-            _run(options, outcome)
+        with _quiet(), showing_progress() as progress:
+            _run(options, outcome, progress)
     except Exception as error:
         mistake = isinstance(error, UsageError | ImportError | OSError)
         status = 2 if mistake else 1
@@ -72,8 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", nargs="?", help="package.module:factory or a .pt2 file; by default, a demo")
     add("args", nargs="*", metavar="ARG", help="for the factory: a value, or key=value")
-    add("--weights", type=Path, metavar="FILE", help="a checkpoint or a .safetensors file")
-    add("--weights-key", metavar="NAME", help="which weights to load, if FILE has several sets")
+    add("--weights", type=Path, metavar="PATH", help="a checkpoint, its index or its folder")
+    add("--weights-key", metavar="NAME", help="which weights to load, if PATH has several sets")
     add(
         "--input",
         action="append",
@@ -104,9 +108,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(options: argparse.Namespace, outcome: dict[str, Any]) -> None:
+def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progress) -> None:
     _check_flags(options)
-    model, examples = _model_and_examples(options)
+    progress.show("loading the model")
+    if options.output:
+        _check_output_is_no_input(options)
+    model, examples = _model_and_examples(options, progress)
     if examples is None and (options.output or options.target):
         raise UsageError(f"{'--output' if options.output else '--target'} needs --input")
     if isinstance(model, ExportedProgram):
@@ -119,9 +126,9 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any]) -> None:
         outcome.update(report=result.report, warnings=list(result.notes))
 
     settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
-    command = Command(model, examples, settings, _target(options), options.opset)
+    command = Command(model, examples, settings, _target(options), options.opset, progress)
     try:
-        coverage = command.run(options.output, keep)
+        coverage, limits = command.run(options.output, keep)
     except Exception:
         if "report" not in outcome:  # what can be converted may show why this failed
             outcome["report"] = explain(model, uneven=options.uneven)
@@ -134,6 +141,8 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any]) -> None:
             skip.shape for skip in coverage.skipped if skip.cause is Cause.LIMITS
         ]
         outcome["warnings"] += _gaps(coverage)
+    if limits:
+        outcome["limits"] = limits
     if options.output:
         outcome["output"] = str(options.output)
         if not (options.weights or isinstance(model, ExportedProgram)):
@@ -163,6 +172,8 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise UsageError("--output must end in .pt2 or .onnx")
     if output and not output.parent.is_dir():
         raise UsageError(f"{output.parent}: no such folder")
+    if output and output.is_dir():
+        raise UsageError(f"--output: {output} is a folder")
     if (options.dynamic or options.open) and not (output or options.target):
         raise UsageError(f"{'--dynamic' if options.dynamic else '--open'} needs --output")
     if options.weights_key is not None and not options.weights:
@@ -173,6 +184,19 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise UsageError("--target is for a .pt2 file. An .onnx file has one form for all runtimes")
 
 
+def _check_output_is_no_input(options: argparse.Namespace) -> None:
+    written = [options.output]
+    if options.output.suffix == ".onnx":  # where the weights of a large model go
+        written.append(Path(f"{options.output}.data"))
+    read = files_named(options.model, options.args) if options.model else []
+    read += files_of(options.weights) if options.weights else []
+    for output, source in itertools.product(written, read):
+        if os.path.exists(output) and os.path.exists(source) and output.samefile(source):
+            raise UsageError(
+                f"--output would overwrite {source}, which is an input. Choose another name."
+            )
+
+
 def _target(options: argparse.Namespace) -> Target | None:
     if not (options.target or (options.output and options.output.suffix == ".pt2")):
         return None
@@ -180,9 +204,11 @@ def _target(options: argparse.Namespace) -> Target | None:
     return target if options.mirror is None else target.with_mirror(options.mirror)
 
 
-def _model_and_examples(options: argparse.Namespace) -> tuple[Model, Examples | None]:
+def _model_and_examples(
+    options: argparse.Namespace, progress: Progress
+) -> tuple[Model, Examples | None]:
     torch.manual_seed(0)
-    model, inputs = _model(options), options.input
+    model, inputs = _model(options, progress), options.input
     if options.model is None:
         inputs = inputs or [Input(None, demo.INPUT_SHAPE, torch.float32)]
     if inputs:
@@ -207,17 +233,17 @@ def _root_cause(error: BaseException) -> str:
     return " ".join([describe(error), *details[:1]])
 
 
-def _model(options: argparse.Namespace) -> Model:
+def _model(options: argparse.Namespace, progress: Progress) -> Model:
     if options.model and options.model.endswith(".pt2"):
         if options.args or options.weights:
             raise UsageError("a .pt2 file takes no ARG and no --weights")
         program = load_program(Path(options.model))
-        print(f"fx-samepad: note that {_TRUST}", file=sys.stderr)
+        progress.say(f"note that {_TRUST}")
         return program
     model = build_model(options.model, options.args) if options.model else demo.build()
     if options.weights:
-        loaded = load_weights(model, options.weights, options.weights_key)
-        print(f"fx-samepad: {loaded}", file=sys.stderr)
+        progress.show("loading the weights")
+        progress.say(load_weights(model, options.weights, options.weights_key))
     return model
 
 
@@ -234,21 +260,24 @@ def _quiet() -> Iterator[None]:
 
 
 def _show(outcome: dict[str, Any], as_json: bool) -> None:
-    report = outcome.pop("report", None)
+    """What matters most comes last, where a long table does not push it off the screen."""
+    if (report := outcome.pop("report", None)) is not None:
+        for warning in outcome.get("warnings", ()):
+            print(f"fx-samepad: warning: {warning}", file=sys.stderr)
+        if as_json:
+            print(json.dumps(report.to_dict() | outcome, indent=2), flush=True)
+        else:
+            print(report, *_last_lines(outcome), sep="\n", flush=True)
     if "error" in outcome:
         print(f"fx-samepad: error: {outcome['error']}", file=sys.stderr)
-    if report is None:
-        return
-    for warning in outcome.get("warnings", ()):
-        print(f"fx-samepad: warning: {warning}", file=sys.stderr)
-    if as_json:
-        print(json.dumps(report.to_dict() | outcome, indent=2))
-        return
-    print(report)
+
+
+def _last_lines(outcome: dict[str, Any]) -> Iterator[str]:
     if count := len(outcome.get("verified", ())):
         sizes = f"{count} input size{'s' if count > 1 else ''}"
-        print(f"Verified: the outputs match at {sizes}, in {outcome['verified_in']}.")
+        yield f"Verified: the outputs match at {sizes}, in {outcome['verified_in']}."
     elif "error" not in outcome:
-        print("Not verified: pass --input to compare outputs.")
+        yield "Not verified: pass --input to compare outputs."
     if "output" in outcome:
-        print(f"Wrote {outcome['output']}.")
+        yield f"Wrote {outcome['output']}."
+    yield from outcome.get("limits", ())

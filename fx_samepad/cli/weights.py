@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .checkpoint import State, dicts_in, holds_stand_in, read_checkpoint
+from .checkpoint import State, dicts_in, holds_stand_in
+from .shards import read_weights
 from .usage import UsageError
 
 _TOP = "."  # the name of weights that lie at the top of a file, with no prefix
@@ -36,7 +37,7 @@ class _Weights(NamedTuple):
 def load_weights(model: nn.Module, path: Path, key: str | None) -> str:
     """`key` picks among several sets of weights. Returns a sentence on what was loaded."""
     wanted = model.state_dict(keep_vars=True)
-    found = list(_weights_in(read_checkpoint(path), wanted))
+    found = list(_weights_in(read_weights(path), wanted))
     if not found:
         raise UsageError(f"{path} has no state_dict with the model's keys: {_listed([*wanted])}")
     chosen = _choose(found, key, path)

@@ -68,9 +68,9 @@ def test_a_program_in_and_out(tmp_path, capsys):
     model, source = nn.Sequential(nn.Conv2d(2, 2, 4, padding="same")), tmp_path / "in.pt2"
     torch.export.save(export(model, images()[0]), source)
     assert main([str(source), "--output", str(tmp_path / "out.onnx"), "--dynamic"]) == 0
-    assert main([str(source), "--output", str(source)]) == 0
+    assert main([str(source), "--output", str(tmp_path / "out.pt2")]) == 0
     assert "trusted source" in capsys.readouterr().err
-    assert_same(model, torch.export.load(source).module())
+    assert_same(model, torch.export.load(tmp_path / "out.pt2").module())
 
 
 def test_a_file_that_fails_its_check_is_not_written(tmp_path, capsys):
@@ -393,13 +393,18 @@ def test_each_open_axis_is_checked(change, words, from_program, tmp_path, monkey
 
 
 def test_sizes_that_a_file_rejects_are_not_counted(tmp_path, monkeypatch, capsys):
-    with_a_file_that(rejecting(lambda x: x.size(3) % 2), monkeypatch)
+    with_a_file_that(rejecting(lambda x: x.size(3) == 17), monkeypatch)
     assert main([*WRAPPER, "--dynamic", "--output", str(tmp_path / "out.pt2"), "--json"]) == 0
     outcome = json.loads(capsys.readouterr().out)
-    assert {shape[3] % 2 for shape in outcome["verified"]} == {0}
-    assert [1, 2, 16, 17] in outcome["rejected"] and "outside its limits" in str(
-        outcome["warnings"]
-    )
+    assert 17 not in {shape[3] for shape in outcome["verified"]}
+    assert [1, 2, 16, 17] in outcome["rejected"] and "(1, 2, 16, 17)" in outcome["limits"][-1]
+    assert "outside its limits" in str(outcome["warnings"])
+
+
+def test_a_runtime_that_rejects_recurring_sizes_is_a_failure(tmp_path, monkeypatch, capsys):
+    with_a_file_that(rejecting(lambda x: x.size(3) % 2), monkeypatch)
+    assert main([*WRAPPER, "--dynamic", "--output", str(tmp_path / "out.pt2")]) == 1
+    assert "(1, 2, 16, 17)" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_a_file_must_reject_what_the_model_rejects(tmp_path, monkeypatch, capsys):

@@ -46,7 +46,7 @@ def constraints(model, shapes, *args, **kwargs):
         lambda shapes: capture_as_exporter(model, Request(args, kwargs, shapes))
     )
     origin = Origin(model, sizes, is_as_declared=False)
-    found = find_limits(program, origin).narrowed(origin)
+    found = find_limits(program, origin).narrowed(origin).lines
     return [bare(line.partition(", which")[0]) for line in found]
 
 

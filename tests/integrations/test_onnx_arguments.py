@@ -225,3 +225,13 @@ def test_a_mirrored_export_keeps_the_crop_of_a_transposed_convolution(padding):
     program = fx_samepad.export_onnx(model, (x,), dynamic_shapes=shapes, mirror=True)
     for other in (x, torch.randn(1, 2, 7)):
         torch.testing.assert_close(run_file(program, other), model(other))
+
+
+@pytest.mark.parametrize("opset", [7, 99])
+@pytest.mark.parametrize("form", [lambda m: m, lambda m: torch.export.export(m, (X,))])
+def test_an_opset_that_cannot_be_written_is_an_error(form, opset, tmp_path):
+    model = form(nn.Sequential(nn.Conv2d(2, 2, 4, padding="same"), nn.AdaptiveAvgPool2d(1)).eval())
+    assert torch.onnx.export(model, (X,), opset_version=opset).model.opset_imports[""] != opset
+    with pytest.raises(fx_samepad.SamePadError, match=f"opset {opset} cannot be written"):
+        fx_samepad.export_onnx(model, (X,), tmp_path / "model.onnx", opset_version=opset)
+    assert not list(tmp_path.iterdir())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -28,6 +28,9 @@ from .stages import STAGES
 from .target import Job, Target
 from .targets import TORCH, target_named
 
+if TYPE_CHECKING:
+    from ..sizes.limits import Limits
+
 # Captures a module on example inputs, with `dynamic_shapes`.
 Capture = Callable[[nn.Module, Inputs, Any], ExportedProgram]
 
@@ -45,6 +48,7 @@ class Exported(NamedTuple):
     decisions: list[Decision]
     notes: list[str]  # on what the runtime will reject
     translated: object  # as in `Job`
+    limits: Limits | None  # None where the program has only the guards that it came with
 
 
 def export(
@@ -138,7 +142,8 @@ def _capture_and_run(
     options: Options,
     capture: Capture,
 ) -> Job:
-    from .capturing import capture_for_torch, with_fewest_limits  # it imports sympy, which is slow
+    from ..sizes.limits import Narrowed, limits_in_torch  # these import sympy, which is slow
+    from .capturing import capture_for_torch, with_fewest_limits
 
     module, decisions = converted_copy(model, pipeline.prepare_export)
     if options.strict:  # before a capture that may take minutes
@@ -158,7 +163,7 @@ def _capture_and_run(
         return with_fewest_limits(target, module, sizes, decisions, capture_with, run)
     program, narrowed = capture_for_torch(module, sizes, decisions, capture_with)
     job = run(program, None)
-    job.narrowed = narrowed
+    job.narrowed = Narrowed(limits_in_torch(program), narrowed)
     return job
 
 
@@ -170,8 +175,9 @@ def _run_stages(job: Job) -> Job:
 
 def _exported(job: Job) -> Exported:
     decisions = across_export(job.of_module, list(job.decisions.values()))
-    notes = job.inexpressible + job.target.will_reject(job.narrowed)
-    return Exported(job.program, decisions, notes, job.translated)
+    limits, lines = job.narrowed or (None, [])
+    notes = job.inexpressible + job.target.will_reject(lines)
+    return Exported(job.program, decisions, notes, job.translated, limits)
 
 
 def converted_copy(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -17,6 +18,9 @@ from ...graph.fakes import refresh
 from ...options import Options
 from ...report import pads_in_words
 from ..sizes.declared import Origin
+
+if TYPE_CHECKING:
+    from ..sizes.limits import Narrowed
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Job:
     gm: fx.GraphModule = field(init=False)  # the copy of the program's graph that is edited
     decisions: dict[fx.Node, Decision] = field(default_factory=dict)
     inexpressible: list[str] = field(default_factory=list)  # sites that the converter will reject
-    narrowed: list[str] = field(default_factory=list)  # limits on sizes that were left open
+    narrowed: Narrowed | None = None  # limits on sizes that were left open
     translated: object = None  # the program in the target's own format, if it is made here
 
     def edit(self, step: Callable[[fx.GraphModule], int]) -> None:

@@ -29,6 +29,8 @@ from .capture import (
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
+    from ..sizes.limits import Limits
+
 Model = nn.Module | ExportedProgram | torch.jit.ScriptFunction
 File = str | os.PathLike[str] | IO[bytes] | None
 
@@ -37,6 +39,7 @@ class Written(NamedTuple):
     program: ONNXProgram | None  # the TorchScript exporter returns none
     decisions: list[Decision]
     notes: list[str]  # what the user has to be warned of, besides refusals
+    limits: Limits | None = None
 
 
 class _NotCaptured(SamePadError):
@@ -72,7 +75,7 @@ def export_onnx(
 
     Raises:
         SamePadError: The file could not be made to reject a size at which it is wrong, as when
-            `dynamo=False` would freeze a dynamic size.
+            `dynamo=False` would freeze a dynamic size. Or it cannot be written in `opset_version`.
         ImportError: The `onnx` extra is not installed.
 
     Warns:
@@ -109,7 +112,7 @@ def write_onnx(
         )
         return _noting_unheeded_axes(written, settings, "the model is an ExportedProgram already")
     if _is_out_of_reach(model):
-        return Written(_stock(model, args, f, settings), [refused_model(model, COMPILED)], [])
+        return Written(_write_stock(model, args, f, settings), [refused_model(model, COMPILED)], [])
     check_convertible(model)
     assert isinstance(model, nn.Module)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
@@ -142,7 +145,7 @@ def _write_module(
     except _NotCaptured as failure:
         # torch has the last word: its own error, with the report that `report=True` asks for.
         try:
-            _stock(failure.module, args, None, settings)
+            torch.onnx.export(failure.module, args, None, **settings)
         except Exception as error:
             for note in getattr(failure, "__notes__", ()):
                 error.add_note(note)
@@ -167,9 +170,8 @@ def _write(
     inputs = request.args, request.kwargs
     exported = export_for(target, model, inputs, request.shapes, options, _capture)
     translated = cast("ONNXProgram", exported.translated)
-    if f is not None:
-        _save(translated, f, settings)
-    return Written(translated, exported.decisions, exported.notes)
+    _finish(translated, f, settings)
+    return Written(translated, exported.decisions, exported.notes, exported.limits)
 
 
 def _capture(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
@@ -179,8 +181,16 @@ def _capture(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
         raise _NotCaptured(module, error) from error
 
 
-def _save(translated: ONNXProgram, f: Any, settings: dict[str, Any]) -> None:
-    """As `torch.onnx.export` would have."""
+def _finish(translated: ONNXProgram, f: Any, settings: dict[str, Any]) -> None:
+    """Check the opset, and save as `torch.onnx.export` would have."""
+    asked, opset = settings.get("opset_version"), translated.model.opset_imports[""]
+    if asked not in (None, opset):  # torch only logs that
+        raise SamePadError(
+            f"opset {asked} cannot be written: torch could not convert this model to it from "
+            f"opset {opset}. Ask for opset {opset}, or for none."
+        )
+    if f is None:
+        return
     if not isinstance(f, str | os.PathLike):
         f.write(translated.model_proto.SerializeToString())
         return
@@ -198,8 +208,13 @@ def _is_out_of_reach(model: object) -> bool:
     return isinstance(model, torch.jit.ScriptFunction)
 
 
-def _stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXProgram | None:
-    return torch.onnx.export(model, args, f, **settings)
+def _write_stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXProgram | None:
+    """TorchScript's exporter rejects an opset by itself, and returns no program."""
+    is_traced = settings.get("dynamo", True) is not True
+    translated = torch.onnx.export(model, args, f if is_traced else None, **settings)
+    if translated is not None:
+        _finish(translated, f, settings)
+    return translated
 
 
 def _noting_unheeded_axes(written: Written, settings: dict[str, Any], why: str) -> Written:

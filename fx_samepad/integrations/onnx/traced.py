@@ -60,7 +60,7 @@ def write_traced(
     if origin is not None:
         add_check(model, limits, _inputs(model, origin, settings))
     onnx.save(ir.to_proto(model), f)
-    return onnx_target(settings).will_reject(limits.narrowed(origin))
+    return onnx_target(settings).will_reject(limits.narrowed(origin).lines)
 
 
 class _RoundingDown(TorchFunctionMode):

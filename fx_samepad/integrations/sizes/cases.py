@@ -48,7 +48,8 @@ def sides(
     Raises:
         Unprovable: A condition compares two sizes, or needs too many cases.
     """
-    questions, found = list(map(_for_prover, conditions)), defaultdict(list)
+    questions = list(map(_for_prover, conditions))
+    found: dict[tuple[bool, ...], list[Region]] = defaultdict(list)
     for case in explore(within, _BUDGET):
         answers = tuple(map(case.truth, questions))
         found[answers].append(case.region)

@@ -7,6 +7,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import sympy
 from torch import fx
@@ -17,7 +18,12 @@ from .declared import Declared, Origin, Place
 from .guards import Condition, SizeGuards, Sizes, adopt_ranges, limit_range, truth_over, wording
 from .trials import MOST_TRIES, Axes, harmful, holds, takes, trials
 
-_ENDLESS = 2**40  # stands for a size with no upper bound
+ENDLESS = 2**40  # stands for a size with no upper bound
+
+
+class Narrowed(NamedTuple):
+    limits: Limits
+    lines: list[str]  # on those that exclude a size which was left open and which the model takes
 
 
 @dataclass
@@ -36,11 +42,11 @@ class Limits:
             if least == most:
                 bounds.append(sympy.Eq(size, least))
             else:
-                bounds += [size >= least] * (least > 1) + [size <= most] * (most < _ENDLESS)
+                bounds += [size >= least] * (least > 1) + [size <= most] * (most < ENDLESS)
         return bounds + self.others
 
     def add(self, condition: Condition) -> None:
-        if truth_over(condition, dict.fromkeys(condition.free_symbols, (1, _ENDLESS))):
+        if truth_over(condition, dict.fromkeys(condition.free_symbols, (1, ENDLESS))):
             return
         size, *more = condition.free_symbols
         ends = None if more else _as_range(condition, size, self.axes[size].example)
@@ -55,15 +61,16 @@ class Limits:
         for size in list(self.ranges):
             if (symbol := self.axes[size].exported).is_Symbol:
                 least, most = self.ranges.pop(size)
-                limit_range(program, symbol, least, most if most < _ENDLESS else None)
+                limit_range(program, symbol, least, most if most < ENDLESS else None)
 
-    def narrowed(self, origin: Origin | None) -> list[str]:
-        """The limits that exclude a size which was left open and which the model takes."""
+    def narrowed(self, origin: Origin | None) -> Narrowed:
         if origin is not None:
-            return self.ruled_out(origin.sizes.declared, _model_takes(origin, self.axes))
+            model_takes = _model_takes(origin, self.axes)
+            return Narrowed(self, self.ruled_out(origin.sizes.declared, model_takes))
         # Nearly every program takes each size on its way to be more than one.
         others = [c for c in self.others if not (isinstance(c, sympy.Ne) and c.rhs == 1)]
-        return replace(self, others=others).ruled_out(self.exported_with, lambda sizes: True)
+        lines = replace(self, others=others).ruled_out(self.exported_with, lambda sizes: True)
+        return Narrowed(self, lines)
 
     def ruled_out(
         self, declared: Mapping[Place, Declared], is_a_loss: Callable[[Sizes], bool]
@@ -123,13 +130,17 @@ def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:
     return _limits_of(_needed(guards.conditions, program, guards.axes, origin), guards)
 
 
-def narrowed_in_torch(program: ExportedProgram, origin: Origin) -> list[str]:
+def limits_in_torch(program: ExportedProgram) -> Limits:
     """torch checks even the guards that only chose a memory layout."""
     guards = SizeGuards(program, is_as_declared=False)
-    conditions = [each for each in guards.conditions if not _excludes_only_one(each)]
-    model_takes = _model_takes(origin, guards.axes)
-    program_takes = functools.partial(takes, program.module(), origin.sizes.inputs, guards.axes)
-    return _limits_of(conditions, guards).ruled_out(
+    return _limits_of([each for each in guards.conditions if not _excludes_only_one(each)], guards)
+
+
+def narrowed_in_torch(program: ExportedProgram, origin: Origin) -> list[str]:
+    limits = limits_in_torch(program)
+    model_takes = _model_takes(origin, limits.axes)
+    program_takes = functools.partial(takes, program.module(), origin.sizes.inputs, limits.axes)
+    return limits.ruled_out(
         origin.sizes.declared, lambda sizes: not program_takes(sizes) and model_takes(sizes)
     )
 
@@ -189,7 +200,7 @@ def _limits_of(conditions: Collection[Condition], guards: SizeGuards) -> Limits:
 
 def _excludes_only_one(condition: Condition) -> bool:
     """Export takes each size to be two or more, but torch runs the program at one as well."""
-    return bool(truth_over(condition, dict.fromkeys(condition.free_symbols, (2, _ENDLESS))))
+    return bool(truth_over(condition, dict.fromkeys(condition.free_symbols, (2, ENDLESS))))
 
 
 def _fixed_against(declared: Mapping[Place, Declared], axes: Axes) -> list[Condition]:
@@ -208,12 +219,12 @@ def _as_range(condition: Condition, size: sympy.Symbol, example: int) -> tuple[i
 
     if not over(example, example):
         return None
-    below, above = range(example, 0, -1), range(example, _ENDLESS + 1)
+    below, above = range(example, 0, -1), range(example, ENDLESS + 1)
     least = below[bisect.bisect_left(below, True, key=lambda n: not over(n, example)) - 1]
-    most = _ENDLESS
+    most = ENDLESS
     if not over(example, most):
         most = above[bisect.bisect_left(above, True, key=lambda n: not over(example, n)) - 1]
-    outside = [ends for ends in ((1, least - 1), (most + 1, _ENDLESS)) if ends[0] <= ends[1]]
+    outside = [ends for ends in ((1, least - 1), (most + 1, ENDLESS)) if ends[0] <= ends[1]]
     return (least, most) if all(over(*ends) is False for ends in outside) else None
 
 

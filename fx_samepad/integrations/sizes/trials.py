@@ -60,7 +60,7 @@ def harmful(
     return found
 
 
-def takes(module: nn.Module, inputs: Inputs, axes: Axes, sizes: Sizes) -> bool:
+def takes(module: Callable[..., object], inputs: Inputs, axes: Axes, sizes: Sizes) -> bool:
     return _outputs(sandbox(module), with_sizes(inputs, axes, sizes)) is not None
 
 
