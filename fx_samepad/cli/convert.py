@@ -167,7 +167,8 @@ class Command:
         self.progress.show("checking which sizes the result rejects")
         sentences = [limits.fixed_sizes_in_words(examples, terms.open_axes or ())]
         sentences += limits.check_limits(result.limits, examples, model, result.run)
-        return Checked(coverage, sentences + limits.check_rejected_trials(coverage))
+        sentences += limits.check_rejected_trials(coverage, result.limits)
+        return Checked(coverage, sentences)
 
     def _counting(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """`run`, which shows each of its calls as progress."""

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
+import sympy
 from torch import Tensor
 
 from ..errors import SamePadError
@@ -13,7 +14,7 @@ from ..integrations.sizes.declared import Inputs
 from ..integrations.sizes.guards import Sizes
 from ..integrations.sizes.limits import Limits
 from ..integrations.sizes.rejected import rejected_by
-from ..integrations.sizes.trials import takes
+from ..integrations.sizes.trials import holds, takes
 from ..trees import leaves_of
 from ..variations import Axis
 from ..verify import Cause, Coverage
@@ -63,22 +64,21 @@ def check_limits(
     return [f"It rejects {words}." for words, _ in found]
 
 
-def check_rejected_trials(coverage: Coverage) -> list[str]:
+def check_rejected_trials(coverage: Coverage, limits: Limits) -> list[str]:
     """As `check_limits`, from the sizes that were tried: a runtime has limits of its own."""
     rejected = [skip for skip in coverage.skipped if skip.cause is Cause.LIMITS]
-    inside = defaultdict(list)
+    unforeseen = defaultdict(list)  # by the one dim that was varied
     for skip in rejected:
         dim, *more = {axis.dim for axis in skip.axes}
-        if not more and dim < len(skip.shape):
-            taken = [shape[dim] for shape in coverage.compared]
-            if min(taken) < skip.shape[dim] < max(taken) and skip.shape[dim] not in taken:
-                inside[dim].append(skip)
-    for first, *others in inside.values():
-        if others:
+        if not more and dim < len(skip.shape) and _admits(limits, skip.axes, skip.shape[dim]):
+            unforeseen[dim].append(skip)
+    for dim, skips in unforeseen.items():
+        taken = [shape[dim] for shape in coverage.compared]
+        later = [skip for skip in skips if skip.shape[dim] > min(taken)]
+        if len(later) > 1 and any(skip.shape[dim] < max(taken) for skip in later):
             raise SamePadError(
-                f"the result rejects input shapes such as {first.shape} and {others[0].shape}, "
-                f"which the model takes, between shapes that it takes itself ({first.detail}). "
-                f"{_WAY_OUT}"
+                f"inside its range the result rejects input shapes such as {later[0].shape} and "
+                f"{later[1].shape}, which the model takes ({later[0].detail}). {_WAY_OUT}"
             )
     if not rejected:
         return []
@@ -86,3 +86,11 @@ def check_rejected_trials(coverage: Coverage) -> list[str]:
         f"Of the sizes that were tried and that the model takes, it rejects {len(rejected)}, "
         f"such as the input shape {rejected[0].shape}."
     ]
+
+
+def _admits(limits: Limits, varied: Collection[Axis], size: int) -> bool:
+    sizes = {
+        symbol: sympy.Integer(size if axis.place in varied else axis.example)
+        for symbol, axis in limits.axes.items()
+    }
+    return all(holds(condition, sizes) for condition in limits.conditions)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import re
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -37,7 +39,7 @@ class _Weights(NamedTuple):
 def load_weights(model: nn.Module, path: Path, key: str | None) -> str:
     """`key` picks among several sets of weights. Returns a sentence on what was loaded."""
     wanted = model.state_dict(keep_vars=True)
-    found = list(_weights_in(read_weights(path), wanted))
+    found = list(_weights_in(_under_present_keys(read_weights(path), model), wanted))
     if not found:
         raise UsageError(f"{path} has no state_dict with the model's keys: {_listed([*wanted])}")
     chosen = _choose(found, key, path)
@@ -47,6 +49,29 @@ def load_weights(model: nn.Module, path: Path, key: str | None) -> str:
     if faults := _load(model, state, wanted):
         raise UsageError(f"{where} does not fit the model: {faults}")
     return f"Loaded {where}" + (f", and left out {_listed(left_out)}." if left_out else ".")
+
+
+def _under_present_keys(stored: object, model: Any) -> object:
+    """transformers saves some models under the keys of an older release, which only it can map.
+
+    Unless that gives a perfect fit, the checkpoint stays as it is, for the usual error.
+    """
+    base = getattr(sys.modules.get("transformers"), "PreTrainedModel", ())
+    if not (isinstance(model, base) and isinstance(stored, dict)):
+        return stored
+    is_flat = all(isinstance(value, Tensor) for value in stored.values())
+    if not is_flat or stored.keys() <= model.state_dict().keys():
+        return stored
+    settings = {
+        "config": copy.deepcopy(model.config),
+        "dtype": model.dtype,
+        "output_loading_info": True,
+    }
+    try:
+        twin, faults = type(model).from_pretrained(None, state_dict=dict(stored), **settings)
+    except Exception:
+        return stored
+    return stored if any(faults.values()) else twin.state_dict()
 
 
 def _weights_in(stored: object, wanted: State) -> Iterator[_Weights]:
