@@ -176,3 +176,11 @@ def test_a_runtime_that_does_not_train_still_gets_the_average_with_its_padding()
     program = fx_samepad.export(model, args, target="openvino")
     (pool,) = program.graph.find_nodes(op="call_function", target=aten.avg_pool2d.default)
     assert list(pool.args[3]) == [1, 1]
+
+
+def test_an_export_with_open_sizes_ignores_the_default_device():
+    model = nn.Sequential(Subclass(2, 2, 3, 2), Apply(lambda _, y: -y if y.size(-1) % 2 else y))
+    x, sizes = torch.randn(1, 2, 8, 8), ({3: torch.export.Dim.DYNAMIC},)
+    with torch.device("meta"), pytest.warns(fx_samepad.SamePadWarning, match="narrowed"):
+        program = fx_samepad.export(model, (x,), dynamic_shapes=sizes)
+    torch.testing.assert_close(program.module()(x), model(x))

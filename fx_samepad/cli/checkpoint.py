@@ -13,17 +13,11 @@ import torch
 
 from ..capture.introspection.references import walk
 from ..errors import describe, require
+from .old_format import read_old_format
 from .usage import UsageError
 
 State = dict[str, Any]
 
-# torch cannot list what a file in its format from before 1.6 names. These are the usual ones.
-_IN_OLD_FILES = (
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray.scalar",
-)
 _IS_PLACEHOLDER = "_samepad_placeholder"
 
 
@@ -47,6 +41,10 @@ class _NumpyStandIn:
 
     def __setstate__(self, _state: object) -> None:
         pass
+
+
+def _stand_in_for(name: str) -> type:
+    return _NumpyStandIn if name.startswith("numpy.") else _StandIn
 
 
 def read_checkpoint(path: Path) -> object:
@@ -73,12 +71,11 @@ def read_checkpoint(path: Path) -> object:
 
 
 def _read_pickle(path: Path) -> object:
-    names: list[str] = list(_IN_OLD_FILES)
-    if zipfile.is_zipfile(path):
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    placeholders: list[Any] = [
-        (_NumpyStandIn if name.startswith("numpy.") else _StandIn, name) for name in names
-    ]
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            return read_old_format(file, _stand_in_for)
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    placeholders: list[Any] = [(_stand_in_for(name), name) for name in names]
     with torch.serialization.safe_globals(placeholders):
         return torch.load(path, map_location="cpu", weights_only=True)
 

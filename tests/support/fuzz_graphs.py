@@ -56,13 +56,19 @@ def compare(original, forms, x, gradients=True):
         return gradients and compare(original, forms, x, gradients=False)
     for name, form in forms.items():
         try:
-            actual = observe(form, x, parameters)
+            actual = observe(form, x, parameters and counterparts(parameters, form))
             torch.testing.assert_close(actual, expected, atol=1e-8, rtol=1e-8, equal_nan=True)
         except Exception as error:
             if isinstance(form, fx.GraphModule) and is_below_the_bound(error, x):
                 continue
             raise AssertionError(f"{name} differs at {tuple(x.shape)}: {error}") from error
     return True
+
+
+def counterparts(parameters, form):
+    """The form's own parameters over the same memory. It may lack those that it does not use."""
+    own = {parameter.data_ptr(): parameter for parameter in form.parameters()}
+    return [own.get(parameter.data_ptr(), parameter) for parameter in parameters]
 
 
 def is_below_the_bound(error, x):

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import fx
 
-from ...core.decision import Decision, NoTable, Subject
-from ...core.plan import Outcome
 from ...core.spell import both_sides
 from ...graph.dialects import (
     FIXED,
@@ -21,7 +18,6 @@ from ...graph.dialects import (
     read_pad,
     recorded,
     set_input,
-    site_name,
     write_call,
 )
 from ...graph.emit import erase_orphans
@@ -42,22 +38,7 @@ def spell(job: Job) -> None:
             if call and _write_as_same(part, call):
                 job.decisions[node] = replace(job.decisions[node], reason=_AS_SAME)
         _count_from_the_end(part)
-        job.inexpressible += job.target.cannot_express(_other_varying_pads(part, job))
     spell_out_remainders(job)
-
-
-def _other_varying_pads(gm: fx.GraphModule, job: Job) -> Iterator[Decision]:
-    """The size-dependent pads that no decision names as such, like a U-Net's before its `cat`."""
-    named = {node for node, each in job.decisions.items() if each.outcome is Outcome.VARYING_PAD}
-    for pad in filter(None, (read_pad(gm, node) for node in gm.graph.nodes)):
-        if named.isdisjoint([pad.node, *pad.node.users]) and any(map(_varies, pad.amounts)):
-            name, outcome = site_name(pad.node), Outcome.VARYING_PAD
-            yield Decision(name, Subject.PAD, "pad", outcome, pads=NoTable.COMPUTED)
-
-
-def _varies(side: object) -> bool:
-    """`fold_fixed_sizes` puts a number for any other side that is a node."""
-    return isinstance(side, fx.Node) and type(recorded(side)) is not int
 
 
 def _write_as_same(gm: fx.GraphModule, call: Call) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import fx
 
-from ...core.decision import Planned
-from ...graph.dialects import Call, graphs_in, read_call, site_name
+from ...core.decision import Decision, NoTable, Planned, Subject
+from ...core.plan import Outcome
+from ...graph.dialects import Call, graphs_in, read_call, read_pad, recorded, site_name
 from ...graph.fakes import refresh
 from ...graph.steps import Context
 from ...modules.copies import shared_copy
@@ -60,7 +62,22 @@ def rewrite_padding(job: Job) -> None:
     for part in graphs_in(job.gm):
         lifted = lifted_tensors(job.program, job.gm) if part is job.gm else None
         job.decisions |= rewrite(part, replace(context, lifted=lifted), lambda: refresh(job.gm))
-    job.inexpressible = job.target.cannot_express(job.decisions.values())
+    others = [pad for part in graphs_in(job.gm) for pad in _other_varying_pads(part, job)]
+    job.inexpressible = job.target.cannot_express([*job.decisions.values(), *others])
+
+
+def _other_varying_pads(gm: fx.GraphModule, job: Job) -> Iterator[Decision]:
+    """The size-dependent pads that no decision names as such, like a U-Net's before its `cat`."""
+    named = {node for node, each in job.decisions.items() if each.outcome is Outcome.VARYING_PAD}
+    for pad in filter(None, (read_pad(gm, node) for node in gm.graph.nodes)):
+        if named.isdisjoint([pad.node, *pad.node.users]) and any(map(_varies, pad.amounts)):
+            name, outcome = site_name(pad.node), Outcome.VARYING_PAD
+            yield Decision(name, Subject.PAD, "pad", outcome, pads=NoTable.COMPUTED)
+
+
+def _varies(side: object) -> bool:
+    """`fold_fixed_sizes` puts a number for any other side that is a node."""
+    return isinstance(side, fx.Node) and type(recorded(side)) is not int
 
 
 def _converted_ops(job: Job) -> dict[fx.Node, str]:

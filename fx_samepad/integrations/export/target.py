@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from ...core.decision import Decision
 from ...core.forms import Forms
 from ...core.plan import Outcome
+from ...core.wording import by_cause
 from ...graph.dialects import graphs_in
 from ...graph.fakes import refresh
 from ...options import Options
@@ -88,7 +89,7 @@ class Target:
         return replace(self, mirror=mirror, forms=replace(self.forms, prices=prices))
 
     def cannot_express(self, decisions: Iterable[Decision]) -> list[str]:
-        """A sentence on each site that its converter will reject."""
+        """A sentence for each kind of pad that its converter will reject."""
         if self.takes_varying_pads:
             return []
         way_out = "Export at a fixed size"
@@ -96,11 +97,11 @@ class Target:
             way_out += ", or at multiples of the total stride, as in 32 * Dim('blocks')"
         if not self.mirror:
             way_out += ", or try mirror=True"
+        varying = [each for each in decisions if each.outcome is Outcome.VARYING_PAD]
         return [
-            f"{self.title} takes no size-dependent pad, and {decision.name} keeps one: "
-            f"{pads_in_words(decision)}. {way_out}."
-            for decision in decisions
-            if decision.outcome is Outcome.VARYING_PAD
+            f"{self.title} takes no size-dependent pad, and {names} "
+            f"{'keep' if ', ' in names else 'keeps'} one: {pads}. {way_out}."
+            for names, pads in by_cause((each.name, pads_in_words(each)) for each in varying)
         ]
 
     def will_reject(self, limits: Sequence[str]) -> list[str]:

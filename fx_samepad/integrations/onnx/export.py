@@ -104,6 +104,11 @@ def write_onnx(
     exporter_options: dict[str, Any],
 ) -> Written:
     """Convert once and export."""
+    if not exporter_options.get("dynamo", True) and not hasattr(torch.jit, "trace"):
+        raise SamePadError(
+            f"dynamo=False needs TorchScript, which torch {torch.__version__} no longer has. "
+            "Leave that option out."
+        )
     require("onnx", "onnx", "onnxscript")
     settings = {"verbose": False, **exporter_options}
     if isinstance(model, ExportedProgram):

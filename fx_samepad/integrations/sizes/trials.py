@@ -186,8 +186,10 @@ def with_sizes(inputs: Inputs, axes: Axes, sizes: Sizes) -> Inputs:
             return leaf
         values = leaf.detach().flatten()
         if len(values) == 0 or (leaf.is_floating_point() and bool((values == values[0]).all())):
-            return torch.rand(shape, generator=generator).to(leaf)  # zeros would hide any change
-        return values[torch.randint(len(values), shape, generator=generator).to(leaf.device)]
+            # Zeros would hide any change.
+            return torch.rand(shape, generator=generator, device="cpu").to(leaf)
+        picks = torch.randint(len(values), shape, generator=generator, device="cpu")
+        return values[picks.to(leaf.device)]
 
     resized: Inputs = map_leaves(resize, inputs)
     return resized
