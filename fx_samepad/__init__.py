@@ -1,7 +1,16 @@
 """A torch.fx pass that turns "same" padding into plain convolution padding."""
 
 from . import migration, nn
-from .api import SamePadPass, chunked, compile, explain, explain_chunks, symbolic_trace, transform
+from .api import (
+    SamePadPass,
+    chunked,
+    compile,
+    explain,
+    explain_chunks,
+    stream,
+    symbolic_trace,
+    transform,
+)
 from .errors import SamePadError, SamePadWarning
 from .integrations.compile import backend
 from .integrations.export.driver import export
@@ -24,6 +33,7 @@ __all__ = [
     "export_onnx",
     "nn",
     "register_opacus",
+    "stream",
     "symbolic_trace",
     "transform",
     "verify",

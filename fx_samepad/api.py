@@ -26,6 +26,7 @@ from .modules.copies import blaming_depth, check_convertible, shared_copy
 from .modules.rollback import undone_on_error
 from .options import Options, in_eager_calls
 from .report import Report
+from .streams.stream import Stream
 
 Model = TypeVar("Model", bound=nn.Module | ExportedProgram)
 Module = TypeVar("Module", bound=nn.Module)
@@ -270,6 +271,54 @@ def explain_chunks(
     forward = forward or chunked_forward_of(chunked(model))
     assert forward is not None
     return forward.explain(args, kwargs or {})
+
+
+def stream(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, *, dim: int = -1
+) -> Stream:
+    """Make a model take its input piece by piece along one axis, with the results of a whole run.
+
+    Args:
+        model: The module, in eval mode. It is converted as by `transform`, and is not changed.
+        args: A tuple of example inputs. The first is one chunk, whose length sets the size of a
+            `step`. Any other tensor is a condition that holds for the whole input, such as a
+            speaker's embedding.
+        kwargs: Further inputs by keyword.
+        dim: The dim of the chunk along which the input goes on.
+
+    Returns:
+        A `Stream`, which has `push` and `finish`, and a `step` to export.
+
+    Raises:
+        SamePadError: An op needs the whole axis, as attention or a norm over time does, or the
+            chunk is no multiple of the model's total stride. The message names the op and its line,
+            or the nearest sizes.
+        TypeError: `model` is no module or is compiled, or `args` does not start with a tensor.
+        IndexError: The chunk has no such dim.
+        ValueError: The chunk is empty.
+
+    Example:
+        >>> model = torch.nn.Conv1d(1, 4, 5, padding=2)
+        >>> sound = torch.randn(1, 1, 100)
+        >>> stream = fx_samepad.stream(model, (sound[..., :10],))
+        >>> pieces = [stream.push(piece) for piece in sound.split(30, -1)] + [stream.finish()]
+        >>> [piece.size(-1) for piece in pieces]
+        [28, 30, 30, 10, 2]
+        >>> torch.allclose(torch.cat(pieces, -1), model(sound), atol=1e-6)
+        True
+    """
+    from .streams.capture import Call  # these import Dynamo, which is slow
+    from .streams.model import StreamedModel
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"stream takes an nn.Module, not {type(model).__name__}")
+    _check_args(args)
+    with _editable(model, Options()) as edit:
+        call = Call.of(edit.module, args or (), kwargs or {}, dim)
+        # Padding code that stays as it is may still be captured. If not, the refusal says so.
+        pipeline.convert(edit.module, Options())
+    with torch.inference_mode(False):
+        return Stream(StreamedModel(call))
 
 
 def symbolic_trace(

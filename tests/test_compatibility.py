@@ -22,6 +22,7 @@ TOP = {
     "compile": "model, **kwargs",
     "chunked": "model, *, dim=None, chunk_bytes=None, progress=False",
     "explain_chunks": "model, args=None, kwargs=None",
+    "stream": "model, args, kwargs=None, *, dim=-1",
     "register_opacus": "",
     "copy_back": "mirrored, original",
     "SamePadPass": "**options",

@@ -40,7 +40,7 @@ def test_each_part_of_capture_imports_only_from_those_below_it():
 def test_imports_go_one_way():
     order = (
         "core errors trees outputs report options nn graph axes mirror chunks rewrite capture "
-        "modules pipeline integrations variations rounding verify watch explaining api cli "
+        "modules streams pipeline integrations variations rounding verify watch explaining api cli "
         "migration __init__ __main__"
     ).split()
     for path in PACKAGE.rglob("*.py"):

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from torch import fx
@@ -16,6 +17,11 @@ from ..core.geometry import Window
 class Reach:
     """An op that has none for an axis needs its operands whole along it."""
 
+    @property
+    def rate(self) -> Fraction:
+        """The cells of the result for each further cell of an operand."""
+        return Fraction(1)
+
 
 @dataclass(frozen=True)
 class Periodic(Reach):
@@ -24,6 +30,10 @@ class Periodic(Reach):
     inputs: int = 1
     outputs: int = 1
     halo: int = 0
+
+    @property
+    def rate(self) -> Fraction:
+        return Fraction(self.outputs, self.inputs)
 
 
 EACH_CELL = Periodic()
@@ -40,6 +50,10 @@ class Expanded(Periodic):
     """The same for `expand`."""
 
 
+class Uniform(Periodic):
+    """The result has one value all along the axis, and takes only its length from the operand."""
+
+
 @dataclass(frozen=True)
 class Resampled(Periodic):
     """Interpolation. With `by_factor` it scales by its factor, and otherwise to its size."""
@@ -54,6 +68,10 @@ class Sliced(Reach):
     start: int
     step: int = 1
     others: Any = ...
+
+    @property
+    def rate(self) -> Fraction:
+        return Fraction(1, self.step)
 
 
 class Joined(Reach):
@@ -78,6 +96,10 @@ class Windowed(Reach):
     window: Window
     padding: int  # in front
 
+    @property
+    def rate(self) -> Fraction:
+        return Fraction(1, self.window.stride)
+
 
 class Batched(Periodic):
     """The batch of a convolution or a pool."""
@@ -85,6 +107,10 @@ class Batched(Periodic):
 
 class Spread(Windowed):
     """A transposed convolution."""
+
+    @property
+    def rate(self) -> Fraction:
+        return Fraction(self.window.stride)
 
 
 @dataclass(frozen=True)

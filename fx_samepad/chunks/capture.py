@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import traceback
 import types
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,7 +20,9 @@ from torch import Tensor, fx, nn
 from torch._dynamo import config, exc
 from tqdm.auto import tqdm
 
-from ..graph.dialects import recorded
+from ..core.refusal import Location
+from ..errors import describe
+from ..graph.dialects import is_model_file, recorded
 from ..graph.recurrent import open_sequence_lengths
 from ..nn.dynamo import constant_result, turn_shortcut_off, until_compiled
 from .cuts import Axis
@@ -60,7 +63,7 @@ class Capture:
     """Calls `forward(module, ...)` through graphs of its own, which no other model shares."""
 
     def __init__(self) -> None:
-        self._compiled, self._graphs = _compiled_anew(), 0
+        self._compiled, self._graphs = compiled_anew(_backend), 0
 
     def __call__(
         self,
@@ -71,7 +74,7 @@ class Capture:
         kwargs: dict[str, Any],
     ) -> Any:
         if self._graphs >= config.recompile_limit:  # Dynamo would refuse one more
-            self._compiled, self._graphs = _compiled_anew(), 0
+            self._compiled, self._graphs = compiled_anew(_backend), 0
         token = _REQUEST.set(request)
         try:
             return self._compiled(forward, module, args, kwargs)
@@ -85,17 +88,28 @@ def has_raised(error: Exception) -> bool:
     return isinstance(error, exc.TorchRuntimeError) or "Observed exception" in str(error)
 
 
+def why_not_captured(error: Exception) -> str:
+    frames = [frame for frame in stack_of(error) if is_model_file(frame.filename)]
+    place = f" at {Location(frames[-1].filename, frames[-1].lineno or 0)}" if frames else ""
+    return f"Dynamo cannot capture it{place} ({describe(error).removesuffix('.')})"
+
+
+def stack_of(error: Exception) -> list[traceback.FrameSummary]:
+    """The frames of the code that Dynamo was following when it failed."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
 def _call(forward: Callable[..., Any], self: nn.Module, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # it may have been switched off
         _configure_dynamo()
     return forward(self, *args, **kwargs)
 
 
-def _compiled_anew() -> Callable[..., Any]:
+def compiled_anew(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """Dynamo keeps its graphs by the code object, and the sizes that it has seen by its name."""
     code = _call.__code__.replace(co_name=f"chunked_{next(_NUMBERS)}")
     function = types.FunctionType(code, _call.__globals__)
-    return torch.compile(function, backend=_backend, fullgraph=True)
+    return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
 
 
 @constant_result

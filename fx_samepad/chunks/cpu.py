@@ -22,7 +22,7 @@ from .sizes import TensorMeta
 
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16)
 _LEAST_CHANNELS, _LEAST_WINDOWS_IN_A_ROW = 16, 4
-_WEIGHT_BYTES = 4 * 2**20
+_HEAVY_BYTES, _WEIGHT_BYTES = 2**20, 4 * 2**20
 _LANES = 64  # oneDNN is quickest on a multiple of this many outputs
 
 
@@ -63,10 +63,26 @@ _SPELLINGS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def laid_out_for_short_inputs(call: Call, x: TensorMeta, weight: Tensor) -> Tensor:
+    """The same weight, with its channels innermost if that makes a 1-D conv quicker.
+
+    On a few positions torch's own kernel then takes a third of the time, and a transposed conv an
+    eighth. A batch or a dilation could lead into the oneDNN kernels that `_is_common` keeps away.
+    """
+    is_plain = (
+        call.rank == 1 and call.arguments["groups"] == 1 and call.per_axis("dilation") == (1,)
+    )
+    is_one_sound = x.shape[:-2] == (1,) and weight.is_cpu and weight.dtype is torch.float32
+    has_gaps = weight.shape[-1] < (call.per_axis("stride") or (1,))[0]
+    is_heavy = weight.nbytes >= _HEAVY_BYTES and min(weight.shape[:2]) >= _LEAST_CHANNELS
+    gains = is_plain and is_one_sound and is_heavy and not has_gaps and x.shape[1] % 2 == 0
+    return _channels_last(weight) if gains else weight
+
+
 def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     """Run a convolution or a pool on a chunk. `arguments` has all others by name, in order."""
     if not _suits_onednn(call, x, arguments):
-        return _run_as_written(call, x, arguments)
+        return run_as_written(call, x, arguments)
     weight, bias, groups = (arguments[name] for name in call.kind.operands)
     neutral = {"stride": 1, "padding": 0, "dilation": 1}
     if call.kind.is_transposed:
@@ -75,7 +91,7 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     planes = x.unsqueeze(2) if call.rank == 1 else x  # there is no channels-last in one dim
     weight = weight.unsqueeze(2) if call.rank == 1 else weight
     if not _is_common(call, planes, weight, geometry):
-        y = _run_as_written(call, x, arguments)
+        y = run_as_written(call, x, arguments)
         return _channels_last(y) if y.shape[1] >= _LEAST_CHANNELS else y
 
     bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
@@ -134,7 +150,7 @@ def _per_axis(value: int | Sequence[int], rank: int, neutral: int) -> list[int]:
     return [neutral] * (rank == 1) + values * (rank // len(values))
 
 
-def _run_as_written(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+def run_as_written(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     """A pool's indices are never in use here."""
     if not call.kind.has_weight:
         arguments = {name: value for name, value in arguments.items() if name != "return_indices"}

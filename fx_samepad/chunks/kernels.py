@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -21,6 +22,7 @@ from ..axes.reach import (
     Resampled,
     Reshaped,
     Sliced,
+    Uniform,
 )
 from . import cpu
 from .cuts import Cut
@@ -46,19 +48,26 @@ class Kernel(Generic[R]):
     """One op in one call. It is asked for consecutive ranges of its result, from the first on.
 
     `values` has the op's other arguments. An op that works in place gets a copy of `overwritten`.
+    With `as_written` it runs the model's own op, and none that is quicker on a CPU.
     """
 
     reach: R
 
     def __init__(
-        self, cut: Cut, sizes: Sizes, values: Values, overwritten: fx.Node | None = None
+        self,
+        cut: Cut,
+        sizes: Sizes,
+        values: Values,
+        overwritten: fx.Node | None = None,
+        as_written: bool = False,
     ) -> None:
         self.cut, self.values, self.dim = cut, dict(values), cut.result.dim
         self.reach = cut.reach  # type: ignore[assignment]
         self.result = sizes.tensors[cut.result.tensor]
         self.lengths = [sizes.tensors[tensor].shape[dim] for tensor, dim in cut.operands]
-        self._overwritten = overwritten
-        self._function = cpu.spelling(cut.name, self.result) or function_of(cut.op)
+        self._overwritten, self._as_written = overwritten, as_written
+        quicker = None if as_written else cpu.spelling(cut.name, self.result)
+        self._function = quicker or function_of(cut.op)
 
     def reads(self, cells: range) -> Sequence[range]:
         """The cells of each operand that these cells of the result need."""
@@ -127,6 +136,13 @@ class ExpandKernel(PeriodicKernel[Expanded]):
         return chunks[0].expand(self.shape_from(chunks[0]))
 
 
+class UniformKernel(PeriodicKernel[Uniform]):
+    """`values` has one cell of its result."""
+
+    def periods(self, chunks: Sequence[Tensor]) -> Tensor:
+        return self.values[self.cut.op].expand(self.shape_from(chunks[0]))
+
+
 class ResampleKernel(PeriodicKernel[Resampled]):
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         if self.reach.by_factor:
@@ -188,34 +204,36 @@ class PadKernel(Kernel[Padded]):
         start, stop = cells.start - self.reach.before, cells.stop - self.reach.before
         if self.reach.mode == "circular":
             indices = torch.arange(start, stop, device=chunk.device) % length
-            return self._padded(chunk.index_select(self.dim, indices), 0, 0)
+            return self.padded(chunk.index_select(self.dim, indices), 0, 0)
         before, after = max(-start, 0), max(stop - length, 0)
-        padded = self._padded(chunk, before, after)
+        padded = self.padded(chunk, before, after)
         return narrowed(padded, self.dim, start + before - read.start, len(cells))
 
-    def _padded(self, chunk: Tensor, before: int, after: int) -> Tensor:
+    def padded(self, chunk: Tensor, before: int, after: int) -> Tensor:
         amounts = list(self.cut.arguments["pad"])
         place = -2 * self.dim - 2
         amounts[place : place + 2] = before, after
         if not any(amounts):
-            return chunk.to(self.result.dtype)  # autocast may have the op change it
+            # Autocast may have the op change the dtype.
+            return chunk if chunk.dtype == self.result.dtype else chunk.to(self.result.dtype)
         return F.pad(chunk, amounts, self.reach.mode, self.arguments()["value"])
 
 
 class RecurrentKernel(Kernel[Recurrent]):
     """The state that one chunk leaves is the one that the next starts from."""
 
-    _state: Tensor | list[Tensor]
+    @functools.cached_property
+    def state(self) -> list[Tensor]:
+        given = self.arguments()["hx"]
+        return list(given) if self.cut.name == "lstm" else [given]
 
     def reads(self, cells: range) -> Sequence[range]:
         return [cells]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        given, *others = self.arguments().values()
-        result, *state = self._function(
-            chunks[0], given if cells.start == 0 else self._state, *others
-        )
-        self._state = state if self.cut.name == "lstm" else state[0]
+        _, *others = self.arguments().values()
+        state = self.state if self.cut.name == "lstm" else self.state[0]
+        result, *self.state = self._function(chunks[0], state, *others)
         return result
 
 

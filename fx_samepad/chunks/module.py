@@ -14,9 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from ..core.refusal import Location
-from ..errors import SamePadWarning, describe
-from ..graph.dialects import is_model_file
+from ..errors import SamePadWarning
 from ..nn.hooks import are_all_observed, wrapper_in
 from ..nn.state import has_dispatch_mode, is_transformed
 from ..trees import leaves_of
@@ -224,16 +222,15 @@ class ChunkedForward:
         return self._capture(request, forward, self.module, arguments, kwargs)
 
     def _why_not_captured(self, error: Exception) -> str:
-        stack = getattr(error, "real_stack", None) or ()
-        files = [frame.filename for frame in stack]
+        from .capture import stack_of, why_not_captured
+
+        files = [frame.filename for frame in stack_of(error)]
         layers = list(self.module.modules())[1:]
         if any(_is_wrapped_from(files, vars(layer).get("forward")) for layer in layers):
             return _WRAPPED_INSIDE
         if _is_wrapped_from(files, self.own_forward):
             return _WRAPPED
-        frames = [frame for frame in stack if is_model_file(frame.filename)]
-        place = f" at {Location(frames[-1].filename, frames[-1].lineno)}" if frames else ""
-        return f"Dynamo cannot capture it{place} ({describe(error).removesuffix('.')})"
+        return why_not_captured(error)
 
     def _records_gradients(self, inputs: _Inputs) -> bool:
         trainable = (parameter.requires_grad for parameter in self.module.parameters())

@@ -26,36 +26,18 @@ class Source(NamedTuple):
     may_change: bool  # a later op writes to it, so a chunk must not be a view of it
 
 
-class Producer:
-    """Makes the chunks of one tensor, in order."""
+class Stage:
+    """Makes the chunks of one tensor, in order.
+
+    Its operands keep `kept` cells in front of those that it reads next.
+    """
 
     def __init__(
-        self, kernel: Kernel[Any], sources: list[Source], queue: ChunkQueue, step: Step, span: Span
+        self, kernel: Kernel[Any], sources: list[Source], queue: ChunkQueue, kept: int = 0
     ) -> None:
-        self.kernel, self.sources, self.queue = kernel, sources, queue
-        self.step, self.span = step, span
+        self.kernel, self.sources, self.queue, self._kept = kernel, sources, queue, kept
         self.length = kernel.result.shape[kernel.dim]
-        self.followers: list[Producer] = []  # those that take each chunk as soon as it is made
-        self.is_open = True
-        self.lead = self._lead()
-        self._note_what_is_left()
-
-    def _lead(self) -> float:
-        """How far ahead of a cell it and all in front of it read, as a share of the axis."""
-        cells = range(self.length // 2, self.length // 2 + 1)
-        operands = zip(self.sources, self.kernel.reads(cells), self.kernel.lengths, strict=True)
-        furthest = max(
-            read.stop / length + (source.producer.lead if source.producer else 0)
-            for source, read, length in operands
-        )
-        return furthest - cells.stop / self.length
-
-    def next_cells(self, wanted: int, is_prompt: bool) -> range:
-        """The next chunk on the way to `wanted` cells. A long way is cut into equal steps."""
-        start = self.queue.stop
-        count = wanted - start if is_prompt else max(wanted - start, self.step.least)
-        count = math.ceil(count / max(round(count / self.step.most), 1))
-        return range(start, min(self.kernel.rounded(start + count), self.length))
+        self._note_what_is_left(queue.stop)
 
     def make(self, cells: range, reads: Sequence[range]) -> None:
         chunks = []
@@ -76,12 +58,42 @@ class Producer:
             )
         self.queue.append(chunk)
 
-    def _note_what_is_left(self, start: int = 0) -> None:
+    def _note_what_is_left(self, start: int) -> None:
         if start < self.length:
             reads = self.kernel.reads(range(start, self.length))
             for source, read in zip(self.sources, reads, strict=True):
-                source.queue.readers[source.reader] = read.start
+                source.queue.readers[source.reader] = read.start - self._kept
                 source.queue.trim()
+
+
+class Producer(Stage):
+    """A stage that makes its chunks when a later one asks for them."""
+
+    def __init__(
+        self, kernel: Kernel[Any], sources: list[Source], queue: ChunkQueue, step: Step, span: Span
+    ) -> None:
+        super().__init__(kernel, sources, queue)
+        self.step, self.span = step, span
+        self.followers: list[Producer] = []  # those that take each chunk as soon as it is made
+        self.is_open = True
+        self.lead = self._lead()
+
+    def _lead(self) -> float:
+        """How far ahead of a cell it and all in front of it read, as a share of the axis."""
+        cells = range(self.length // 2, self.length // 2 + 1)
+        operands = zip(self.sources, self.kernel.reads(cells), self.kernel.lengths, strict=True)
+        furthest = max(
+            read.stop / length + (source.producer.lead if source.producer else 0)
+            for source, read, length in operands
+        )
+        return furthest - cells.stop / self.length
+
+    def next_cells(self, wanted: int, is_prompt: bool) -> range:
+        """The next chunk on the way to `wanted` cells. A long way is cut into equal steps."""
+        start = self.queue.stop
+        count = wanted - start if is_prompt else max(wanted - start, self.step.least)
+        count = math.ceil(count / max(round(count / self.step.most), 1))
+        return range(start, min(self.kernel.rounded(start + count), self.length))
 
     @property
     def is_wanted(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Hashable
 
@@ -23,6 +24,11 @@ class ChunkQueue:
         self._chunks: deque[Tensor] = deque()
         self._start = 0
         self._dropped = 0  # cells in front of the first chunk that its memory still holds
+
+    def copy(self) -> ChunkQueue:
+        new = copy.copy(self)
+        new.readers, new._chunks = dict(self.readers), deque(self._chunks)
+        return new
 
     def append(self, chunk: Tensor) -> None:
         cells = chunk.shape[self.dim]

@@ -28,6 +28,7 @@ KERNELS: dict[type[reach.Reach], type[Kernel[Any]]] = {
     reach.Periodic: kernels.PeriodicKernel,
     reach.Reshaped: kernels.ReshapeKernel,
     reach.Expanded: kernels.ExpandKernel,
+    reach.Uniform: kernels.UniformKernel,
     reach.Resampled: kernels.ResampleKernel,
     reach.Sliced: kernels.SliceKernel,
     reach.Joined: kernels.JoinKernel,

@@ -61,7 +61,7 @@ class Formulas:
         self.numbers: dict[fx.Node, Any] = {}
         self.parameters = {x for x in graph.nodes if isinstance(recorded(x), nn.Parameter)}
         self._symbols: dict[str, int] = {}  # the position of the input that has each one's value
-        formula = functools.cache(_formula)
+        formula = functools.cache(formula_of)
 
         def spelled(value: Any) -> Any:
             if isinstance(value, tuple):
@@ -91,7 +91,7 @@ def _is_ordinary_tensor(value: object) -> bool:
     return value.layout is torch.strided and not (value.is_quantized or value.is_nested)
 
 
-def _formula(expression: Any) -> CodeType:
+def formula_of(expression: Any) -> CodeType:
     return compile(PythonPrinter().doprint(expression), "<size>", "eval")
 
 

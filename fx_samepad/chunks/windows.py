@@ -23,7 +23,8 @@ class _SlidingKernel(Kernel[R]):
         for name, value in on_the_axis.items():
             changes[name] = list(call.per_axis(name) or ())
             changes[name][self.dim] = value
-        return cpu.run_window(call, chunk, self.arguments(**changes))
+        run = cpu.run_as_written if self._as_written else cpu.run_window
+        return run(call, chunk, self.arguments(**changes))
 
 
 class BatchKernel(_SlidingKernel[Batched]):
@@ -56,7 +57,13 @@ class WindowKernel(_SlidingKernel[Windowed]):
         (length,), window = self.lengths, self.reach.window
         start = max(min(covered.start, length - window.extent), 0)
         start -= start % window.stride  # so that the chunk's windows lie where the tensor's do
-        return [clipped(start, max(covered.stop, start + window.extent), length)]
+        return [clipped(start, max(covered.stop, start + self._shortest_chunk), length)]
+
+    @property
+    def _shortest_chunk(self) -> int:
+        """One op rejects an input that is shorter than its kernel, whatever its padding."""
+        call = self.cut.window
+        return self.reach.window.extent if call and call.kind.unpadded_rank == call.rank else 1
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
         if self._is_inner(self._covered(cells)):

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 
 from .. import pipeline
@@ -31,6 +29,7 @@ from ..report import Report
 from ..trees import map_leaves
 from ..variations import Axis, open_axes_of
 from ..verify import Coverage, Terms, compare
+from .files import drafted, in_onnxruntime
 from .inputs import Examples
 from .progress import Progress
 
@@ -38,8 +37,6 @@ if TYPE_CHECKING:
     from ..integrations.sizes.limits import Limits
 
 Model = nn.Module | ExportedProgram
-
-_FATAL = 4
 
 
 class Result(NamedTuple):
@@ -73,13 +70,8 @@ class Command:
         self.progress.show("converting and exporting" if output or self.target else "converting")
         if output is None:
             return self._checked(self._convert(None), on_result, is_exported=bool(self.target))
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as folder:
-            draft = Path(folder, output.name)
-            checked = self._checked(self._convert(draft), on_result, is_exported=True)
-            # ONNX keeps weights of over 2 GB in a second file, whatever it is told.
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):
-                os.replace(file, output.with_name(file.name))
-        return checked
+        with drafted(output) as draft:
+            return self._checked(self._convert(draft), on_result, is_exported=True)
 
     def _convert(self, path: Path | None) -> Result:
         if self.examples and self.target:
@@ -127,8 +119,6 @@ class Command:
 
     def _to_onnx(self, examples: Examples, path: Path) -> Result:
         require("onnx", "onnxruntime")
-        import onnxruntime
-
         args, kwargs = examples.split(examples.values)
         settings: dict[str, Any] = {"kwargs": kwargs, "dynamic_shapes": examples.dynamic_shapes()}
         settings |= {"opset_version": self.opset, "external_data": False}
@@ -137,16 +127,7 @@ class Command:
             settings["input_names"] = names
         written = write_onnx(self.model, args, path, self.options, settings)
         self.progress.show("loading the file in onnxruntime")
-        quiet = onnxruntime.SessionOptions()
-        quiet.log_severity_level = _FATAL  # it would log each size that it rejects
-        session = onnxruntime.InferenceSession(path, quiet, providers=["CPUExecutionProvider"])
-
-        def run(*inputs: Tensor) -> list[Tensor]:
-            entries = zip(session.get_inputs(), inputs, strict=True)
-            feed = {entry.name: x.numpy() for entry, x in entries}
-            return [torch.as_tensor(y) for y in session.run(None, feed)]
-
-        return Result(run, written.decisions, written.notes, limits=written.limits)
+        return Result(in_onnxruntime(path), written.decisions, written.notes, limits=written.limits)
 
     def _checked(
         self, result: Result, on_result: Callable[[Result], None], is_exported: bool

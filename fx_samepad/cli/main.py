@@ -32,6 +32,7 @@ from .inputs import Examples, Input, examples_for, parse_input, parse_opening
 from .models import build_model, files_named, load_program
 from .progress import Progress, showing_progress
 from .shards import files_of
+from .steps import StreamCommand
 from .usage import UsageError
 from .weights import load_weights
 
@@ -43,6 +44,7 @@ examples:
   fx-samepad timm:create_model tf_efficientnet_b0 --input 1,3,224,224
   fx-samepad timm:create_model tf_efficientnet_b0 --weights b0.safetensors \\
       --input image=1,3,224,224 --open batch --output b0.onnx
+  fx-samepad my.models:decoder --input 1,512,2 --stream --output step.onnx
   fx-samepad model.pt2 --target executorch --output phone.pt2
 
 Note that {_TRUST}.
@@ -95,6 +97,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="[NAME=]AXES",
         help="leave these axes open, as in batch,height,width or image=2,3",
     )
+    add("--stream", action="store_true", help="write a step that takes --input as one chunk")
+    add("--dim", type=int, metavar="N", help="the dim of that chunk to stream along; -1 by default")
     add("--target", choices=TARGETS, help="the runtime that a .pt2 is for")
     add("--opset", type=int, metavar="N", help="the opset of an .onnx file")
     add(
@@ -116,6 +120,13 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progres
     model, examples = _model_and_examples(options, progress)
     if examples is None and (options.output or options.target):
         raise UsageError(f"{'--output' if options.output else '--target'} needs --input")
+    if options.stream:
+        if examples is None or isinstance(model, ExportedProgram):
+            raise UsageError("--stream needs a factory, and an --input that is one chunk")
+        dim = -1 if options.dim is None else options.dim
+        steps = StreamCommand(model, examples, dim, options.target, options.opset, progress)
+        _run_stream(steps, options, outcome)
+        return
     if isinstance(model, ExportedProgram):
         if options.open or (options.dynamic and not open_axes_of(model)):
             raise UsageError("a .pt2 keeps the sizes that it was exported with")
@@ -135,8 +146,7 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progres
         raise
     outcome["verified"] = coverage.compared
     if coverage.compared:
-        is_onnx = options.output and options.output.suffix == ".onnx"
-        outcome["verified_in"] = "onnxruntime" if is_onnx else "PyTorch"
+        outcome["verified_in"] = _runtime(options)
         outcome["rejected"] = [
             skip.shape for skip in coverage.skipped if skip.cause is Cause.LIMITS
         ]
@@ -147,6 +157,24 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progres
         outcome["output"] = str(options.output)
         if not (options.weights or isinstance(model, ExportedProgram)):
             outcome["warnings"].append(_NO_WEIGHTS)
+
+
+def _run_stream(
+    command: StreamCommand, options: argparse.Namespace, outcome: dict[str, Any]
+) -> None:
+    outcome["report"] = command.stream.report
+    outcome["verified_chunks"] = command.run(options.output)
+    outcome["verified_in"] = _runtime(options)
+    outcome.update(inputs=command.input_names, outputs=command.output_names)
+    outcome.update(delay=command.stream.delay, limits=command.in_words())
+    if options.output:
+        outcome.update(
+            output=str(options.output), warnings=[] if options.weights else [_NO_WEIGHTS]
+        )
+
+
+def _runtime(options: argparse.Namespace) -> str:
+    return "onnxruntime" if options.output and options.output.suffix == ".onnx" else "PyTorch"
 
 
 def _gaps(coverage: Coverage) -> list[str]:
@@ -176,6 +204,13 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise UsageError(f"--output: {output} is a folder")
     if (options.dynamic or options.open) and not (output or options.target):
         raise UsageError(f"{'--dynamic' if options.dynamic else '--open'} needs --output")
+    if options.dim is not None and not options.stream:
+        raise UsageError("--dim needs --stream")
+    for flag in ("dynamic", "open", "mirror", "uneven", "strict") if options.stream else ():
+        if getattr(options, flag):
+            raise UsageError(f"--{flag} does not apply to --stream")
+    if options.stream and options.target and not output:
+        raise UsageError("with --stream, --target needs --output")
     if options.weights_key is not None and not options.weights:
         raise UsageError("--weights-key needs --weights")
     if options.opset is not None and not is_onnx:
@@ -276,6 +311,8 @@ def _last_lines(outcome: dict[str, Any]) -> Iterator[str]:
     if count := len(outcome.get("verified", ())):
         sizes = f"{count} input size{'s' if count > 1 else ''}"
         yield f"Verified: the outputs match at {sizes}, in {outcome['verified_in']}."
+    elif chunks := outcome.get("verified_chunks"):
+        yield f"Verified: {chunks} steps match the whole run, in {outcome['verified_in']}."
     elif "error" not in outcome:
         yield "Not verified: pass --input to compare outputs."
     if "output" in outcome:

@@ -20,10 +20,10 @@ MODES = ("constant", "reflect", "replicate", "circular")
 class Network(nn.Module):
     """Each step takes the latest tensor and an earlier one. Some tensors are returned as well."""
 
-    def __init__(self, rng, rank):
+    def __init__(self, rng, rank, steps=None):
         super().__init__()
         self.rng, self.rank, self.layers = rng, rank, nn.ModuleList()
-        self.steps = [rng.choice(STEPS)(self) for _ in range(rng.randint(2, 9))]
+        self.steps = [rng.choice(steps or STEPS)(self) for _ in range(rng.randint(2, 9))]
         self.earlier = [rng.randint(0, index) for index in range(len(self.steps))]
         self.returned = rng.sample(range(1, len(self.steps)), rng.choice((0, 0, 1)))
         for parameter in self.parameters():

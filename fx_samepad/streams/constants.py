@@ -1,0 +1,83 @@
+"""The values that no cell of the input feeds, such as a weight norm. Each is computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..chunks.cpu import laid_out_for_short_inputs
+from ..chunks.kernels import function_of
+from ..graph.dialects import fetch
+from .flow import Flow
+
+Values = dict[fx.Node, Any]
+
+
+class Constants:
+    """Those that follow from the weights serve every caller. The others follow from conditions."""
+
+    def __init__(self, flow: Flow, conditions: Sequence[Tensor]) -> None:
+        self._flow, inputs = flow, flow.captured.inputs
+        self._conditions = {  # each with its place among the conditions
+            node: place
+            for node, value in inputs.items()
+            for place, condition in enumerate(conditions)
+            if value is condition
+        }
+        self._conditioned = set(self._conditions)
+        for node in flow.constants:
+            if not self._conditioned.isdisjoint(node.all_input_nodes):
+                self._conditioned.add(node)
+        tensors = [x for node, x in inputs.items() if node not in self._conditions]
+        self._weights = [x for x in tensors if isinstance(x, Tensor) and not x.is_inference()]
+        self._versions: list[int] | None = None
+        self._of_weights: Values = {}
+
+    def of_weights(self) -> Values:
+        """It is the same object until something writes to a weight."""
+        versions = [weight._version for weight in self._weights]
+        if versions != self._versions:
+            values = self._given()
+            self._run([x for x in self._flow.constants if x not in self._conditioned], values)
+            self._lay_out(values)
+            self._of_weights, self._versions = values, versions
+        return self._of_weights
+
+    def with_conditions(self, of_weights: Values, conditions: Sequence[Tensor]) -> Values:
+        values = of_weights | {node: conditions[place] for node, place in self._conditions.items()}
+        self._run([x for x in self._flow.constants if x in self._conditioned], values)
+        return values
+
+    def _given(self) -> Values:
+        """The weights, each number, and a stand-in for the type of each tensor that flows."""
+        flow, formulas = self._flow, self._flow.captured.formulas
+        values = {x: v for x, v in flow.captured.inputs.items() if x not in self._conditions}
+        values = {x: v.detach() if isinstance(v, Tensor) else v for x, v in values.items()}
+        values |= {node: flow.lengths.with_ones(value) for node, value in formulas.numbers.items()}
+        for node in formulas.tensors.keys() - set(flow.constants):
+            meta = formulas.tensors[node]
+            values[node] = meta._replace(shape=flow.lengths.with_ones(meta.shape)).stand_in()
+        return values
+
+    def _lay_out(self, values: Values) -> None:
+        for cut in self._flow.cuts.values():
+            weight = cut.arguments.get("weight")
+            if cut.window and weight in values and len(weight.users) == 1:
+                x = self._flow.endless.tensors[cut.window.input]
+                values[weight] = laid_out_for_short_inputs(cut.window, x, values[weight])
+
+    def _run(self, nodes: Iterable[fx.Node], values: Values) -> None:
+        overwritten = self._flow.captured.writes.on_a_copy
+        with torch.no_grad():
+            for node in nodes:
+                if node.op == "get_attr":
+                    values[node] = fetch(self._flow.captured.gm, node.target)
+                elif node.op != "placeholder":
+                    own = {operand: values[operand] for operand in node.all_input_nodes}
+                    if node in overwritten:
+                        own[overwritten[node]] = own[overwritten[node]].clone()
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), own.__getitem__)
+                    values[node] = function_of(node)(*args, **kwargs)

@@ -1,0 +1,258 @@
+"""Following the axis from the input to the results, and refusing each op that it cannot pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..axes import arithmetic, reach
+from ..axes.table import look_up
+from ..axes.uses import reads_cells
+from ..chunks.cuts import Axis, Cut, possible_cuts
+from ..chunks.kernels import Kernel
+from ..chunks.run import KERNELS
+from ..chunks.sizes import Sizes
+from ..chunks.strides import draws
+from ..chunks.writes import op_behind
+from ..core.refusal import Refusal, Refused
+from ..graph.dialects import op_name
+from . import refusals
+from .capture import ONLY_TENSORS, Captured
+from .lengths import ENDLESS, Lengths
+
+# With these reaches an argument may follow the length, since the kernel works it out for a chunk.
+_SPELL_LENGTHS = (reach.Padded, reach.Sliced, reach.Reshaped, reach.Expanded, reach.Resampled)
+_UNIFORM = frozenset(
+    "expand expand_as broadcast_to repeat tile ones zeros full new_ones new_zeros new_full".split()
+)
+_LEAST_PERIOD = 64  # a pad may follow a remainder that no stride shows
+
+
+class Flow:
+    """The tensors that grow with the input, each with the cut that makes it.
+
+    A `rate` is a tensor's cells for each cell of the input. A slice of the first cells has none.
+    """
+
+    def __init__(self, captured: Captured, dim: int) -> None:
+        self.captured, self._formulas = captured, captured.formulas
+        self.lengths = Lengths(captured.symbol, captured.limits)
+        self.dims = {captured.chunk: dim}
+        self.rates = {captured.chunk: Fraction(1)}
+        self.cuts: dict[fx.Node, Cut] = {}  # in the order of the graph
+        self.constants: list[fx.Node] = []  # the nodes that no cell of the input feeds, in order
+        self.endless = self.sizes_at(ENDLESS // captured.length * captured.length)
+
+        self._possible = possible_cuts(captured.gm, self.sizes_at(captured.length))
+        self._have_rules = {cuts[0].op for cuts in self._possible.values()}
+        self._blocked: dict[fx.Node, Refusal] = {}
+        self._follow_graph()
+        self._keep_what_is_needed()
+        self.stride = math.lcm(*self._strides())
+        self._check_lengths()
+
+    def sizes_at(self, length: int) -> Sizes:
+        return Sizes(self._formulas, ((self.captured.symbol, length),))
+
+    def length_of(self, node: fx.Node) -> Any:
+        """The formula for a tensor's cells along the axis."""
+        return self._formulas.tensors[node].shape[self.dims[node]]
+
+    def no_cells(self, node: fx.Node) -> Tensor:
+        meta = self.endless.tensors[node]
+        shape = meta.chunk_shape(self.dims[node], 0)
+        return torch.empty(shape, dtype=meta.dtype, device=meta.device)
+
+    def kernel(
+        self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: Sizes, as_written: bool = False
+    ) -> Kernel[Any]:
+        cut = self.cuts[node]
+        if isinstance(cut.reach, reach.Padded):
+            (operand,) = cut.operands
+            added = sizes.tensors[node].shape[operand.dim]
+            added -= sizes.tensors[operand.tensor].shape[operand.dim]
+            cut = replace(cut, reach=replace(cut.reach, after=added - cut.reach.before))
+        own = {x: values[x] for x in (cut.op, *cut.op.all_input_nodes) if x in values}
+        overwritten = self.captured.writes.on_a_copy.get(node)
+        return KERNELS[type(cut.reach)](cut, sizes, own, overwritten, as_written)
+
+    def over_a_period(self, cut: Cut) -> Iterator[tuple[int, int]]:
+        """The lengths of a cut's first operand and of its result, at every remainder."""
+        first = self.captured.length
+        for length in range(first, first + max(self.stride, _LEAST_PERIOD)):
+            if not self.lengths.broken_limit(length):
+                value = self.lengths.at(length)
+                operand, result = cut.operands[0].tensor, cut.result.tensor
+                yield value(self.length_of(operand)), value(self.length_of(result))
+
+    def _follow_graph(self) -> None:
+        writes = self.captured.writes
+        for node in self.captured.gm.graph.nodes:
+            if node.op == "output" or node in self.dims or node in self._formulas.numbers:
+                continue
+            if node in writes.mode_switches:
+                raise Refused(refusals.of_op(node, refusals.MODE_SWITCH))
+            if node in writes.written and node not in writes.on_a_copy:
+                is_training = "norm" in op_name(node)
+                why = refusals.TRAINING if is_training else refusals.VISIBLE_WRITE
+                raise Refused(refusals.of_op(node, why))
+            try:
+                self._follow(node)
+            except Refused as why:  # it matters only if a result needs the node
+                self._blocked[node] = why.refusal
+
+    def _follow(self, node: fx.Node) -> None:
+        op = op_behind(node)
+        read = [x for x in op.all_input_nodes if reads_cells(op, x)]
+        for operand in (operand for operand in read if operand in self._blocked):
+            raise Refused(self._blocked[operand])
+        flowing = {Axis(x, self.dims[x]) for x in read if x in self.dims}
+        if flowing and node not in self._formulas.tensors and self._are_items(node.users):
+            return  # it gives a tuple, and each item has a cut
+        if draws(op) and op not in self._have_rules:
+            why = refusals.TRAINING if "dropout" in op_name(op) else refusals.RANDOM
+            raise Refused(refusals.of_op(op, why))
+        if flowing:
+            self._add(self._cut_for(node, flowing))
+        elif self._varies(node) or any(map(self._varies, read)):
+            self._add(self._uniform_cut(node))
+            self.constants.append(node)
+        else:
+            self.constants.append(node)
+
+    @staticmethod
+    def _are_items(users: Mapping[fx.Node, None]) -> bool:
+        return all(op_behind(user) is not user for user in users)
+
+    def _varies(self, node: fx.Node) -> bool:
+        """Whether a number, or the shape of a tensor, follows the input's length."""
+        formulas = self._formulas
+        shape = formulas.tensors[node].shape if node in formulas.tensors else None
+        return self.lengths.varies(formulas.numbers.get(node, shape))
+
+    def _cut_for(self, node: fx.Node, flowing: set[Axis]) -> Cut:
+        op = op_behind(node)
+        for cut in self._possible.get(node, ()):
+            in_chunks = {x for x in cut.operands if x.tensor in self.dims}
+            if in_chunks == flowing:
+                return self._checked(cut)
+        raise Refused(refusals.of_op(op, self._why_no_cut(op)))
+
+    def _why_no_cut(self, op: fx.Node) -> Refusal:
+        found = look_up(self.captured.gm, op)
+        if found and found.rule is arithmetic.recurrent:
+            if found.arguments["bidirectional"]:
+                return refusals.BACKWARD
+            is_random = found.arguments["training"] and found.arguments["dropout"]
+            return refusals.TRAINING if is_random else refusals.LAST_STATE
+        if "attention" in op_name(op) or "transformer" in op_name(op):
+            return refusals.ATTENTION
+        return refusals.WHOLE_AXIS
+
+    def _checked(self, cut: Cut) -> Cut:
+        """The cut, if the first cells of its result follow without the end of the input."""
+        numbers = [x for x in cut.op.all_input_nodes if x in self._formulas.numbers]
+        has_varying_number = any(map(self._varies, numbers))
+        if cut.name in ("pad", "constant_pad_nd") and has_varying_number:
+            # It may add nothing at the length of the capture.
+            pad = reach.Padded(0, 0, cut.arguments.get("mode", "constant"))
+            cut = replace(cut, reach=pad) if cut.reach == reach.EACH_CELL else cut
+        if why := self._obstacle(cut, has_varying_number):
+            raise Refused(refusals.of_op(cut.op, why))
+        return cut
+
+    def _obstacle(self, cut: Cut, has_varying_number: bool) -> Refusal | None:
+        if isinstance(cut.reach, reach.Normalized):
+            return refusals.NORM
+        if isinstance(cut.reach, reach.Padded) and cut.reach.mode == "circular":
+            return refusals.CIRCULAR
+        endless = sum(bool(self.rates.get(x.tensor)) for x in cut.operands)
+        most_endless = {reach.Border: 0, reach.Joined: 1}.get(type(cut.reach), endless)
+        if endless > most_endless:
+            return refusals.WHOLE_AXIS
+        if self._has_varying_front(cut):
+            return refusals.VARYING_FRONT
+        if has_varying_number and not isinstance(cut.reach, _SPELL_LENGTHS):
+            return refusals.WHOLE_LENGTH
+        other_dims = list(self._formulas.tensors[cut.result.tensor].shape)
+        del other_dims[cut.result.dim]
+        return refusals.WHOLE_LENGTH if self.lengths.varies(tuple(other_dims)) else None
+
+    def _has_varying_front(self, cut: Cut) -> bool:
+        if not isinstance(cut.reach, reach.Padded | reach.Sliced):
+            return False
+        found = look_up(self.captured.gm, cut.op)
+        assert found is not None
+        if isinstance(cut.reach, reach.Padded):
+            front = found.arguments["pad"][-2 * cut.result.dim - 2]
+            return isinstance(front, fx.Node) and self._varies(front)
+        index = found.arguments.get("index", slice(found.arguments.get("start"), None))
+        parts = index if isinstance(index, tuple) else (index,)
+        fronts = [x for part in parts if isinstance(part, slice) for x in (part.start, part.step)]
+        if any(self._varies(front) for front in fronts if isinstance(front, fx.Node)):
+            return True
+        # A start that counts from the end is far from every start that the code spells.
+        spelled = [self.endless.numbers.get(front, front) or 0 for front in fronts]
+        return cut.reach.start not in spelled and bool(self.rates.get(cut.operands[0].tensor))
+
+    def _uniform_cut(self, node: fx.Node) -> Cut:
+        """An embedding that is expanded along the axis keeps pace with a tensor of its length."""
+        shape = self._formulas.tensors[node].shape if node in self._formulas.tensors else ()
+        dims = [dim for dim in range(-len(shape), 0) if self.lengths.varies(shape[dim])]
+        if op_name(node) in _UNIFORM and len(dims) == 1:
+            (dim,) = dims
+            sources = [x for x in node.all_input_nodes if x in self._formulas.tensors]
+            shapes = [self._formulas.tensors[x].shape for x in sources if reads_cells(node, x)]
+            has_one_cell = all(len(each) < -dim or each[dim] == 1 for each in shapes)
+            for pace in self.dims if has_one_cell else ():
+                if self.length_of(pace) == shape[dim]:
+                    operands = (Axis(pace, self.dims[pace]),)
+                    return Cut(Axis(node, dim), operands, reach.Uniform(), node, op_name(node), {})
+        raise Refused(refusals.of_op(node, refusals.WHOLE_LENGTH))
+
+    def _add(self, cut: Cut) -> None:
+        node = cut.result.tensor
+        self.cuts[node], self.dims[node] = cut, cut.result.dim
+        rate = max(self.rates.get(x.tensor, Fraction(0)) for x in cut.operands) * cut.reach.rate
+        long, endless = self.captured.length, self._length_at_endless(self.captured.chunk)
+        growth = self._length_at_endless(node) - self.lengths.at(long)(self.length_of(node))
+        self.rates[node] = rate if growth else Fraction(0)
+        if growth and not math.isclose(growth, rate * (endless - long), rel_tol=1e-6):
+            raise Refused(refusals.of_op(cut.op, refusals.WHOLE_LENGTH))
+
+    def _length_at_endless(self, node: fx.Node) -> int:
+        return self.endless.tensors[node].shape[self.dims[node]]
+
+    def _keep_what_is_needed(self) -> None:
+        needed = set(self.captured.outputs)
+        for node in self.captured.outputs:
+            if node in self._blocked:
+                raise Refused(self._blocked[node])
+            if not self.rates.get(node):
+                raise Refused(
+                    Refusal("it returns something that is not along the axis", ONLY_TENSORS)
+                )
+        for node in reversed(self.cuts):
+            if node in needed:
+                needed.update(operand.tensor for operand in self.cuts[node].operands)
+        self.cuts = {node: cut for node, cut in self.cuts.items() if node in needed}
+
+    def _strides(self) -> Iterator[int]:
+        """For each tensor, the cells of the input that give it a whole number of periods."""
+        for node, cut in self.cuts.items():
+            period = cut.reach.outputs if isinstance(cut.reach, reach.Periodic) else 1
+            yield (self.rates[node] / period).denominator
+
+    def _check_lengths(self) -> None:
+        """Interpolation to a size samples other points wherever that size is not in proportion."""
+        for node, cut in self.cuts.items():
+            if isinstance(cut.reach, reach.Resampled) and not cut.reach.by_factor:
+                pairs = self.over_a_period(cut) if self.rates[node] else ()
+                if any(before * cut.reach.rate != after for before, after in pairs):
+                    raise Refused(refusals.of_op(cut.op, refusals.WHOLE_LENGTH))

@@ -1,0 +1,113 @@
+"""The length of each tensor at any length of the input, and the lengths that a graph holds for."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from ..chunks.sizes import formula_of
+from ..core.refusal import Refusal, Refused
+from ..graph.dialects import recorded
+
+# No input gets this long. Until the end is known, the kernels are told that it is.
+ENDLESS = 2**40
+_LONGEST_PERIOD = 2**13
+
+
+class Limit(NamedTuple):
+    """A guard of the graph on the input's length."""
+
+    test: CodeType
+    is_branch: bool  # its other side may be right too. Otherwise an op rejects that side
+    words: str
+
+
+def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
+    """The guards that say where the graph stops being the model.
+
+    An op's guard on a threshold only picks a kernel, or rejects a short input. Without
+    `may_be_short` it can also hide a branch of the model for short inputs. The greatest size of a
+    proof is where the model's own arithmetic starts to round, and a stream goes on past it.
+    """
+    values = map(recorded, gm.graph.find_nodes(op="placeholder"))
+    length: Any = next((value.node for value in values if isinstance(value, torch.SymInt)), None)
+    if length is None:
+        return []
+    limits = [] if may_be_short else [Limit(formula_of(length.expr >= 2), True, "n >= 2")]
+    for guard in length.shape_env.guards:
+        test, line = formula_of(guard.expr), str(guard.sloc.maybe_user_loc)
+        is_models = "_dynamo" in str(guard.sloc.framework_loc)
+        is_least = _value_at(str(length.expr), ENDLESS)(test)
+        if "argument_guards.py" in line and not is_least:
+            continue
+        is_equation = isinstance(guard.expr, sympy.Eq)
+        may_hide_branch = is_least and not may_be_short
+        if is_models or is_equation or may_hide_branch or _recurs(test, length):
+            condition = re.sub(r"\bs\d+\b", "n", str(guard.expr))
+            words = f"{condition}, from `{line.replace('  # ', '` at ')}"
+            limits.append(Limit(test, is_models or not is_equation, words))
+    return limits
+
+
+def _recurs(test: CodeType, length: Any) -> bool:
+    """Whether a guard fails and then holds again. A shape may then follow a remainder."""
+    symbol, first = str(length.expr), length.hint
+    verdicts = [_value_at(symbol, n)(test) for n in range(first, first + _LONGEST_PERIOD)]
+    return False in verdicts and True in verdicts[verdicts.index(False) :]
+
+
+def _value_at(symbol: str, length: int) -> Callable[[Any], Any]:
+    scope = {"math": math, "torch": torch, symbol: length}
+    return lambda formula: eval(formula, scope) if type(formula) is CodeType else formula
+
+
+class Lengths:
+    """Evaluates the formulas of one graph, whose only symbol is the input's length."""
+
+    def __init__(self, symbol: str, limits: list[Limit]) -> None:
+        self._symbol, self._limits = symbol, limits
+
+    def varies(self, formula: Any) -> bool:
+        if isinstance(formula, tuple):
+            return any(map(self.varies, formula))
+        return isinstance(formula, CodeType) and self._symbol in formula.co_names
+
+    def at(self, length: int) -> Callable[[Any], Any]:
+        """A function from a formula to its value."""
+        return _value_at(self._symbol, length)
+
+    def with_ones(self, formula: Any) -> Any:
+        """A number or a shape, with 1 for whatever varies."""
+        if isinstance(formula, tuple):
+            return tuple(map(self.with_ones, formula))
+        return 1 if self.varies(formula) else self.at(1)(formula)
+
+    def broken_limit(self, length: int) -> Limit | None:
+        value = self.at(length)
+        return next((limit for limit in self._limits if not value(limit.test)), None)
+
+    def least(self, captured: int, is_rejected: Callable[[int], bool]) -> int:
+        """The length from which on the model takes the graph's side of each branch, or raises.
+
+        `captured` is the length that the graph came from.
+        """
+        least = 1
+        for limit in (limit for limit in self._limits if limit.is_branch):
+            longer = [*range(captured, captured + _LONGEST_PERIOD), ENDLESS + captured]
+            other = self._first_failure(limit, longer)
+            if other is None:
+                least = max(least, (self._first_failure(limit, range(captured, 0, -1)) or 0) + 1)
+            elif other > ENDLESS or not is_rejected(other):
+                cause = f"it branches on the length n of the whole input: {limit.words}"
+                raise Refused(Refusal(cause, "Take that branch out of the part that you stream"))
+        return least
+
+    def _first_failure(self, limit: Limit, lengths: Iterable[int]) -> int | None:
+        return next((length for length in lengths if not self.at(length)(limit.test)), None)
