@@ -164,7 +164,7 @@ def test_a_graph_whose_code_holds_a_tensor_shares_all(graph_of):
     model = network()
     gm = fx_samepad.transform(graph_of(model), mirror=True)
     assert type(gm.first) is nn.Conv2d
-    assert set(gm.parameters()) <= set(model.parameters())
+    assert {p.data_ptr() for p in gm.parameters()} <= {p.data_ptr() for p in model.parameters()}
 
 
 def test_an_rnn_runs_on_its_copies():
