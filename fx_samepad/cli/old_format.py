@@ -20,6 +20,7 @@ _DTYPES = {
     **{"Half": torch.float16, "Float": torch.float32, "Double": torch.float64},
     **{"Char": torch.int8, "Short": torch.int16, "Int": torch.int32, "Long": torch.int64},
     **{"Byte": torch.uint8, "Bool": torch.bool, "BFloat16": torch.bfloat16},
+    **{"ComplexFloat": torch.complex64, "ComplexDouble": torch.complex128},
 }
 _KNOWN: dict[str, object] = {
     "collections.OrderedDict": OrderedDict,

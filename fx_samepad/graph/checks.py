@@ -113,16 +113,17 @@ def check_excluded(gm: fx.GraphModule, argument: str, value: object) -> None:
     _check_argument(gm, argument, comparison, value, complaint)
 
 
-def check_default(gm: fx.GraphModule, argument: str, default: object, by_identity: bool) -> None:
-    """Raise unless the argument has its default. Only `by_identity` tells 1 from `True`."""
+def check_fixed(
+    gm: fx.GraphModule, argument: str, value: object, is_default: bool, by_identity: bool
+) -> None:
+    """Raise unless the argument has this value. Only `by_identity` tells 1 from `True`."""
     (placeholder,) = gm.graph.find_nodes(op="placeholder", target=argument)
-    (default,) = placeholder.args or (default,)
-    comparison = operator.is_ if by_identity and type(default) is bool else operator.eq
-    complaint = (
-        f"this graph holds only for the default of {argument}; "
-        "to give it another value, name it in concrete_args"
-    )
-    _check_argument(gm, argument, comparison, default, complaint)
+    what = f"the default of {argument}" if is_default else f"{argument}={value!r}"
+    complaint = f"this graph holds only for {what}; for another value, name it in concrete_args"
+    if is_default and placeholder.args:  # it may be spelled as `OMITTED`
+        (value,) = placeholder.args
+    comparison = operator.is_ if by_identity and type(value) is bool else operator.eq
+    _check_argument(gm, argument, comparison, value, complaint)
 
 
 def _check_argument(

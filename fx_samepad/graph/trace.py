@@ -66,7 +66,7 @@ class _Tracer(fx.Tracer):
         self, is_leaf: IsLeaf, watch: Watch, expected: list[str] | None, fixed: Fixed
     ) -> None:
         super().__init__()
-        self._fixed = fixed
+        self._fixed, self._is_spread = fixed, False
         self._is_leaf, self._watch, self._expected = is_leaf, watch, expected
         self.calls: list[str] = []
         self._running: list[nn.Module] = []
@@ -95,8 +95,10 @@ class _Tracer(fx.Tracer):
         return dict(self.root.named_buffers())
 
     def create_proxy(self, kind: str, target: Any, args: Any, *rest: Any, **keywords: Any) -> Any:
-        if kind == "placeholder" and not is_literal(args):
-            args = (OMITTED,)
+        # A decorator may treat a default that is passed otherwise than one that is left out.
+        if kind == "placeholder" and args:
+            is_omitted = self._is_spread and self._fixed.get(target, ...) is args[0]
+            args = (OMITTED,) if is_omitted or not is_literal(args) else args
         return super().create_proxy(kind, target, args, *rest, **keywords)
 
     def create_node(self, kind: str, *args: Any, **kwargs: Any) -> fx.Node:
@@ -144,6 +146,9 @@ class _Tracer(fx.Tracer):
         """Record an `autograd.Function` as one call, unless its `forward` says all."""
         if self._has_plain_gradient(function):
             return function.forward(Context(), *args, **kwargs)
+        has_settings = not all(isinstance(leaf, fx.Proxy) for leaf in leaves_of((args, kwargs)))
+        if has_settings and self._running[-1] is not self.root:
+            raise Frozen(self._running[-1], OWN_BACKWARD)  # a leaf follows a factor that is edited
         try:
             return self.create_proxy("call_function", function.apply, args, kwargs)
         except NotImplementedError:  # no node can hold one of its arguments
@@ -152,8 +157,8 @@ class _Tracer(fx.Tracer):
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         # fx rewrites a function with `**kwargs` to take them by position, which breaks a decorator.
         inner = inspect.unwrap(root_fn)
-        is_spread = inner is not root_fn and _takes_keywords(inner) and not _nests(concrete_args)
-        analysed = inner if is_spread else root_fn
+        is_spread = inner is not root_fn and not _nests(concrete_args)
+        analysed, self._is_spread = inner if is_spread else root_fn, is_spread
         forward, args = super().create_args_for_root(analysed, is_module, concrete_args)
         if is_spread:
             forward = functools.wraps(inner)(functools.partial(_call_spread, root_fn))
@@ -184,11 +189,6 @@ def is_literal(value: object) -> bool:
     return all(isinstance(leaf, _LITERALS) for leaf in leaves_of(value))
 
 
-def _takes_keywords(function: Callable[..., object]) -> bool:
-    spec = inspect.getfullargspec(function)
-    return bool(spec.varkw or spec.kwonlyargs) and not spec.varargs
-
-
 def _nests(concrete_args: Any) -> bool:
     """fx flattens a container among these, and wraps `forward` to put it together again."""
     return any(isinstance(value, tuple | list | dict) for value in (concrete_args or {}).values())
@@ -196,14 +196,24 @@ def _nests(concrete_args: Any) -> bool:
 
 def _call_spread(forward: Callable[..., object], root: nn.Module, *values: Any) -> object:
     """Call `forward` as a user would, given one value for each of its placeholders."""
-    parameters = signature_of(root).parameters.values()
-    keywords: dict[str, object] = {}
-    for parameter, value in list(zip(parameters, values, strict=True))[1:]:
-        if parameter.kind is parameter.VAR_KEYWORD:
-            keywords.update(**value)
-        elif value is not parameter.default:
-            keywords[parameter.name] = value
-    return forward(root, values[0], **keywords)
+    parameters = list(signature_of(root).parameters.values())
+    # The decorators of transformers look for their options among the keywords.
+    by_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    args: list[object] = []
+    kwargs: dict[str, object] = {}
+    for place, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
+        has_name = parameter.kind is not parameter.POSITIONAL_ONLY
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            args += value
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            kwargs.update(**value)
+        elif has_name and value is parameter.default:
+            by_keyword = True
+        elif has_name and place and (by_keyword or parameter.kind is parameter.KEYWORD_ONLY):
+            kwargs[parameter.name] = value
+        else:
+            args.append(value)
+    return forward(root, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -1,84 +1,139 @@
-"""Stopping an optimizer that holds one model's parameters while the gradients go to the other's.
+"""Stopping an optimizer that does not train a converted model as it would train the original.
 
-A result has parameters of its own, so such an optimizer would train nothing. One hook on every
-optimizer's step looks for that. It keeps no model alive. It also holds no weak reference to a
-module's parameter, since `torch.utils.swap_tensors` rejects a tensor that has one.
+A result has parameters of its own, and one hook on every optimizer's step looks for what that
+breaks. It keeps no model alive. It also holds no weak reference to a module's parameter, since
+`torch.utils.swap_tensors` rejects a tensor that has one.
 """
 
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.export import ExportedProgram
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..errors import SamePadError
 
-# Lists the parameters that a model has now. Nothing is left of a model that is gone.
-Parameters = Callable[[], list[Tensor]]
+T = TypeVar("T")
 
 _PAIRS: list[_Pair] = []
+_STEPS_SEARCHED = 3  # later ones neither wait for a GPU nor go through all objects
+_IN_PLACE = "convert with inplace=True, which keeps every parameter unless kernels are mirrored"
 
 
-class Original:
+class _Model:
+    """The parameters that a model has now. The user may keep only a child of it."""
+
+    def __init__(self, model: nn.Module | ExportedProgram) -> None:
+        modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        self._holders = weakref.WeakSet(module for module in modules if module._parameters)
+        # A program's `module()` outlives it. Export has taken weak references to these already.
+        self._loose = [] if modules else list(map(weakref.ref, model.parameters()))
+
+    def parameters(self) -> list[Tensor]:
+        stored = [p for module in self._holders for p in module._parameters.values()]
+        stored += [reference() for reference in self._loose]
+        return [parameter for parameter in stored if parameter is not None]
+
+
+class Original(_Model):
     """What is noted of a model before it is converted."""
 
     def __init__(self, model: nn.Module | ExportedProgram) -> None:
-        self.name, self.parameters = type(model).__name__, _parameters_of(model)
+        super().__init__(model)
+        self.name, parameters = type(model).__name__, list(model.parameters())
         # An optimizer keeps the parameters after their model is gone. Their memory tells them.
-        self.memory = weakref.WeakSet(_memory_of(self.parameters()))
-        self._old_gradients = weakref.WeakKeyDictionary(
-            (memory, gradient._version)
-            for gradient in _gradients_of(self.parameters())
-            for memory in _memory_of([gradient])
-        )
+        self.memory = weakref.WeakSet(_memory_of(parameters))
+        self._seen: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
+        self._seen = weakref.WeakKeyDictionary()
+        self.note_gradients(parameters)
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        wrappers = _all_alive(nn.parallel.DistributedDataParallel) if is_distributed else ()
+        self.wrappers = weakref.WeakSet(wrappers)
 
     def guard_optimizers(self, result: nn.Module | ExportedProgram) -> None:
         """From now on, a step raises if its optimizer is for the wrong one of the two models."""
         _hook_every_step()
-        _PAIRS[:] = [pair for pair in _PAIRS if pair.can_be_confused()]
-        _PAIRS.append(_Pair(self, _parameters_of(result)))
+        own = _ids(self.parameters())
+        earlier = [pair.original for pair in _PAIRS if own & _ids(pair.result.parameters())]
+        _PAIRS[:] = [pair for pair in _PAIRS if pair.result.parameters()]
+        _PAIRS.extend(_Pair(original, _Model(result)) for original in (*earlier, self))
+
+    def note_gradients(self, parameters: Iterable[Tensor]) -> None:
+        for gradient in _gradients_of(parameters):
+            self._seen.update(dict.fromkeys(_memory_of([gradient]), gradient._version))
 
     def got_gradients(self, parameters: Iterable[Tensor]) -> bool:
-        """Whether a backward pass has reached these since the conversion and the last zeroing."""
+        """Whether a backward pass has reached these since they were noted or zeroed."""
         for gradient in _gradients_of(parameters):
-            versions = [self._old_gradients.get(memory) for memory in _memory_of([gradient])]
-            if gradient._version not in versions and gradient.any():
+            versions = [self._seen.get(memory) for memory in _memory_of([gradient])]
+            if gradient._version not in versions and (gradient.is_meta or gradient.any()):
                 return True
         return False
 
 
 class _Pair:
-    def __init__(self, original: Original, result: Parameters) -> None:
-        self._original, self._result = original, result
-
-    def can_be_confused(self) -> bool:
-        """Whether the result is alive, and the original or an optimizer of it."""
-        return bool(self._result() and (self._original.parameters() or self._original.memory))
+    def __init__(self, original: Original, result: _Model) -> None:
+        self.original, self.result = original, result
+        self._steps = 0
+        self._has_lost_gradients = False  # at the step before
 
     def check(self, optimized: list[Tensor]) -> None:
-        original = self._original
-        models = original.parameters(), self._result()
-        known = {id(parameter) for model in models for parameter in model}
-        related = [
-            parameter
-            for parameter in optimized
-            if id(parameter) in known or not original.memory.isdisjoint(_memory_of([parameter]))
-        ]
-        held = set(map(id, related))
-        others = [model for model in models if held.isdisjoint(map(id, model))]
-        is_other_trained = related and any(map(original.got_gradients, others))
-        if is_other_trained and not original.got_gradients(related):
+        original = self.original
+        models = original.parameters(), self.result.parameters()
+        known = _ids(models[0]) | _ids(models[1])
+        related = [p for p in optimized if id(p) in known or self._has_its_memory(p)]
+        if related:
+            self._check_holders(related, _ids(models[1]) - _ids(models[0]))
+            self._check_gradients(related, models)
+
+    def _has_its_memory(self, parameter: Tensor) -> bool:
+        return not self.original.memory.isdisjoint(_memory_of([parameter]))
+
+    def _check_holders(self, related: list[Tensor], new: set[int]) -> None:
+        """Whatever held a parameter from outside the model still has the original's."""
+        name = self.original.name
+        if any(new & _ids(wrapper.parameters()) for wrapper in self.original.wrappers):
+            raise SamePadError(
+                f"DistributedDataParallel does not average the gradients of {name}, which was "
+                f"converted after it was wrapped. Convert it first, or {_IN_PLACE}."
+            )
+        old = {p.data_ptr() for p in related if id(p) not in new and self._has_its_memory(p)}
+        if old and any(p.data_ptr() in old for p in related if id(p) in new and p.numel()):
+            raise SamePadError(
+                f"this optimizer steps a weight of {name} twice: it holds both the original's "
+                "parameter and the converted model's, as it does if the weight was tied to one "
+                f"outside. Convert the whole model, or {_IN_PLACE}."
+            )
+
+    def _check_gradients(self, related: list[Tensor], models: Iterable[list[Tensor]]) -> None:
+        """One backward pass through the other model may have been a comparison, and is let off."""
+        original, held = self.original, _ids(related)
+        own = related + [p for model in models if held & _ids(model) for p in model]
+        others = [p for model in models if not held & _ids(model) for p in model]
+        self._steps += 1
+        if self._steps <= _STEPS_SEARCHED and not original.got_gradients(own):
+            # A quantizer puts the result's parameters into modules of its own.
+            strangers = [p for p in _all_alive(nn.Parameter) if self._has_its_memory(p)]
+            own_ids = _ids(own)
+            others += [p for p in strangers if id(p) not in own_ids]
+        if not others:
+            return
+        lost_before = self._has_lost_gradients
+        self._has_lost_gradients = original.got_gradients(others)
+        if self._has_lost_gradients and (lost_before or not original.got_gradients(own)):
             raise SamePadError(
                 f"this optimizer trains nothing of {original.name}: a converted model has its own "
                 "parameters, and the gradients went to the model that the optimizer was not built "
-                "from. Build it from the model that you call, after the conversion, or convert "
-                "with inplace=True, which keeps every parameter unless kernels are mirrored."
+                f"from. Build it from the converted model if you call that, or {_IN_PLACE}."
             )
+        original.note_gradients(related + others)
 
 
 @functools.cache
@@ -98,13 +153,13 @@ def _check(optimizer: Optimizer) -> None:
         pair.check(optimized)
 
 
-def _parameters_of(model: nn.Module | ExportedProgram) -> Parameters:
-    """The user may keep only a child of a module, or only the `module()` of a program."""
-    if isinstance(model, ExportedProgram):
-        references = list(map(weakref.ref, model.parameters()))
-        return lambda: [parameter for ref in references if (parameter := ref()) is not None]
-    holders = weakref.WeakSet(module for module in model.modules() if module._parameters)
-    return lambda: [p for module in holders for p in module._parameters.values() if p is not None]
+def _all_alive(kind: type[T]) -> list[T]:
+    """This is slow. `isinstance` would also wake a lazy proxy."""
+    return [value for value in gc.get_objects() if issubclass(type(value), kind)]
+
+
+def _ids(tensors: Iterable[Tensor]) -> set[int]:
+    return set(map(id, tensors))
 
 
 def _gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.hooks import carry_gradient_hooks
+from ..nn.hooks import carry_gradient_hooks, is_stepped_in_backward
 
 
 def alias_of(tensor: Tensor) -> Tensor:
@@ -21,6 +21,8 @@ def alias_of(tensor: Tensor) -> Tensor:
     if nn.parameter.is_lazy(tensor):  # it has no memory yet
         return copy.deepcopy(tensor)
     if not tensor.is_leaf:  # such as a running mean that was updated with gradients on
+        return tensor
+    if is_stepped_in_backward(tensor):  # its optimizer knows this very object
         return tensor
     with torch.inference_mode(tensor.is_inference()):
         alias = tensor.detach()

@@ -57,12 +57,18 @@ def passes(holds: bool, complaint: str, trusts_ranges: bool = False) -> bool:
         return bool(holds)
     from torch.fx.experimental import symbolic_shapes  # slow to import
 
-    if symbolic_shapes.statically_known_false(holds):
+    if symbolic_shapes.statically_known_false(holds) or _fails_for_the_example(holds):
         return False
     is_settled = trusts_ranges or isinstance(holds, bool)
     if not (is_settled and symbolic_shapes.statically_known_true(holds)):
         _assert_without_guard(holds, complaint)
     return True
+
+
+def _fails_for_the_example(holds: Any) -> bool:
+    """A program that rejected its own example would be of no use."""
+    is_readable = not torch.compiler.is_dynamo_compiling() and isinstance(holds, torch.SymBool)
+    return is_readable and holds.node.has_hint() and not holds.node.hint
 
 
 def _assert_without_guard(holds: Any, complaint: str) -> None:

@@ -12,12 +12,13 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from ..graph.trace import Fixed, signature_of
 
 REQUIRED = inspect.Parameter.empty
-_MOST_FLAGS_TRIED = 3
+_OPEN = object()  # in place of a value: the argument stays a proxy
+_MOST_FLAGS_TRIED, _MOST_CALLS_TRIED = 3, 16
 
 
 class Comparison(enum.Enum):
@@ -71,10 +72,12 @@ class Arguments:
     """The arguments that are proxies in a graph, and `compare`, which traces again."""
 
     def __init__(
-        self, defaults: dict[str, object], data: str, compare: Callable[[Fixed], Comparison]
+        self, defaults: dict[str, object], graph: fx.Graph, compare: Callable[[Fixed], Comparison]
     ) -> None:
         self._defaults, self._compare = defaults, compare
-        self._data = data  # the first argument, which is taken to be no flag
+        placeholders = graph.find_nodes(op="placeholder")
+        self._used = {node.target for node in placeholders if node.users}
+        self._data = placeholders[0].target if placeholders else None  # it is taken to be no flag
         self._flags = [name for name, default in defaults.items() if type(default) is bool]
 
     def excluded(self) -> list[Excluded]:
@@ -85,8 +88,9 @@ class Arguments:
             spare = spare[:1]
         excluded = [Excluded(name, None) for name in optional if name not in spare]
         for name in self._defaults:
+            self._check_lookups(name)
             excluded += self._excluded_values(name)
-        self._check_together(spare, excluded)
+        self._check_together(excluded)
         return excluded
 
     def _is_alike(self, fixed: Fixed) -> bool:
@@ -122,18 +126,26 @@ class Arguments:
             if comparison is Comparison.DIFFERS or (comparison is Comparison.FAILS and is_usual):
                 yield Excluded(name, value)
 
-    def _check_together(self, spare: list[str], excluded: list[Excluded]) -> None:
-        """Neither argument alone shows `if first is True and second is True`."""
-        limited = {each.name for each in excluded if each.value is self._defaults[each.name]}
-        defaults = {
-            name: default
-            for name, default in self._defaults.items()
-            if default is not None and default is not REQUIRED and name not in limited
-        }
-        calls = [defaults | dict.fromkeys(spare)]
-        if 1 < len(self._flags) <= _MOST_FLAGS_TRIED:
-            calls += self._flag_settings()
-        for call in calls:
-            raises_anyway = any(call.get(name, REQUIRED) is value for name, value in excluded)
-            if defaults and len(call) > 1 and not raises_anyway and not self._is_alike(call):
-                raise NeedsDefaults(defaults.keys())
+    def _check_lookups(self, name: str) -> None:
+        """Code may look a string or a keyword up in a set or a dict, and no proxy shows that."""
+        default = self._defaults[name]
+        if name.startswith("**") and name in self._used:
+            raise NeedsDefaults([name])
+        if name == self._data or name.startswith("*") or default is REQUIRED:
+            return
+        if name not in self._used and not isinstance(default, bool | enum.Enum | None):
+            raise NeedsDefaults([name])
+
+    def _check_together(self, excluded: list[Excluded]) -> None:
+        """Neither argument alone shows `if first is None and second is True`."""
+        choices: dict[str, list[object]] = {}
+        for name, default in self._defaults.items():
+            if default is not REQUIRED and name != self._data and not name.startswith("*"):
+                values = [default, not default] if name in self._flags else [default, _OPEN]
+                ruled_out = [each.value for each in excluded if each.name == name]
+                choices[name] = [v for v in values if not any(v is r for r in ruled_out)] or [_OPEN]
+        # The first of these calls leaves every argument out.
+        for picked in itertools.islice(itertools.product(*choices.values()), _MOST_CALLS_TRIED):
+            call = {name: v for name, v in zip(choices, picked, strict=True) if v is not _OPEN}
+            if len(call) > 1 and not self._is_alike(call):
+                raise NeedsDefaults(call.keys())

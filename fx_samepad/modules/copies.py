@@ -103,7 +103,8 @@ class _Copier:
             self._names = {id(part): path for path, part in root.named_modules()}
             stored = [tensor for part in root.modules() for tensor in stored_in(part).values()]
 
-        reached = list(walk([root, *stored]))
+        # A copy of an optimizer would miss its scheduler. The original raises at its first step.
+        reached = list(walk([root, *stored], ends=(torch.optim.Optimizer,)))
         self._kept_alive = [value for value, _ in reached]
         self._functions = [value for value in self._kept_alive if type(value) is types.FunctionType]
         owned = self._owned(root) | set(map(id, stored))
@@ -192,6 +193,8 @@ class _Copier:
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
         kind = type(module)
+        if issubclass(kind, nn.parallel.DistributedDataParallel):
+            self._refuse("DistributedDataParallel averages only the original's gradients")
         # Each GraphModule needs a class of its own, which its `__new__` makes.
         new = kind.__new__(kind) if isinstance(module, fx.GraphModule) else object.__new__(kind)
         outer, self._holder = self._holder, self._names.get(id(module), self._holder)

@@ -33,7 +33,7 @@ from ..graph.trace import (
     to_module,
 )
 from ..graph.writes import may_be_tensor
-from .arguments import Arguments, Comparison, defaults_of, open_arguments
+from .arguments import REQUIRED, Arguments, Comparison, NeedsDefaults, open_arguments
 from .rehearsal import RandomState
 from .rollback import Contents, buffers_put_back
 from .scan import CodeScan
@@ -70,8 +70,8 @@ class Tracing:
         self._check_type_tests(scans)
         modes = self._modes_that_matter(scans)
         proxied = open_arguments(self._model, [*self._concrete_args, *self._fixed])
-        first = next(iter(defaults_of(self._model)), "")
-        excluded = Arguments(proxied, first, self._compare_with).excluded()
+        self._check_argument_types(scans, proxied)
+        excluded = Arguments(proxied, self._recording.graph, self._compare_with).excluded()
 
         gm = to_module(self._model, self._recording)
         self._check_stored_values(gm)
@@ -139,8 +139,8 @@ class Tracing:
             self._record(watch=watch)
 
     def _compare(self, recording: Recording, fixed: Fixed) -> Comparison:
-        # The text of a call has None for each node, so it would differ by any other value.
-        expected = recording.calls if all(value is None for value in fixed.values()) else None
+        # With a value in place of a proxy, some calls are made in Python and are not recorded.
+        expected = None if fixed else recording.calls
         try:
             with buffers_put_back(self._model) as changed:
                 other = self._record(fixed, expected=expected)
@@ -207,6 +207,22 @@ class Tracing:
                 if self._matters(_taking_proxies_for_tensors([scan])):
                     raise Frozen(scan.module, "it tests whether a value is a tensor")
 
+    def _check_argument_types(self, scans: list[CodeScan], defaults: dict[str, object]) -> None:
+        """A proxy is no number or tuple either, whatever the argument is at a later call."""
+        involved, tested = [scan for scan in scans if "isinstance" in scan.names], set()
+
+        def is_instance(value: object, kinds: Any) -> bool:
+            is_argument = isinstance(value, fx.Proxy) and value.node.op == "placeholder"
+            if is_argument and not isinstance(torch.empty(0), kinds):
+                tested.add(value.node.target)  # type: ignore[attr-defined]
+            return isinstance(value, kinds)
+
+        optional = [name for name in list(defaults)[1:] if defaults[name] is not REQUIRED]
+        if involved and optional:
+            self._matters(_with_isinstance(is_instance, involved))
+        if names := [name for name in optional if name in tested]:
+            raise NeedsDefaults(names)
+
     def _check_stored_values(self, gm: fx.GraphModule) -> None:
         for path, tensor in self._model.state_dict(keep_vars=True).items():
             if id(tensor) in self._recording.read_tensors:
@@ -261,12 +277,16 @@ def _tests_for_tensors(scan: CodeScan) -> bool:
     return by_class or id(torch.is_tensor) in scan.values
 
 
-@contextlib.contextmanager
-def _taking_proxies_for_tensors(scans: list[CodeScan]) -> Iterator[None]:
+def _taking_proxies_for_tensors(scans: list[CodeScan]) -> contextlib.AbstractContextManager[None]:
     def is_instance(value: object, kinds: Any) -> bool:
         is_tensor = isinstance(value, fx.Proxy) and may_be_tensor(value.node)
         return isinstance(value, kinds) or (is_tensor and isinstance(torch.empty(0), kinds))
 
+    return _with_isinstance(is_instance, scans)
+
+
+@contextlib.contextmanager
+def _with_isinstance(is_instance: Callable[..., bool], scans: list[CodeScan]) -> Iterator[None]:
     functions = [value for scan in scans for value in scan.values.values()]
     homes = [value.__globals__ for value in functions if _is_users_function(value)]
     with contextlib.ExitStack() as patches:

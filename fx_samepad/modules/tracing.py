@@ -14,10 +14,18 @@ from ..capture.introspection.user_code import forward_location
 from ..chunks.module import own_forwards
 from ..core.refusal import Refusal
 from ..errors import Untraced, describe
-from ..graph.checks import check_default
+from ..graph.checks import check_fixed
 from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
-from ..graph.trace import Fixed, Frozen, Untraceable, inline, is_given_an_option, is_literal
+from ..graph.trace import (
+    Fixed,
+    Frozen,
+    Untraceable,
+    inline,
+    is_given_an_option,
+    is_literal,
+    signature_of,
+)
 from ..nn.hooks import hooks_of, wrapper_of
 from .arguments import REQUIRED, NeedsDefaults, defaults_of, open_arguments
 from .convert import Converter
@@ -28,6 +36,7 @@ from .scan import CodeScan
 
 # What leads from a hook to the objects that it was given.
 _CARRIERS = (types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple, dict)
+_SCALARS = (type(None), bool, int, float, str)
 _MAKE_A_LEAF = (
     "Move that code into a child module, which stays a leaf, or use fx_samepad.transform(model)."
 )
@@ -59,14 +68,17 @@ def trace_model(
 ) -> fx.GraphModule:
     """Trace a converted model. An optional argument that stops the trace gets its default."""
     _check_own_forward(model)
-    concrete_args = concrete_args or {}
-    defaults = open_arguments(model, concrete_args)
+    _check_signature(model)
+    defaults = open_arguments(model, concrete_args or {})
+    # torch.fx would rename these arguments, and its own check for None does not load again.
+    named = {n: v for n, v in (concrete_args or {}).items() if isinstance(v, _SCALARS)}
+    for_torch = {n: v for n, v in (concrete_args or {}).items() if n not in named}
     first = next(iter(defaults_of(model)), None)
     optional = [name for name in defaults if name != first and defaults[name] is not REQUIRED]
     unspellable = [name for name in optional if not is_literal(defaults[name])]
 
     def attempt(names: list[str]) -> fx.GraphModule:
-        return _trace_with(model, converter, concrete_args, {n: defaults[n] for n in names})
+        return _trace_with(model, converter, for_torch, named | {n: defaults[n] for n in names})
 
     try:
         return attempt(unspellable)
@@ -114,8 +126,9 @@ def _trace_with(
             frozen.add(type(module))
         else:
             _check_hooks(model, gm)
-            for name, default in fixed.items():
-                check_default(gm, name, default, by_identity=name not in given)
+            for name, value in fixed.items():
+                is_default = value is defaults_of(model)[name] or name.startswith("*")
+                check_fixed(gm, name, value, is_default, by_identity=name not in given)
             gm.recompile()
             return gm
 
@@ -126,6 +139,18 @@ def _check_own_forward(model: nn.Module) -> None:
         if "forward" in vars(model):
             cause = f"a trace of {_describe(model, model)} would miss the forward on its instance"
             raise Untraced(cause, _TRACE_FIRST)
+
+
+def _check_signature(model: nn.Module) -> None:
+    """torch.fx makes keyword-only arguments positional, and puts them in front of `*args`."""
+    parameters = signature_of(model).parameters.values()
+    keywords = [each for each in parameters if each.kind is each.KEYWORD_ONLY]
+    named = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD] + keywords
+    is_optional = [each.default is not REQUIRED for each in named]
+    has_starred = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    if (keywords and has_starred) or is_optional != sorted(is_optional):
+        cause = f"torch.fx cannot keep the keyword-only arguments of {_describe(model, model)}"
+        raise Untraced(cause, "Wrap it in a module that takes them by position.")
 
 
 def _describe(model: nn.Module, module: nn.Module) -> str:

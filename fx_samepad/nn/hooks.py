@@ -72,8 +72,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def carry_gradient_hooks(original: Tensor, target: Tensor) -> None:
     for hook in (original._backward_hooks or {}).values():
         target.register_hook(hook)
-    for hook in (original._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)
+
+
+def is_stepped_in_backward(tensor: Tensor) -> bool:
+    """Whether a hook may run an optimizer on it as soon as it has its gradient."""
+    return bool(tensor._post_accumulate_grad_hooks) or "_in_backward_optimizers" in vars(tensor)
 
 
 def are_all_observed() -> bool:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -249,3 +250,57 @@ def test_casting_a_copy_of_the_result_touches_neither(duplicate):
     model = nn.Sequential(nn.BatchNorm2d(2))
     copied = duplicate(fx_samepad.transform(model)).double()
     assert (copied[0].running_mean.dtype, model[0].running_mean.dtype) == (torch.float64, X.dtype)
+
+
+def test_gradients_that_are_lost_at_each_step_raise_beside_a_penalty_on_the_original():
+    model = network()
+    optimizer, result = sgd(model), fx_samepad.transform(model)
+    with pytest.raises(SamePadError, match="trains nothing"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            (result(X).sum() + model[0].weight.square().sum()).backward()
+            optimizer.step()
+
+
+def test_both_models_can_be_trained_in_turns_and_stepped_idly():
+    model = network()
+    reference, result = copy.deepcopy(model), fx_samepad.transform(model)
+    for trained in (result, model) * 3:
+        step(trained, sgd(trained))
+        step(reference, sgd(reference))
+    model.zero_grad()
+    sgd(model).step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_tie_to_a_weight_outside_the_converted_child_raises_at_the_step():
+    model = network()
+    model[2] = fx_samepad.transform(model[2])
+    with pytest.raises(SamePadError, match=r"twice.*inplace=True"):
+        step(model, sgd(model))
+
+
+def test_a_step_in_the_backward_pass_trains_the_result():
+    model = network()
+    reference, optimizers = copy.deepcopy(model), {}
+    for parameter in model.parameters():
+        optimizers[parameter] = torch.optim.SGD([parameter], lr=0.1)
+        parameter.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
+    fx_samepad.transform(model)(X).pow(3).mean().backward()
+    step(reference, sgd(reference))
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_model_that_is_wrapped_for_distributed_training_raises(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(network())
+        with pytest.raises(SamePadError, match="inplace=True"):
+            fx_samepad.transform(wrapped)
+        fx_samepad.transform(wrapped, inplace=True)
+        wrapped.module = fx_samepad.transform(wrapped.module)
+        with pytest.raises(SamePadError, match="does not average"):
+            step(wrapped, sgd(wrapped))
+    finally:
+        torch.distributed.destroy_process_group()

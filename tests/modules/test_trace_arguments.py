@@ -108,6 +108,26 @@ CASES = {
         [{}, {"k": 2.0}],
         [{"flag": True}],
     ),
+    "a decorator's own default": (
+        functools.wraps(inner := lambda m, x, k=2: m.conv(x) * k)(lambda m, x, k=5: inner(m, x, k)),
+        [{}],
+        [{"k": 2}],
+    ),
+    "None and a flag": (
+        lambda m, x, a=None, on=False: m.conv(x) * (2 if a is None and on is True else 3),
+        [{}],
+        [{"on": True}],
+    ),
+    "a string in a set": (
+        lambda m, x, mode="a": m.conv(x) * (2 if mode in {"b", "c"} else 3),
+        [{}],
+        [{"mode": "b"}],
+    ),
+    "a number or a pair": (
+        lambda m, x, k=2: m.conv(x) * (k[0] if isinstance(k, tuple) else k),
+        [{}],
+        [{"k": (3, 3)}],
+    ),
 }
 
 
@@ -138,6 +158,8 @@ def test_such_a_graph_exports_and_compiles(case):
 def test_concrete_args_give_another_value_and_must_name_an_argument():
     model = model_with(CASES["is True"][0])
     gm = fx_samepad.symbolic_trace(model, concrete_args={"last": False})
-    torch.testing.assert_close(gm(X, False), model(X, False))
+    torch.testing.assert_close(gm(X, last=False), model(X, False))
+    with pytest.raises(AssertionError, match="holds only for last=False"):
+        gm(X)
     with pytest.raises(ValueError, match=r"'lats', which is no argument of Model.*x, last"):
         fx_samepad.symbolic_trace(model, concrete_args={"lats": False})

@@ -117,3 +117,27 @@ def test_any_other_backward_is_kept(call, mirror, monkeypatch):
 def test_a_graph_with_such_a_call_exports():
     model = behind_a_conv(CALLS["a factor that changes"])
     assert_same(model, fx_samepad.export(fx_samepad.symbolic_trace(model), (X,)).module(), [X])
+
+
+class Scales(Reverses):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor, None
+
+
+def test_a_factor_that_a_child_passes_can_be_changed_later():
+    class Head(torch.nn.Module):
+        factor = 0.0
+
+        def forward(self, x):
+            return Scales.apply(x, self.factor)
+
+    model = torch.nn.Sequential(Subclass(2, 2, 3, 2), Head())
+    gm = fx_samepad.symbolic_trace(model)
+    model[1].factor = gm.get_submodule("1").factor = -2.0
+    assert_same_gradients(model, gm)

@@ -18,9 +18,11 @@ from ... import pipeline
 from ...core.combine import across_export
 from ...core.decision import Decision, refused_model
 from ...core.refusal import Refusal
+from ...core.wording import by_cause
 from ...errors import NotCopied
 from ...graph.recurrent import open_sequence_lengths
 from ...modules.copies import blaming_depth, check_convertible, is_compiled, shared_copy
+from ...nn.hooks import wrapper_of
 from ...options import Options
 from ..optimizers import Original
 from ..sizes.declared import Inputs, OpenSizes, Origin
@@ -155,7 +157,7 @@ def _capture_and_run(
     sizes = OpenSizes(module, inputs, shapes)
 
     def capture_with(shapes: Any) -> ExportedProgram:
-        with _blaming(decisions):
+        with _blaming(module, decisions):
             return capture(module, inputs, shapes)
 
     def run(program: ExportedProgram, origin: Origin | None) -> Job:
@@ -199,12 +201,14 @@ def converted_copy(
 
 
 @contextlib.contextmanager
-def _blaming(decisions: Sequence[Decision]) -> Iterator[None]:
+def _blaming(module: nn.Module, decisions: Sequence[Decision]) -> Iterator[None]:
     """Padding code that was refused is the likeliest cause of a failed export."""
     try:
         yield
     except Exception as error:
-        for each in decisions:
-            if each.is_refusal:
-                error.add_note(f"The padding code of {each.name} was not converted: {each.reason}")
+        if any(map(wrapper_of, module.modules())):
+            error.add_note("Hooks wrap this model. Export it first, and add offloading after that.")
+        refused = [(each.name, str(each.reason)) for each in decisions if each.is_refusal]
+        for names, reason in by_cause(refused):
+            error.add_note(f"The padding code of {names} was not converted: {reason}")
         raise

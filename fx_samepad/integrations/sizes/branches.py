@@ -21,6 +21,8 @@ import sympy
 from torch.export import ExportedProgram
 
 from ...core.sizes import Unprovable
+from ...graph.dialects import read_pad
+from ...graph.tables import is_computed
 from .cases import follows, sides, verdict
 from .declared import Origin
 from .guards import Condition, SizeGuards, answering
@@ -67,6 +69,14 @@ def _costly_branches(guards: SizeGuards, origin: Origin, only_own: bool) -> list
                 sides([branch])
                 costly.append(branch)
     return costly
+
+
+def _can_be_lowered(program: ExportedProgram) -> bool:
+    """With fewer guards an op may give up on a size, as a decomposed circular pad does."""
+    pads = filter(None, (read_pad(program.graph_module, node) for node in program.graph.nodes))
+    if any(pad.mode == "circular" and is_computed(pad.amounts) for pad in pads):
+        return False
+    return not any(node.meta.get("unbacked_bindings") for node in program.graph.nodes)
 
 
 class _Paths:
@@ -120,7 +130,8 @@ class _Paths:
             answer = functools.cache(functools.partial(self._answer, path))
             with answering(answer), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the first capture gave them
-                self._captures[path] = self._recapture()
+                program = self._recapture()
+            self._captures[path] = program if program and _can_be_lowered(program) else None
         return self._captures[path]
 
     def _answer(self, path: Path, question: Condition) -> bool | None:
