@@ -75,7 +75,7 @@ class StreamCommand:
             torch.export.save(export(step, inputs, target=self.target or "torch"), path)
             return _flat(torch.export.load(path).module())
         require("onnx", "onnxruntime")
-        names = {"input_names": self.input_names, "output_names": self.output_names}
+        names: dict[str, Any] = {"input_names": self.input_names, "output_names": self.output_names}
         export_onnx(step, inputs, path, opset_version=self.opset, external_data=False, **names)
         return in_onnxruntime(path)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from ..chunks.cpu import laid_out_for_short_inputs
@@ -71,13 +70,12 @@ class Constants:
 
     def _run(self, nodes: Iterable[fx.Node], values: Values) -> None:
         overwritten = self._flow.captured.writes.on_a_copy
-        with torch.no_grad():
-            for node in nodes:
-                if node.op == "get_attr":
-                    values[node] = fetch(self._flow.captured.gm, node.target)
-                elif node.op != "placeholder":
-                    own = {operand: values[operand] for operand in node.all_input_nodes}
-                    if node in overwritten:
-                        own[overwritten[node]] = own[overwritten[node]].clone()
-                    args, kwargs = fx.map_arg((node.args, node.kwargs), own.__getitem__)
-                    values[node] = function_of(node)(*args, **kwargs)
+        for node in nodes:
+            if node.op == "get_attr":
+                values[node] = fetch(self._flow.captured.gm, node.target)
+            elif node.op != "placeholder":
+                own = {operand: values[operand] for operand in node.all_input_nodes}
+                if node in overwritten:
+                    own[overwritten[node]] = own[overwritten[node]].clone()
+                args, kwargs = fx.map_arg((node.args, node.kwargs), own.__getitem__)
+                values[node] = function_of(node)(*args, **kwargs)
