@@ -171,7 +171,8 @@ def train_one_step(rank, store):
     expected = torch.autograd.grad(sum(model(x).square().sum() for x in batches) / 2, trained)
     parallel = nn.parallel.DistributedDataParallel(fx_samepad.transform(model))
     parallel(batches[rank]).square().sum().backward()
-    torch.testing.assert_close([p.grad for p in trained], list(expected), atol=1e-2, rtol=1e-3)
+    gradients = [p.grad for p in parallel.parameters() if p.requires_grad]
+    torch.testing.assert_close(gradients, list(expected), atol=1e-2, rtol=1e-3)
     distributed.destroy_process_group()
 
 

@@ -91,7 +91,7 @@ class UNet(nn.Module):
 def one_dimensional():
     layers = [down(2, 7, 1), nn.BatchNorm1d(16), nn.ReLU(), same.MaxPool1d(3, 2, "same")]
     layers += [same.Conv1d(16, 16, 3, 2, "same", dilation=2), nn.BatchNorm1d(16)]
-    layers += [same.AvgPool1d(3, 2, "same"), nn.AdaptiveAvgPool1d(1), nn.Flatten()]
+    layers += [same.MaxPool1d(5, 2, "same"), nn.AdaptiveAvgPool1d(1), nn.Flatten()]
     return nn.Sequential(*layers)
 
 

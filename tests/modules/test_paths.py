@@ -12,6 +12,8 @@ from wrappers import KINDS, inputs_for
 
 import fx_samepad
 from benchmarks import zoo
+from fx_samepad.graph.leaves import is_layer
+from fx_samepad.modules.generated import conversion_of
 
 
 @pytest.mark.parametrize("name", zoo.BUILDERS)
@@ -26,7 +28,7 @@ def test_real_models(name):
 
 
 def generated_modules(model):
-    return [part for part in model.modules() if type(part).__module__.startswith("fx_samepad")]
+    return [part for part in model.modules() if conversion_of(part) or is_layer(part)]
 
 
 @pytest.mark.parametrize("uneven", UNEVEN)
