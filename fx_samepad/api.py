@@ -318,7 +318,7 @@ def stream(
         # Padding code that stays as it is may still be captured. If not, the refusal says so.
         pipeline.convert(edit.module, Options())
     with torch.inference_mode(False):
-        return Stream(StreamedModel(call))
+        return Stream(StreamedModel(call, model))
 
 
 def symbolic_trace(

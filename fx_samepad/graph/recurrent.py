@@ -37,6 +37,11 @@ def open_sequence_lengths() -> Iterator[None]:
         yield
 
 
+def unrolling_rules() -> dict[Any, Callable[..., Any]]:
+    """The decompositions that write each recurrent layer out cell by cell."""
+    return {op: decomposition_table[op] for op in _OPS}
+
+
 def _shapes_only(unrolled: Kernel, x: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     """A tracer that looks inside the op gets the real steps."""
     batch_first = operands[-1]

@@ -50,7 +50,6 @@ class Flow:
         self.endless = self.sizes_at(ENDLESS // captured.length * captured.length)
 
         self._possible = possible_cuts(captured.gm, self.sizes_at(captured.length))
-        self._have_rules = {cuts[0].op for cuts in self._possible.values()}
         self._blocked: dict[fx.Node, Refusal] = {}
         self._follow_graph()
         self._keep_what_is_needed()
@@ -115,11 +114,10 @@ class Flow:
         flowing = {Axis(x, self.dims[x]) for x in read if x in self.dims}
         if flowing and node not in self._formulas.tensors and self._are_items(node.users):
             return  # it gives a tuple, and each item has a cut
-        if draws(op) and op not in self._have_rules:
-            why = refusals.TRAINING if "dropout" in op_name(op) else refusals.RANDOM
-            raise Refused(refusals.of_op(op, why))
         if flowing:
             self._add(self._cut_for(node, flowing))
+        elif draws(op) and node not in self._possible:  # dropout in eval mode has a cut
+            raise Refused(refusals.of_op(op, self._why_no_cut(op)))
         elif self._varies(node) or any(map(self._varies, read)):
             self._add(self._uniform_cut(node))
             self.constants.append(node)
@@ -153,6 +151,8 @@ class Flow:
             return refusals.TRAINING if is_random else refusals.LAST_STATE
         if "attention" in op_name(op) or "transformer" in op_name(op):
             return refusals.ATTENTION
+        if draws(op):
+            return refusals.TRAINING if "dropout" in op_name(op) else refusals.RANDOM
         return refusals.WHOLE_AXIS
 
     def _checked(self, cut: Cut) -> Cut:

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ..chunks.kernels import narrowed
 
+COUNTER = torch.int32  # LiteRT lacks some ops on int64
+
 
 class Place(NamedTuple):
     """The cells that an op reads in step 0, and how they move."""
@@ -89,13 +91,13 @@ class Fronts:
         """How far the cells have moved, and where those that may lie in front are now."""
         cells = place.cells[: place.in_front]
         moved = self._counter_for(place) * place.count
-        return moved, self._table(cells, lambda: torch.tensor(cells)) + moved
+        return moved, self._table(cells, lambda: torch.tensor(cells, dtype=COUNTER)) + moved
 
     def _is_in_front(self, place: Place) -> Tensor:
         key = place.cells, place.count, place.dim
 
         def first_true_steps() -> Tensor:
-            steps = -(torch.tensor(place.cells) // place.count)
+            steps = -(torch.tensor(place.cells, dtype=COUNTER) // place.count)
             return steps.reshape(-1, *[1] * (-1 - place.dim))
 
         if key not in self._masks:

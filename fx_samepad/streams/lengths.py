@@ -25,7 +25,6 @@ class Limit(NamedTuple):
     """A guard of the graph on the input's length."""
 
     test: CodeType
-    is_branch: bool  # its other side may be right too. Otherwise an op rejects that side
     words: str
 
 
@@ -40,20 +39,26 @@ def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
     length: Any = next((value.node for value in values if isinstance(value, torch.SymInt)), None)
     if length is None:
         return []
-    limits = [] if may_be_short else [Limit(formula_of(length.expr >= 2), True, "n >= 2")]
+    limits = [] if may_be_short else [Limit(formula_of(length.expr >= 2), "n >= 2")]
     for guard in length.shape_env.guards:
         test, line = formula_of(guard.expr), str(guard.sloc.maybe_user_loc)
-        is_models = "_dynamo" in str(guard.sloc.framework_loc)
         is_least = _value_at(str(length.expr), ENDLESS)(test)
         if "argument_guards.py" in line and not is_least:
             continue
         is_equation = isinstance(guard.expr, sympy.Eq)
         may_hide_branch = is_least and not may_be_short
-        if is_models or is_equation or may_hide_branch or _recurs(test, length):
+        if _is_the_models(guard) or is_equation or may_hide_branch or _recurs(test, length):
             condition = re.sub(r"\bs\d+\b", "n", str(guard.expr))
-            words = f"{condition}, from `{line.replace('  # ', '` at ')}"
-            limits.append(Limit(test, is_models or not is_equation, words))
+            words = f"{condition}, from `{line.replace('  # ', '` in ')}"
+            limits.append(Limit(test, words))
     return limits
+
+
+def _is_the_models(guard: Any) -> bool:
+    """Whether the model's own code asked. Ops in C++ ask through `run_node` if a size is 1."""
+    place = str(guard.sloc.framework_loc)
+    is_about_strides = "run_node" in place and isinstance(guard.expr, sympy.Ne)
+    return "_dynamo" in place and not is_about_strides
 
 
 def _recurs(test: CodeType, length: Any) -> bool:
@@ -99,7 +104,7 @@ class Lengths:
         `captured` is the length that the graph came from.
         """
         least = 1
-        for limit in (limit for limit in self._limits if limit.is_branch):
+        for limit in self._limits:
             longer = [*range(captured, captured + _LONGEST_PERIOD), ENDLESS + captured]
             other = self._first_failure(limit, longer)
             if other is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from ..core.refusal import Refused
 from ..errors import SamePadError
@@ -16,6 +16,7 @@ from .capture import Call, capture
 from .constants import Constants, Values
 from .flow import Flow
 from .measures import report_on
+from .refusals import OpRefusal
 from .report import StreamReport
 from .schedule import Schedule
 from .session import Session, cells_to_keep
@@ -29,10 +30,10 @@ class Step(NamedTuple):
 
 
 class StreamedModel:
-    def __init__(self, call: Call) -> None:
-        self.call, self._name = call, type(call.module).__name__
+    def __init__(self, call: Call, original: nn.Module) -> None:
+        self.call, self._name = call, type(original).__name__
         self._chunk = call.chunk.shape[call.dim]
-        with self._refusing("cannot stream"):
+        with self._refusing("cannot stream", original):
             captured = capture(call)
             self.flow = Flow(captured, call.dim)
             self.least_length = self.flow.lengths.least(captured.length, self._is_rejected)
@@ -43,11 +44,14 @@ class StreamedModel:
         self._step: Step | None = None
 
     @contextlib.contextmanager
-    def _refusing(self, verdict: str) -> Iterator[None]:
+    def _refusing(self, verdict: str, original: nn.Module | None = None) -> Iterator[None]:
         try:
             yield
         except Refused as why:
-            raise SamePadError(f"{self._name} {verdict}: {why.refusal}.") from why.__cause__
+            refusal = why.refusal
+            if original is not None and isinstance(refusal, OpRefusal):
+                refusal = refusal.in_code_of(original, self.call.module)
+            raise SamePadError(f"{self._name} {verdict}: {refusal}.") from why.__cause__
 
     def _is_rejected(self, length: int) -> bool:
         try:

@@ -20,7 +20,7 @@ from ..core.refusal import Refused
 from . import refusals
 from .constants import Constants, Values
 from .flow import Flow
-from .fronts import Fronts
+from .fronts import COUNTER, Fronts
 from .schedule import Schedule
 
 State = tuple[Tensor, ...]
@@ -86,7 +86,7 @@ class StepBuilder:
             cells = sum(math.prod(slot.shape) for slot in slots)
             state.append(torch.zeros(cells, dtype=dtype, device=self._device))
         if self._has_counter:
-            state.append(torch.zeros(1, dtype=torch.int64, device=self._device))
+            state.append(torch.zeros(1, dtype=COUNTER, device=self._device))
         return (*state, *(condition.clone() for condition in conditions))
 
     def names(self) -> list[str]:

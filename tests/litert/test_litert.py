@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from checks import Apply, assert_same
 from runtime_cases import CONVS, EVEN, ODD, OPEN, SITES, between_convs, images_of, three_strided
+from stream_checks import assert_steps, nested
 from test_docs import LITERT_PAGE, run_examples
 from torch import nn
 
@@ -87,3 +88,18 @@ def test_the_recipe(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_examples(LITERT_PAGE, capsys, with_litert=True)
     assert (tmp_path / "model.tflite").exists()
+
+
+def test_a_streams_step_runs():
+    layers = [
+        nn.Conv1d(2, 4, 5, padding=2, padding_mode="reflect"),
+        nn.ELU(),
+        nn.Conv1d(4, 4, 4, 2, 1),
+    ]
+    model, chunk = nn.Sequential(*layers, nn.ConvTranspose1d(4, 2, 4, 2, 1)), torch.randn(1, 2, 8)
+    stream = fx_samepad.stream(model, (chunk,))
+    inputs = (chunk, stream.initial_state())
+    program = fx_samepad.export(stream.step, inputs, target="litert")
+    edge = litert_torch.convert(program.module(), inputs)
+    step = nested(lambda x, history, steps: edge(args_0=x, args_1_0=history, args_1_1=steps))
+    assert assert_steps(stream, model, torch.randn(1, 2, 80), 8, step=step) > 70

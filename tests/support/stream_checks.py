@@ -20,6 +20,16 @@ def stepped(step, state, x, chunk, dim=-1):
     return pieces
 
 
+def nested(run):
+    """A step, from a runtime's function with flat inputs and outputs."""
+
+    def step(chunk, state):
+        result, *state = (torch.as_tensor(y).clone() for y in run(chunk, *state))
+        return result, tuple(state)
+
+    return step
+
+
 def joined(pieces, dim=-1):
     return [torch.cat(parts, dim) for parts in zip(*pieces, strict=True)]
 

@@ -11,6 +11,7 @@ from ...core.decision import Decision, NoTable, Planned, Subject
 from ...core.plan import Outcome
 from ...graph.dialects import Call, graphs_in, read_call, read_pad, recorded, site_name
 from ...graph.fakes import refresh
+from ...graph.recurrent import unrolling_rules
 from ...graph.steps import Context
 from ...modules.copies import shared_copy
 from ...options import in_graphs
@@ -27,7 +28,7 @@ from .value_checks import settle_value_checks
 
 def copy_graph(job: Job) -> None:
     if job.target.decomposed:
-        job.program = job.program.run_decompositions({})
+        job.program = job.program.run_decompositions(unrolling_rules())
     job.gm = shared_copy(job.program.graph_module)
     fix_preserved_calls(job.program, job.gm)
 
