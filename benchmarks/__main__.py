@@ -13,6 +13,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from . import codec_costs, decoders, layers, models, no_loss, overhead, runtime, saved
+from .streams.suites import stream_runtimes, stream_steps
 from .timing import Record, Setup
 
 SUITES = {
@@ -24,6 +25,7 @@ SUITES = {
         *(decoders.chunks, decoders.chunks_small, decoders.chunks_long, saved.saved_for_backward),
         *(no_loss.never_slower, no_loss.training_step, no_loss.wrappers),
         codec_costs.codec_export,
+        *(stream_steps, stream_runtimes),
     )
 }
 
@@ -48,7 +50,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, metavar="N", help="time at least N rounds")
     parser.add_argument("--batch", type=int, default=1, metavar="N", help="for chunks")
     parser.add_argument(
-        "--without", nargs="+", default=[], choices=("inductor", "tiling"), help="for chunks"
+        "--without",
+        nargs="+",
+        default=[],
+        choices=("inductor", "tiling"),
+        help="for chunks and stream_steps",
     )
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()

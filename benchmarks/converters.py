@@ -27,19 +27,29 @@ class Converted(NamedTuple):
         return sum(count for name, count in self.ops.items() if "pad" in name)
 
 
-def executorch(program: ExportedProgram) -> Converted:
+def lowered_to_xnnpack(program: ExportedProgram):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
-    from executorch.runtime import Runtime
 
-    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    return to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+
+
+def outside_delegates(edge) -> tuple[Counter[str], int]:
+    """The ops that a lowered program runs itself, and the number of its delegates."""
     ops: Counter[str] = Counter()
     for node in edge.exported_program().graph.nodes:
         is_size = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat)
         if node.op == "call_function" and node.target is not operator.getitem and not is_size:
             ops[node.target.__name__] += 1
     delegates = ops.pop("executorch_call_delegate", 0)
+    return ops, delegates
 
+
+def executorch(program: ExportedProgram) -> Converted:
+    from executorch.runtime import Runtime
+
+    edge = lowered_to_xnnpack(program)
+    ops, delegates = outside_delegates(edge)
     serialized = functools.cache(lambda: edge.to_executorch().buffer)  # it changes `edge`
 
     def run(x: torch.Tensor) -> torch.Tensor:

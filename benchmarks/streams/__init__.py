@@ -1,0 +1,1 @@
+"""Steps of `fx_samepad.stream`, beside the other ways to stream a model, and in each runtime."""
