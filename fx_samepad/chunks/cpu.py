@@ -22,13 +22,19 @@ from .sizes import TensorMeta
 
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16)
 _LEAST_CHANNELS, _LEAST_WINDOWS_IN_A_ROW = 16, 4
-_HEAVY_BYTES, _WEIGHT_BYTES = 2**20, 4 * 2**20
+_MOST_TAPPED = 32  # positions of a result
+_HEAVY_BYTES, _WEIGHT_BYTES = 2**17, 4 * 2**20
 _LANES = 64  # oneDNN is quickest on a multiple of this many outputs
 
 
-def spelling(name: str, result: TensorMeta) -> Callable[..., Tensor] | None:
-    """A function that takes the arguments of the op of this name; None if the op is best."""
+def spelling(name: str, result: TensorMeta, portable: bool) -> Callable[..., Tensor] | None:
+    """A function that takes the arguments of the op of this name; None if the op is best.
+
+    A `portable` one does not depend on how its operands lie in memory.
+    """
     is_usual = result.device.type == "cpu" and result.dtype in _ONEDNN_DTYPES
+    if portable:
+        return _elu if is_usual and name == "elu" else None
     return _SPELLINGS.get(name) if is_usual else None
 
 
@@ -51,9 +57,18 @@ def _elu(input: Tensor, alpha: float = 1.0, *others: Any, **named: Any) -> Tenso
     """torch's `expm1` is five times as slow as its `tanh`, from which it follows as precisely."""
     if any(not isinstance(other, bool) for other in others) or named.keys() - {"inplace"}:
         return torch.ops.aten.elu(input, alpha, *others, **named)  # ATen's has two more scales
-    half = input.clamp(max=0).float().mul_(0.5).tanh_()
-    negative = half.div_(1 - half)  # half of expm1
-    return torch.add(input.relu(), negative, alpha=2 * alpha).to(input.dtype)
+    # ExecuTorch would cast a Python number at each call, outside its delegate.
+    below = input.clamp(max=0)
+    half = (below if below.dtype is torch.float32 else below.float()).mul_(_scalar(0.5)).tanh_()
+    negative = half.div_(_scalar(1.0) - half).mul_(_scalar(2.0 * alpha))
+    result = negative.add_(input.relu())
+    return result if result.dtype is input.dtype else result.to(input.dtype)
+
+
+@functools.cache
+def _scalar(value: float) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 _SPELLINGS: dict[str, Callable[..., Tensor]] = {
@@ -67,11 +82,11 @@ def laid_out_for_short_inputs(call: Call, x: TensorMeta, weight: Tensor) -> Tens
     """The same weight, with its channels innermost if that makes a 1-D conv quicker.
 
     On a few positions torch's own kernel then takes a third of the time, and a transposed conv an
-    eighth. A batch or a dilation could lead into the oneDNN kernels that `_is_common` keeps away.
+    eighth. A batch could lead into the oneDNN kernels that `_is_common` keeps away.
     """
-    is_plain = (
-        call.rank == 1 and call.arguments["groups"] == 1 and call.per_axis("dilation") == (1,)
-    )
+    is_dilated = call.per_axis("dilation") != (1,)
+    is_plain = call.rank == 1 and call.arguments["groups"] == 1
+    is_plain &= not (is_dilated and call.kind.is_transposed)
     is_one_sound = x.shape[:-2] == (1,) and weight.is_cpu and weight.dtype is torch.float32
     has_gaps = weight.shape[-1] < (call.per_axis("stride") or (1,))[0]
     is_heavy = weight.nbytes >= _HEAVY_BYTES and min(weight.shape[:2]) >= _LEAST_CHANNELS
@@ -81,8 +96,8 @@ def laid_out_for_short_inputs(call: Call, x: TensorMeta, weight: Tensor) -> Tens
 
 def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     """Run a convolution or a pool on a chunk. `arguments` has all others by name, in order."""
-    if not _suits_onednn(call, x, arguments):
-        return run_as_written(call, x, arguments)
+    if not _suits_onednn(call, x, arguments) or _suits_taps(call, x, arguments):
+        return run_portably(call, x, arguments)
     weight, bias, groups = (arguments[name] for name in call.kind.operands)
     neutral = {"stride": 1, "padding": 0, "dilation": 1}
     if call.kind.is_transposed:
@@ -91,7 +106,7 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     planes = x.unsqueeze(2) if call.rank == 1 else x  # there is no channels-last in one dim
     weight = weight.unsqueeze(2) if call.rank == 1 else weight
     if not _is_common(call, planes, weight, geometry):
-        y = run_as_written(call, x, arguments)
+        y = run_portably(call, x, arguments)
         return _channels_last(y) if y.shape[1] >= _LEAST_CHANNELS else y
 
     bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
@@ -150,10 +165,33 @@ def _per_axis(value: int | Sequence[int], rank: int, neutral: int) -> list[int]:
     return [neutral] * (rank == 1) + values * (rank // len(values))
 
 
-def run_as_written(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
-    """A pool's indices are never in use here."""
+def run_portably(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Run it with ops that any device and runtime have. A pool's indices are never in use here."""
     if not call.kind.has_weight:
         arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
         return getattr(F, call.type.name)(x, **arguments)
+    if _suits_taps(call, x, arguments):
+        return _by_taps(x, **arguments)
+    if call.rank == 1 and call.per_axis("dilation") != (1,) and arguments["padding"] != [0]:
+        arguments = arguments | {"weight": arguments["weight"].contiguous()}  # see `_is_common`
     assert callable(call.node.target)
     return call.node.target(x.contiguous() if x.is_cpu else x, *arguments.values())
+
+
+def _suits_taps(call: Call, x: Tensor, arguments: dict[str, Any]) -> bool:
+    """Whether this is a dilated conv on few positions, with a weight that is laid out for those."""
+    if not (call.rank == 1 and call.kind.is_plain_conv and x.is_cpu and x.dim() == 3):
+        return False
+    weight, (dilation,) = arguments["weight"], call.per_axis("dilation") or (1,)
+    is_plain = arguments["padding"] == [0] and call.per_axis("stride") == (1,)
+    is_short = x.shape[-1] - (weight.shape[-1] - 1) * dilation <= _MOST_TAPPED
+    is_laid_out = weight.stride(1) == 1 and arguments["groups"] == 1
+    return dilation > 1 and is_plain and is_short and is_laid_out
+
+
+def _by_taps(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: Any, **_: Any) -> Tensor:
+    """A linear layer on the cells under each tap. torch's dilated kernel is six times as slow."""
+    step, taps = _per_axis(dilation, 1, 1)[-1], weight.shape[-1]
+    length = x.shape[-1] - (taps - 1) * step
+    cells = torch.cat([x.narrow(-1, tap * step, length) for tap in range(taps)], 1)
+    return F.linear(cells.transpose(1, 2), weight.transpose(1, 2).flatten(1), bias).transpose(1, 2)

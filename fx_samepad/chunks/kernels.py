@@ -48,7 +48,7 @@ class Kernel(Generic[R]):
     """One op in one call. It is asked for consecutive ranges of its result, from the first on.
 
     `values` has the op's other arguments. An op that works in place gets a copy of `overwritten`.
-    With `as_written` it runs the model's own op, and none that is quicker on a CPU.
+    A `portable` kernel runs only ops that any device and runtime have, so that it can be recorded.
     """
 
     reach: R
@@ -59,15 +59,14 @@ class Kernel(Generic[R]):
         sizes: Sizes,
         values: Values,
         overwritten: fx.Node | None = None,
-        as_written: bool = False,
+        portable: bool = False,
     ) -> None:
         self.cut, self.values, self.dim = cut, dict(values), cut.result.dim
         self.reach = cut.reach  # type: ignore[assignment]
         self.result = sizes.tensors[cut.result.tensor]
         self.lengths = [sizes.tensors[tensor].shape[dim] for tensor, dim in cut.operands]
-        self._overwritten, self._as_written = overwritten, as_written
-        quicker = None if as_written else cpu.spelling(cut.name, self.result)
-        self._function = quicker or function_of(cut.op)
+        self._overwritten, self._portable = overwritten, portable
+        self._function = cpu.spelling(cut.name, self.result, portable) or function_of(cut.op)
 
     def reads(self, cells: range) -> Sequence[range]:
         """The cells of each operand that these cells of the result need."""

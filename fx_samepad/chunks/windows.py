@@ -23,7 +23,7 @@ class _SlidingKernel(Kernel[R]):
         for name, value in on_the_axis.items():
             changes[name] = list(call.per_axis(name) or ())
             changes[name][self.dim] = value
-        run = cpu.run_as_written if self._as_written else cpu.run_window
+        run = cpu.run_portably if self._portable else cpu.run_window
         return run(call, chunk, self.arguments(**changes))
 
 

@@ -69,7 +69,7 @@ class Flow:
         return torch.empty(shape, dtype=meta.dtype, device=meta.device)
 
     def kernel(
-        self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: Sizes, as_written: bool = False
+        self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: Sizes, portable: bool = False
     ) -> Kernel[Any]:
         cut = self.cuts[node]
         if isinstance(cut.reach, reach.Padded):
@@ -79,7 +79,7 @@ class Flow:
             cut = replace(cut, reach=replace(cut.reach, after=added - cut.reach.before))
         own = {x: values[x] for x in (cut.op, *cut.op.all_input_nodes) if x in values}
         overwritten = self.captured.writes.on_a_copy.get(node)
-        return KERNELS[type(cut.reach)](cut, sizes, own, overwritten, as_written)
+        return KERNELS[type(cut.reach)](cut, sizes, own, overwritten, portable)
 
     def over_a_period(self, cut: Cut) -> Iterator[tuple[int, int]]:
         """The lengths of a cut's first operand and of its result, at every remainder."""

@@ -42,6 +42,7 @@ class Session:
         self._queues = {node: ChunkQueue(flow.dims[node]) for node in flowing}
         for node in flow.captured.outputs:
             self._queues[node].readers[_RESULT] = 0
+        self._lags: dict[fx.Node, int] = {}  # the cells that each op could not make last time
         self._stages: dict[fx.Node, Stage] = {}
         self._build_stages(flow.endless)
 
@@ -58,6 +59,7 @@ class Session:
         """The two share their chunks, to which nothing writes."""
         new = copy.copy(self)
         new._queues = {node: queue.copy() for node, queue in self._queues.items()}
+        new._lags = dict(self._lags)
         new._build_stages(self._flow.endless)
         return new
 
@@ -105,7 +107,9 @@ class Session:
 
     def _run(self, length_of: Callable[[fx.Node], Any]) -> list[Tensor]:
         for node, stage in self._stages.items():
-            _make_up_to(stage, min(length_of(node), stage.length))
+            most = min(length_of(node), stage.length)
+            _make_up_to(stage, most, guess=most - self._lags.get(node, 0))
+            self._lags[node] = most - stage.queue.stop
         results = {
             node: self._new_cells(node) for node in dict.fromkeys(self._flow.captured.outputs)
         }
@@ -123,15 +127,22 @@ class Session:
         return result
 
 
-def _make_up_to(stage: Stage, most: int) -> None:
+def _make_up_to(stage: Stage, most: int, guess: int) -> None:
+    """Make all the cells in front of `most` that the operands allow."""
     start = stage.queue.stop
 
     def lacks_cells(stop: int) -> bool:
         reads = zip(stage.sources, stage.kernel.reads(range(start, stop)), strict=True)
         return any(read and read.stop > source.queue.stop for source, read in reads)
 
-    if most > start and lacks_cells(most):
-        most = start + bisect.bisect_left(range(start + 1, most), True, key=lacks_cells)
+    if (
+        start < guess <= most
+        and not lacks_cells(guess)
+        and (guess == most or lacks_cells(guess + 1))
+    ):
+        most = guess
+    else:
+        most = start + bisect.bisect_left(range(start + 1, most + 1), True, key=lacks_cells)
     if most > start:
         cells = range(start, most)
         stage.make(cells, stage.kernel.reads(cells))

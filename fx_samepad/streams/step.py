@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from . import refusals
 from .constants import Constants, Values
 from .flow import Flow
 from .fronts import COUNTER, Fronts
+from .module import step_module
 from .schedule import Schedule
 
 State = tuple[Tensor, ...]
@@ -76,9 +76,7 @@ class StepBuilder:
         self._has_counter = self._fronts.last_special_step >= 0
         state = self.initial_state(self._conditions)
         recorded = make_fx(lambda *inputs: self._step(*inputs), pre_dispatch=True)(chunk, *state)
-        return _with_signature(
-            recorded, chunk, len(state), torch.is_tensor(self._flow.captured.result)
-        )
+        return step_module(recorded, chunk, len(state), torch.is_tensor(self._flow.captured.result))
 
     def initial_state(self, conditions: Sequence[Tensor]) -> State:
         state = []
@@ -137,7 +135,7 @@ class StepBuilder:
 
     def _compute(self, node: fx.Node) -> Tensor:
         schedule = self._schedule
-        kernel = self._flow.kernel(node, self._values, self._flow.endless, as_written=True)
+        kernel = self._flow.kernel(node, self._values, self._flow.endless, portable=True)
         made, chunks = schedule.made(node), []
         for (operand, dim), cells in zip(kernel.cut.operands, schedule.reads[node], strict=True):
             chunk = self._read(operand, cells, made)
@@ -174,7 +172,7 @@ class StepBuilder:
             x = self._fronts.behind(parts, x, place)
         x = _cast(x, self._flow.endless.tensors[node].dtype)
         if isinstance(cut.reach, reach.Padded):
-            kernel: Any = self._flow.kernel(node, self._values, self._flow.endless, as_written=True)
+            kernel: Any = self._flow.kernel(node, self._values, self._flow.endless, portable=True)
             fill = kernel.arguments()["value"] or 0
             if front.mode == "constant" and front.cells > 0:
                 x = (
@@ -247,28 +245,3 @@ def _averages_real_cells(cut: Cut) -> bool:
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
-
-
-def _with_signature(
-    recorded: fx.GraphModule, example: Tensor, state_size: int, has_one_result: bool
-) -> fx.GraphModule:
-    """Make `forward(chunk, state) -> (result, state)` of a graph with flat inputs and outputs."""
-    graph = fx.Graph()
-    chunk, state = graph.placeholder("chunk"), graph.placeholder("state")
-    complaint = f"this step takes a {example.dtype} chunk of shape {tuple(example.shape)}"
-    for name, expected in (("shape", tuple(example.shape)), ("dtype", example.dtype)):
-        actual = graph.call_function(getattr, (chunk, name))
-        fits = graph.call_function(operator.eq, (actual, expected))
-        graph.call_function(torch._assert, (fits, complaint))
-    inputs = [
-        chunk,
-        *(graph.call_function(operator.getitem, (state, i)) for i in range(state_size)),
-    ]
-    copies = dict(zip(recorded.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    recorded.graph.eliminate_dead_code()
-    outputs: Any = graph.graph_copy(recorded.graph, copies)
-    results, next_state = outputs[: len(outputs) - state_size], outputs[len(outputs) - state_size :]
-    graph.output((results[0] if has_one_result else tuple(results), tuple(next_state)))
-    for node in graph.nodes:
-        node.meta.clear()
-    return fx.GraphModule(recorded, graph, "Step").eval()
