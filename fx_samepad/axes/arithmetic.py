@@ -114,6 +114,15 @@ def matmul(op: Op) -> Passage:
     return op.passage(blocked=frozenset({-1}), sizes=sizes, reach=each_cell(but=[-1]))
 
 
+def embedding(op: Op) -> Passage:
+    """ATen's takes its table first, and `max_norm` writes to the table."""
+    if op.node.target is not F.embedding or op.arguments["max_norm"] is not None:
+        raise NoPassage
+    return op.reordered(
+        [*op.dims, None], sizes={-1: op.result_shape()[-1]}, blocked=frozenset(op.dims)
+    )
+
+
 def on_last_dims(op: Op) -> Passage:
     """A norm with parameters for its last dims."""
     shape = op.arguments["normalized_shape"]

@@ -73,6 +73,7 @@ _functions(
     arithmetic.per_channel_with_statistics,
 )
 _functions("linear", arithmetic.linear, **_AFFINE)
+_functions("embedding", arithmetic.embedding, weight=None, padding_idx=None, max_norm=None)
 _functions("matmul", arithmetic.matmul, other=None)
 _functions(
     "layer_norm native_layer_norm",

@@ -14,9 +14,10 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable
 
+import torch.nn.functional as F
 from torch import Tensor, fx, strided
 
-from ..graph.dialects import op_name, recorded
+from ..graph.dialects import bind, op_name, recorded
 from ..graph.effects import Effects, is_library_call
 from ..trees import leaves_of
 
@@ -140,11 +141,18 @@ def _may_write_unseen(node: fx.Node) -> list[fx.Node]:
     name, home = op_name(node), str(getattr(node.target, "__module__", ""))
     if any(part in name for part in _UPDATE_PARAMETERS):
         is_in_eval = "norm" in name and node.args[5:6] == (False,)
-        return [] if is_in_eval else node.all_input_nodes[1:]
+        is_lookup = node.target is F.embedding and _max_norm_of(node) is None
+        return [] if is_in_eval or is_lookup else node.all_input_nodes[1:]
     # A custom op, or one that holds a graph, could do anything.
     is_custom = home.startswith(("torch._ops", "torch.ops")) and not home.endswith(".aten")
     is_unknown = is_custom or not is_library_call(node) or name.startswith("__i")
     return node.all_input_nodes if is_unknown else []
+
+
+def _max_norm_of(embedding: fx.Node) -> object:
+    return bind(embedding, dict.fromkeys(("input", "weight", "padding_idx", "max_norm")))[
+        "max_norm"
+    ]
 
 
 def _switches_mode(node: fx.Node) -> bool:

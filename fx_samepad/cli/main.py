@@ -253,6 +253,8 @@ def _model_and_examples(
         examples = Examples((*args, *kwargs.values()), keywords=list(kwargs))
     else:
         return model, None
+    if options.stream:  # one chunk may be too short for the model
+        return model, examples
     try:
         run_example(sandbox(examples.caller(model)), examples.values)
     except SamePadError as error:

@@ -149,8 +149,18 @@ def _long_length(call: Call) -> int:
     return _LEAST_CHUNKS * cells * max(math.ceil(wanted / (_LEAST_CHUNKS * cells)), 1)
 
 
-def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)
+def _call(module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The copy lets the model write to its input, as an in-place activation in front does."""
+    return module(x.clone(), *args, **kwargs)
+
+
+def _drop_copy(graph: fx.Graph, writes: Writes) -> None:
+    """A kernel copies a chunk itself before it writes."""
+    copy = graph.find_nodes(op="call_method", target="clone")[0]
+    (chunk,) = copy.all_input_nodes
+    copy.replace_all_uses_with(chunk)
+    writes.on_a_copy.update({op: chunk for op, x in writes.on_a_copy.items() if x is copy})
+    graph.erase_node(copy)
 
 
 class _Backend:
@@ -167,6 +177,7 @@ class _Backend:
         limits = limits_of(gm, self._may_be_short)
         prepare(gm, recorded=True)  # it makes pads of the borders that `cat` joins
         writes = Writes(gm)
+        _drop_copy(gm.graph, writes)
         self.captured = Captured(gm, Formulas(gm.graph), writes, limits)
         return self._tokens
 

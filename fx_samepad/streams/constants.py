@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from ..chunks.cpu import laid_out_for_short_inputs
@@ -31,19 +32,36 @@ class Constants:
             if not self._conditioned.isdisjoint(node.all_input_nodes):
                 self._conditioned.add(node)
         tensors = [x for node, x in inputs.items() if node not in self._conditions]
-        self._weights = [x for x in tensors if isinstance(x, Tensor) and not x.is_inference()]
+        self._weights = [x.detach() for x in tensors if isinstance(x, Tensor)]
+        self._counted = [weight for weight in self._weights if not weight.is_inference()]
         self._versions: list[int] | None = None
+        self._sums: list[Any] = []
         self._of_weights: Values = {}
 
-    def of_weights(self) -> Values:
-        """It is the same object until something writes to a weight."""
-        versions = [weight._version for weight in self._weights]
-        if versions != self._versions:
-            values = self._given()
-            self._run([x for x in self._flow.constants if x not in self._conditioned], values)
-            self._lay_out(values)
-            self._of_weights, self._versions = values, versions
+    def of_weights(self, look_closely: bool = False) -> Values:
+        """Copies of the weights, and what follows from them. They are made anew after a write.
+
+        torch counts no write through `.data` or in inference mode. `look_closely` finds those too.
+        """
+        versions = [weight._version for weight in self._counted]
+        if versions != self._versions or (look_closely and self._sum_up() != self._sums):
+            with torch.inference_mode(False):
+                values = self._given()
+                self._run([x for x in self._flow.constants if x not in self._conditioned], values)
+                self._lay_out(values)
+            self._of_weights = self._only_needed(values)
+            self._versions, self._sums = versions, self._sum_up()
         return self._of_weights
+
+    def _sum_up(self) -> list[Any]:
+        """As text, so that a NaN equals itself."""
+        return [str(weight.sum().item()) for weight in self._weights if not weight.is_meta]
+
+    def _only_needed(self, values: Values) -> Values:
+        """A weight norm's operands would double the memory."""
+        readers = [*self._conditioned, *(cut.op for cut in self._flow.cuts.values())]
+        needed = {x for reader in readers for x in (reader, *reader.all_input_nodes)}
+        return {node: value for node, value in values.items() if node in needed}
 
     def with_conditions(self, of_weights: Values, conditions: Sequence[Tensor]) -> Values:
         values = of_weights | {node: conditions[place] for node, place in self._conditions.items()}
@@ -54,7 +72,7 @@ class Constants:
         """The weights, each number, and a stand-in for the type of each tensor that flows."""
         flow, formulas = self._flow, self._flow.captured.formulas
         values = {x: v for x, v in flow.captured.inputs.items() if x not in self._conditions}
-        values = {x: v.detach() if isinstance(v, Tensor) else v for x, v in values.items()}
+        values = {x: v.detach().clone() if isinstance(v, Tensor) else v for x, v in values.items()}
         values |= {node: flow.lengths.with_ones(value) for node, value in formulas.numbers.items()}
         for node in formulas.tensors.keys() - set(flow.constants):
             meta = formulas.tensors[node]

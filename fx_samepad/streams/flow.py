@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -31,7 +31,8 @@ _SPELL_LENGTHS = (reach.Padded, reach.Sliced, reach.Reshaped, reach.Expanded, re
 _UNIFORM = frozenset(
     "expand expand_as broadcast_to repeat tile ones zeros full new_ones new_zeros new_full".split()
 )
-_LEAST_PERIOD = 64  # a pad may follow a remainder that no stride shows
+# Dynamo also records other calls with no tensor, such as a note that a module was made.
+_SWITCHES = ("autocast", "grad", "inference")
 
 
 class Flow:
@@ -42,7 +43,7 @@ class Flow:
 
     def __init__(self, captured: Captured, dim: int) -> None:
         self.captured, self._formulas = captured, captured.formulas
-        self.lengths = Lengths(captured.symbol, captured.limits)
+        self.lengths = Lengths(captured.symbol, captured.limits, captured.length)
         self.dims = {captured.chunk: dim}
         self.rates = {captured.chunk: Fraction(1)}
         self.cuts: dict[fx.Node, Cut] = {}  # in the order of the graph
@@ -81,14 +82,11 @@ class Flow:
         overwritten = self.captured.writes.on_a_copy.get(node)
         return KERNELS[type(cut.reach)](cut, sizes, own, overwritten, portable)
 
-    def over_a_period(self, cut: Cut) -> Iterator[tuple[int, int]]:
-        """The lengths of a cut's first operand and of its result, at every remainder."""
-        first = self.captured.length
-        for length in range(first, first + max(self.stride, _LEAST_PERIOD)):
-            if not self.lengths.broken_limit(length):
-                value = self.lengths.at(length)
-                operand, result = cut.operands[0].tensor, cut.result.tensor
-                yield value(self.length_of(operand)), value(self.length_of(result))
+    def lengths_at(self, cut: Cut, lengths: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """The cells of a cut's first operand and of its result, at these lengths of the input."""
+        operand, result = self.length_of(cut.operands[0].tensor), self.length_of(cut.result.tensor)
+        for value in map(self.lengths.at, lengths):
+            yield value(operand), value(result)
 
     def _follow_graph(self) -> None:
         writes = self.captured.writes
@@ -96,6 +94,8 @@ class Flow:
             if node.op == "output" or node in self.dims or node in self._formulas.numbers:
                 continue
             if node in writes.mode_switches:
+                if not any(word in node.name for word in _SWITCHES):
+                    continue
                 raise Refused(refusals.of_op(node, refusals.MODE_SWITCH))
             if node in writes.written and node not in writes.on_a_copy:
                 is_training = "norm" in op_name(node)
@@ -145,6 +145,9 @@ class Flow:
     def _why_no_cut(self, op: fx.Node) -> Refusal:
         found = look_up(self.captured.gm, op)
         if found and found.rule is arithmetic.recurrent:
+            x, time = found.arguments["input"], -2 if found.arguments["batch_first"] else -3
+            if self.dims.get(x) != time or len(self._formulas.tensors[x].shape) != 3:
+                return refusals.WHOLE_AXIS
             if found.arguments["bidirectional"]:
                 return refusals.BACKWARD
             is_random = found.arguments["training"] and found.arguments["dropout"]
@@ -189,17 +192,35 @@ class Flow:
             return False
         found = look_up(self.captured.gm, cut.op)
         assert found is not None
+        numbers = self._formulas.numbers
         if isinstance(cut.reach, reach.Padded):
-            front = found.arguments["pad"][-2 * cut.result.dim - 2]
-            return isinstance(front, fx.Node) and self._varies(front)
+            fronts = list(found.arguments["pad"])
+            del fronts[-2 * cut.result.dim - 1]
+            return any(self._is_unsteady(numbers[x]) for x in fronts if isinstance(x, fx.Node))
         index = found.arguments.get("index", slice(found.arguments.get("start"), None))
         parts = index if isinstance(index, tuple) else (index,)
-        fronts = [x for part in parts if isinstance(part, slice) for x in (part.start, part.step)]
-        if any(self._varies(front) for front in fronts if isinstance(front, fx.Node)):
-            return True
-        # A start that counts from the end is far from every start that the code spells.
-        spelled = [self.endless.numbers.get(front, front) or 0 for front in fronts]
-        return cut.reach.start not in spelled and bool(self.rates.get(cut.operands[0].tensor))
+        slices = [part for part in parts if isinstance(part, slice)]
+        moving = [
+            numbers[x]
+            for part in slices
+            for x in (part.start, part.step)
+            if x in numbers and self._varies(x)
+        ]
+        (operand,) = cut.operands
+        if not moving:  # a start that counts from the end is far from any that the code spells
+            starts = [self.endless.numbers.get(part.start, part.start) or 0 for part in slices]
+            return cut.reach.start not in starts and bool(self.rates.get(operand.tensor))
+        # In `x[..., -y.size(-1):]`, the start is steady if the two lengths differ by a constant.
+        for value in map(self.lengths.at, self.lengths.samples()):
+            from_the_end = cut.reach.start - value(self.length_of(operand.tensor))
+            if len(moving) > 1 or value(moving[0]) not in (cut.reach.start, from_the_end):
+                return True
+        return False
+
+    def _is_unsteady(self, formula: Any) -> bool:
+        """A formula may name the length, and yet have one value."""
+        lengths = self.lengths.samples() if self.lengths.varies(formula) else ()
+        return len({self.lengths.at(length)(formula) for length in lengths}) > 1
 
     def _uniform_cut(self, node: fx.Node) -> Cut:
         """An embedding that is expanded along the axis keeps pace with a tensor of its length."""
@@ -210,7 +231,9 @@ class Flow:
             sources = [x for x in node.all_input_nodes if x in self._formulas.tensors]
             shapes = [self._formulas.tensors[x].shape for x in sources if reads_cells(node, x)]
             has_one_cell = all(len(each) < -dim or each[dim] == 1 for each in shapes)
-            for pace in self.dims if has_one_cell else ():
+            fill = node.kwargs.get("fill_value", node.args[-1] if "full" in op_name(node) else None)
+            is_uniform = has_one_cell and not (isinstance(fill, fx.Node) and self._varies(fill))
+            for pace in self.dims if is_uniform else ():
                 if self.length_of(pace) == shape[dim]:
                     operands = (Axis(pace, self.dims[pace]),)
                     return Cut(Axis(node, dim), operands, reach.Uniform(), node, op_name(node), {})
@@ -253,6 +276,7 @@ class Flow:
         """Interpolation to a size samples other points wherever that size is not in proportion."""
         for node, cut in self.cuts.items():
             if isinstance(cut.reach, reach.Resampled) and not cut.reach.by_factor:
-                pairs = self.over_a_period(cut) if self.rates[node] else ()
+                taken = (n for n in self.lengths.samples() if not self.lengths.broken_limit(n))
+                pairs = self.lengths_at(cut, taken if self.rates[node] else ())
                 if any(before * cut.reach.rate != after for before, after in pairs):
                     raise Refused(refusals.of_op(cut.op, refusals.WHOLE_LENGTH))

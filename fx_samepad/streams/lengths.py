@@ -42,12 +42,22 @@ def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
     limits = [] if may_be_short else [Limit(formula_of(length.expr >= 2), "n >= 2")]
     for guard in length.shape_env.guards:
         test, line = formula_of(guard.expr), str(guard.sloc.maybe_user_loc)
+        place = str(guard.sloc.framework_loc)
         is_least = _value_at(str(length.expr), ENDLESS)(test)
         if "argument_guards.py" in line and not is_least:
             continue
+        if "fake_impls.py" in place and re.search(r"in conv(ert)?>", place):
+            continue  # it picks a convolution's kernel or memory format
         is_equation = isinstance(guard.expr, sympy.Eq)
+        is_cap = "slice" in place and not is_least
         may_hide_branch = is_least and not may_be_short
-        if _is_the_models(guard) or is_equation or may_hide_branch or _recurs(test, length):
+        if (
+            _is_the_models(guard)
+            or is_equation
+            or may_hide_branch
+            or is_cap
+            or _recurs(test, length)
+        ):
             condition = re.sub(r"\bs\d+\b", "n", str(guard.expr))
             words = f"{condition}, from `{line.replace('  # ', '` in ')}"
             limits.append(Limit(test, words))
@@ -76,8 +86,15 @@ def _value_at(symbol: str, length: int) -> Callable[[Any], Any]:
 class Lengths:
     """Evaluates the formulas of one graph, whose only symbol is the input's length."""
 
-    def __init__(self, symbol: str, limits: list[Limit]) -> None:
+    def __init__(self, symbol: str, limits: list[Limit], captured: int) -> None:
         self._symbol, self._limits = symbol, limits
+        self._captured = captured  # the length that the graph came from
+
+    def samples(self, with_short_ones: bool = False) -> list[int]:
+        """Lengths with every remainder that a model may go by, and a huge one."""
+        short = range(1, _LONGEST_PERIOD) if with_short_ones else ()
+        first = self._captured
+        return [*short, *range(first, first + _LONGEST_PERIOD), ENDLESS // first * first]
 
     def varies(self, formula: Any) -> bool:
         if isinstance(formula, tuple):
@@ -98,18 +115,14 @@ class Lengths:
         value = self.at(length)
         return next((limit for limit in self._limits if not value(limit.test)), None)
 
-    def least(self, captured: int, is_rejected: Callable[[int], bool]) -> int:
-        """The length from which on the model takes the graph's side of each branch, or raises.
-
-        `captured` is the length that the graph came from.
-        """
-        least = 1
+    def least(self, is_rejected: Callable[[int], bool]) -> int:
+        """The length from which on the model takes the graph's side of each branch, or raises."""
+        least, captured = 1, self._captured
         for limit in self._limits:
-            longer = [*range(captured, captured + _LONGEST_PERIOD), ENDLESS + captured]
-            other = self._first_failure(limit, longer)
+            other = self._first_failure(limit, self.samples())
             if other is None:
                 least = max(least, (self._first_failure(limit, range(captured, 0, -1)) or 0) + 1)
-            elif other > ENDLESS or not is_rejected(other):
+            elif other > captured + _LONGEST_PERIOD or not is_rejected(other):
                 cause = f"it branches on the length n of the whole input: {limit.words}"
                 raise Refused(Refusal(cause, "Take that branch out of the part that you stream"))
         return least

@@ -32,11 +32,12 @@ class Step(NamedTuple):
 class StreamedModel:
     def __init__(self, call: Call, original: nn.Module) -> None:
         self.call, self._name = call, type(original).__name__
+        self.check_autocast()
         self._chunk = call.chunk.shape[call.dim]
         with self._refusing("cannot stream", original):
             captured = capture(call)
             self.flow = Flow(captured, call.dim)
-            self.least_length = self.flow.lengths.least(captured.length, self._is_rejected)
+            self.least_length = self.flow.lengths.least(self._is_rejected)
         self._check_chunk()
         self.constants = Constants(self.flow, call.conditions)
         self._kept = {node: cells_to_keep(self.flow, cut) for node, cut in self.flow.cuts.items()}
@@ -69,6 +70,14 @@ class StreamedModel:
             raise SamePadError(
                 f"the example has {self._chunk} cells along dim {self.call.dim}, which is no "
                 f"multiple of {self._name}'s total stride of {stride}. Use {nearest}."
+            )
+
+    def check_autocast(self) -> None:
+        device = self.call.chunk.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            raise SamePadError(
+                "a stream does not run under autocast, since its state has fixed dtypes. Cast the "
+                "model and the example, and make the stream from those."
             )
 
     def check_piece(self, piece: object) -> None:
@@ -122,7 +131,7 @@ class StreamedModel:
 
     def step(self) -> Step:
         """It is built at its first use, and again after a change of the weights."""
-        weights = self.constants.of_weights()
+        weights = self.constants.of_weights(look_closely=self._step is None)
         if self._step is None or self._step.weights is not weights:
             with self._refusing("has no step"), torch.inference_mode(False), torch.no_grad():
                 builder = StepBuilder(

@@ -36,7 +36,7 @@ WHOLE_LENGTH = Refusal("needs the length of the whole input", _SPLIT)
 VISIBLE_WRITE = Refusal(
     "writes in place to a tensor that is read elsewhere", "Write it without the in-place op"
 )
-MODE_SWITCH = Refusal("switches autocast or gradients", "Switch those around the stream's calls")
+MODE_SWITCH = Refusal("switches autocast or gradients", "Cast the model, and take the switch out")
 
 _NO_STEP = "`push` and `finish` work without a step"
 JOINED_FRONT = Refusal("puts cells of the input in front of it, which no step can", _NO_STEP)

@@ -25,9 +25,11 @@ _RESULT = "result"  # the name of the reader that returns a tensor's cells
 
 def cells_to_keep(flow: Flow, cut: Cut) -> int:
     """How far behind its next cell an op reads if the input ends there, as a reflection does."""
-    if isinstance(cut.reach, reach.Padded) and flow.rates[cut.result.tensor]:
-        added = max(after - before for before, after in flow.over_a_period(cut))
-        return max(added - cut.reach.before, 0) + 1
+    if isinstance(cut.reach, reach.Padded) and cut.reach.mode == "reflect":
+        lengths = flow.lengths_at(cut, flow.lengths.samples(with_short_ones=True))
+        return max(max(after - before for before, after in lengths) - cut.reach.before, 0) + 1
+    if isinstance(cut.reach, reach.Padded):
+        return 1
     if isinstance(cut.reach, reach.Windowed):
         return cut.reach.window.extent + cut.reach.window.stride
     return 0
@@ -100,7 +102,7 @@ class Session:
     def finish(self) -> list[Tensor]:
         sizes = self._flow.sizes_at(self.received)
         lengths = {x: sizes.tensors[x].shape[queue.dim] for x, queue in self._queues.items()}
-        if any(length < max(self._queues[node].stop, 1) for node, length in lengths.items()):
+        if any(length < self._queues[node].stop for node, length in lengths.items()):
             raise SamePadError(f"the model cannot end at a length of {self.received}")
         self._build_stages(sizes)
         return self._run(lengths.__getitem__)

@@ -59,9 +59,7 @@ class StepBuilder:
         self, flow: Flow, schedule: Schedule, constants: Constants, conditions: Sequence[Tensor]
     ) -> None:
         self._flow, self._schedule, self._constants = flow, schedule, constants
-        # A step that shared some weights would follow a later edit in part.
-        weights = constants.of_weights().items()
-        self._weights = {x: v.clone() if isinstance(v, Tensor) else v for x, v in weights}
+        self._weights = constants.of_weights()
         self._slots: dict[torch.dtype, list[Slot]] = defaultdict(list)
         for slot in slots_of(flow, schedule, constants.with_conditions(self._weights, conditions)):
             self._slots[slot.dtype].append(slot)
@@ -221,6 +219,10 @@ class StepBuilder:
         if meaningless:
             head = x.narrow(kernel.dim, 0, meaningless)
             results.append(kernel.compute(cells[:meaningless], [head]))
+            # While torch 2.9 records an LSTM, it gives the state one dim too many.
+            kernel.state = [
+                new.reshape(x.shape) for new, x in zip(kernel.state, given, strict=True)
+            ]
         if schedule.delays[node] or not self._starts_at_zero(kernel):
             is_first = self._fronts.is_step(first_step)
             pairs = zip(given, kernel.state, strict=True)

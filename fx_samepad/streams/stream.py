@@ -42,7 +42,7 @@ class Stream:
         self._session = self._model.session(self._weights, self._conditions)
         # The model may treat a short input in another way, so it is held until each result starts.
         self._held: list[Tensor] | None = []
-        self._is_finished = False
+        self._why_closed = ""
 
     def copy(self) -> Stream:
         """A stream that goes on from the same point on its own, with the same weights."""
@@ -69,11 +69,17 @@ class Stream:
 
         Raises:
             ValueError: The piece has another shape, dtype or device. The stream is as it was.
-            SamePadError: The stream is finished.
+            SamePadError: The stream is finished, or autocast is on.
         """
         self._check_open()
         self._model.check_piece(piece)
         self._follow_weights()
+        self._why_closed = "was interrupted in the middle of a piece"
+        result = self._push(piece)
+        self._why_closed = ""
+        return result
+
+    def _push(self, piece: Tensor) -> Any:
         if piece.numel():
             piece = piece.clone(memory_format=torch.contiguous_format)  # the caller may refill it
             self._session.take(piece)
@@ -104,16 +110,16 @@ class Stream:
             result = model.rest_of_whole_run(self._held, self._conditions, self._session.returned)
         else:
             result = model.no_cells()
-        self._is_finished = True
+        self._why_closed = "is finished"
         return result
 
     @property
     def step(self) -> fx.GraphModule:
         """A module of plain torch, with `forward(chunk, state) -> (result, state)`.
 
-        A chunk has the example's shape. Several results come as a flat tuple. The module has a copy
-        of the weights, so read this attribute again after you change those. It raises
-        `SamePadError` for the few models that only `push` can run.
+        A chunk has the example's shape. Several results come as a flat tuple. The module keeps the
+        weights that it was made with, so read this attribute again after you change those. It
+        raises `SamePadError` for the few models that only `push` can run.
         """
         return self._model.step().module
 
@@ -124,12 +130,15 @@ class Stream:
         Args:
             *conditions: As in `reset`.
         """
+        self._model.constants.of_weights(look_closely=True)
         return self._model.step().builder.initial_state(self._checked(conditions))
 
     @property
     def state_names(self) -> tuple[str, ...]:
         """A name for each tensor of the state, for the inputs of an exported step."""
-        return (*self._model.step().builder.names(), *self._condition_names())
+        own = self._model.step().builder.names()
+        taken = ("chunk", *own)
+        return (*own, *(f"given_{n}" if n in taken else n for n in self._condition_names()))
 
     @property
     def delay(self) -> Any:
@@ -149,12 +158,14 @@ class Stream:
         return repr(self.report)
 
     def _check_open(self) -> None:
-        if self._is_finished:
-            raise SamePadError("this stream is finished; call reset() to start another input")
+        if self._why_closed:
+            raise SamePadError(f"this stream {self._why_closed}; call reset() to start again")
+        self._model.check_autocast()
 
     def _follow_weights(self) -> None:
         constants = self._model.constants
-        if (weights := constants.of_weights()) is not self._weights:
+        weights = constants.of_weights(look_closely=not self._session.received)
+        if weights is not self._weights:
             self._session.use(constants.with_conditions(weights, self._conditions))
             self._weights = weights
 

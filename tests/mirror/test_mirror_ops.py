@@ -250,8 +250,8 @@ def test_every_row_of_the_table_commutes_with_a_flip():
         gm = form.module()
         checked |= check_passages(gm, RecordedFacts(gm), inputs)
     rows = table.FUNCTIONS.keys() | {kind.__name__ for kind in table.MODULES}
-    recurrent = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # they let only chunks through
-    assert rows - checked == recurrent
+    only_for_chunks = {"lstm", "gru", "rnn_tanh", "rnn_relu", "embedding"}
+    assert rows - checked == only_for_chunks
 
 
 @pytest.mark.parametrize("factor", [*range(1, 17), 32, 64, 256])

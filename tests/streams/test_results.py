@@ -42,6 +42,14 @@ def behind_a_prefix():
     return model
 
 
+def cut_to_the_end():
+    def forward(m, x):
+        y = m.conv(x)
+        return y + x[..., -y.size(-1) :]
+
+    return Apply(forward, conv=nn.Conv1d(2, 2, 3, dilation=2))
+
+
 def centred(mode="zeros"):
     return nn.Conv1d(2, 2, 5, padding=2, padding_mode=mode)
 
@@ -60,6 +68,9 @@ NETS = {
         1,
     ),
     "resampled": (lambda: [centred(), nn.Upsample(scale_factor=2, mode="linear")], 6),
+    "in place": (lambda: [nn.ReLU(inplace=True), Apply(lambda _, x: nn.Tanh()(x)), causal(3)], 0),
+    "cut to the end": (lambda: [cut_to_the_end()], 4),
+    "whole periods": (lambda: [Apply(lambda _, x: x[..., : x.size(-1) // 4 * 4]), causal(3)], 0),
     "a prefix": (lambda: [behind_a_prefix()], 0),
 }
 
@@ -180,6 +191,39 @@ def test_a_stream_follows_weights_that_are_loaded_later():
     assert_pushes(stream, model, x, 4)
     assert assert_steps(stream, model, x, 4) == 20
     assert assert_steps(stream, lambda _: expected, x, 4, step=old_step) == 20
+
+
+@torch.no_grad()
+def test_a_write_that_torch_does_not_count_is_found_at_the_next_input():
+    model, x = nn.utils.parametrizations.weight_norm(centred()), sound(24)
+    stream = fx_samepad.stream(model, (sound(4),))
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    assert_pushes(stream, model, x, 4)
+    assert assert_steps(stream, model, x, 4) == 22
+
+
+def test_codes_stream_through_an_embedding():
+    model = Apply(lambda m, x: m.conv(m.table(x).mT), table=nn.Embedding(9, 2), conv=causal(3))
+    codes = torch.randint(9, (1, 20))
+    stream = fx_samepad.stream(model, (codes[:, :4],))
+    assert_pushes(stream, model, codes, 3)
+    assert assert_steps(stream, model, codes, 4) == 20
+
+
+def test_a_reflection_at_the_end_may_follow_a_long_period():
+    model = Apply(lambda _, x: F.pad(x, (0, -x.size(-1) % 300), "reflect") * 2)
+    assert_pushes(fx_samepad.stream(model, (sound(4),)), model, sound(610), 7)
+
+
+def test_wide_layers_take_their_quicker_forms():
+    layers = [nn.Conv1d(128, 128, 3, padding=2 * step, dilation=step) for step in (1, 2, 40)]
+    model = nn.Sequential(*layers, nn.ELU(0.7), nn.ConvTranspose1d(128, 128, 4, 2))
+    x = torch.randn(1, 128, 400)
+    stream = fx_samepad.stream(model, (x[..., :8],))
+    assert "linear" in stream.step.code and "aten.elu" not in stream.step.code
+    assert_pushes(stream, model, x, [1, 8, 8, 200, 183])
+    assert assert_steps(stream, model, x, 8) == 800
 
 
 def test_random_networks():

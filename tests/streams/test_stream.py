@@ -56,6 +56,8 @@ def test_a_bad_piece_raises_and_changes_nothing(made):
     for bad in (torch.randn(1, 3, 4), torch.randn(2, 2, 4), torch.randn(2, 4), CHUNK.double()):
         with pytest.raises(ValueError, match=r"torch.float32 tensor of shape \(1, 2, n\)"):
             stream.push(bad)
+    with torch.autocast("cpu"), pytest.raises(SamePadError, match="autocast"):
+        stream.push(CHUNK)
     with pytest.raises(TypeError, match="ndarray"):
         stream.push(CHUNK.numpy())
     assert_near([torch.cat([first, stream.push(x[..., 9:]), stream.finish()], -1)], [model(x)])
@@ -133,6 +135,8 @@ REFUSED = {
     "arange": (lambda m, x: x + torch.arange(x.size(-1)), "length of the whole input"),
     "pad": (lambda m, x: F.pad(x, (x.size(-1) % 2, 1)), "moves the start"),
     "getitem": (lambda m, x: x[..., -3:], "moves the start"),
+    "full": (lambda m, x: x + torch.full(x.shape, 1 / x.size(-1)), "length of the whole input"),
+    "pad ": (lambda m, x: F.pad(x, (0, 0, x.size(-1) % 2, 1 - x.size(-1) % 2)), "whole length"),
     "dropout": (lambda m, x: F.dropout(x), r"eval\(\)"),
     "randn_like": (lambda m, x: x + torch.randn_like(x), "noise"),
     "add_": (writes_to_a_view, "in-place"),
@@ -149,6 +153,11 @@ def test_what_cannot_stream_is_refused_with_its_op_its_line_and_a_remedy(op):
         fx_samepad.stream(model, (CHUNK,))
     line = code.__code__.co_firstlineno + 2 * (code is writes_to_a_view)
     assert op in str(raised.value) and f"test_stream.py:{line}" in str(raised.value)
+
+
+def test_a_cap_on_the_length_is_refused():
+    with pytest.raises(SamePadError, match="cannot stream"):
+        fx_samepad.stream(Apply(lambda _, x: x[..., :20_000] * 2), (CHUNK,))
 
 
 def test_a_chunk_that_does_not_fit_the_stride_gets_the_nearest_sizes():

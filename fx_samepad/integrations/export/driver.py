@@ -26,7 +26,7 @@ from ...nn.hooks import wrapper_of
 from ...options import Options
 from ..optimizers import Original
 from ..sizes.declared import Inputs, OpenSizes, Origin
-from .memory_formats import compact_examples
+from .memory_formats import compact_examples, compact_weights
 from .stages import STAGES
 from .target import Job, Target
 from .targets import TORCH, target_named
@@ -154,6 +154,8 @@ def _capture_and_run(
         options.announce(decisions)
     if not target.checks.keeps_guards:
         inputs = compact_examples(inputs, keep_channels_last=target.has_dim_order)
+        if module is not model:
+            compact_weights(module)
     sizes = OpenSizes(module, inputs, shapes)
 
     def capture_with(shapes: Any) -> ExportedProgram:

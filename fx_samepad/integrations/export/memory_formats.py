@@ -30,6 +30,15 @@ def compact_examples(inputs: Inputs, keep_channels_last: bool) -> Inputs:
     return compacted
 
 
+def compact_weights(module: nn.Module) -> None:
+    """A weight with other strides would pass them on to results, which a runtime then copies."""
+    for weight in (*module.parameters(), *module.buffers()):
+        if weight.layout is torch.strided and not (
+            weight.is_contiguous() or _channels_last(weight)
+        ):
+            weight.data = weight.data.contiguous()
+
+
 def _channels_last(value: object) -> torch.memory_format | None:
     """By the example's strides, since a question about a symbolic one would add a guard."""
     if not isinstance(value, Tensor) or value.dim() not in _CHANNELS_LAST:
