@@ -39,9 +39,9 @@ def test_each_part_of_capture_imports_only_from_those_below_it():
 
 def test_imports_go_one_way():
     order = (
-        "core errors trees outputs report options nn graph axes mirror chunks rewrite capture "
-        "modules streams pipeline integrations variations rounding verify watch explaining api cli "
-        "migration __init__ __main__"
+        "core errors trees tabulated outputs report options nn graph axes mirror chunks rewrite "
+        "capture modules streams pipeline integrations variations rounding verify watch "
+        "explaining api cli migration __init__ __main__"
     ).split()
     for path in PACKAGE.rglob("*.py"):
         parts = path.relative_to(PACKAGE).with_suffix("").parts

@@ -96,7 +96,7 @@ def laid_out_for_short_inputs(call: Call, x: TensorMeta, weight: Tensor) -> Tens
 
 def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     """Run a convolution or a pool on a chunk. `arguments` has all others by name, in order."""
-    if not _suits_onednn(call, x, arguments) or _suits_taps(call, x, arguments):
+    if not _suits_onednn(call, x, arguments):
         return run_portably(call, x, arguments)
     weight, bias, groups = (arguments[name] for name in call.kind.operands)
     neutral = {"stride": 1, "padding": 0, "dilation": 1}

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..graph.dialects import location_of, op_name, site_name
+from ..tabulated import Tabulated
 
 if TYPE_CHECKING:
     from .plan import Plan  # it imports sympy, which is slow
@@ -33,7 +33,7 @@ class Stop:
 
 
 @dataclass(frozen=True, repr=False)
-class ChunkReport:
+class ChunkReport(Tabulated):
     """The result of `explain_chunks`. It prints as a table, and iterates over its stops.
 
     Attributes:
@@ -68,21 +68,12 @@ class ChunkReport:
         times = "once" if len(self) == 1 else f"{len(self)} times"
         return f"{line} They stop {times}, and hold up to {_in_megabytes(most)} there."
 
-    def __repr__(self) -> str:
-        return "\n\n".join(filter(None, (self._table("simple"), self.summary())))
-
-    def _repr_html_(self) -> str:
-        return f"{self._table('html')}<p>{html.escape(self.summary())}</p>"
-
-    def _table(self, style: str) -> str:
-        from tabulate import tabulate  # slow to import, and only needed for display
-
-        rows = [
+    def _rows(self) -> list[dict[str, object]]:
+        return [
             {"stop": stop.name, "op": stop.op, "holds": _in_megabytes(stop.held_bytes)}
             | {"reason": stop.reason, "line": stop.location or "-"}
             for stop in self
         ]
-        return str(tabulate(rows, "keys", style, disable_numparse=True)) if rows else ""
 
 
 def _in_megabytes(count: int) -> str:

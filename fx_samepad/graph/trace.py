@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +24,7 @@ from .dialects import NAME
 from .effects import is_library_call
 from .leaves import is_layer
 from .no_grad import detach_region, undetachable
+from .signatures import call_as_a_user_would, has_containers, is_literal
 from .writes import BufferProxy, LostWrite, Proxy, copy_written_constants, keep_writes
 
 IsLeaf = Callable[[nn.Module], bool]
@@ -40,7 +40,6 @@ OWN_BACKWARD = "it calls an autograd.Function with its own backward"
 
 _ANNOTATIONS: dict[str, object] = {kind.__name__: kind for kind in (Tensor, int, float, bool)}
 _ANNOTATIONS |= dict.fromkeys(("Tensor|None", "Optional[Tensor]"), Tensor | None)
-_LITERALS = (type(None), int, float, complex, str, enum.Enum, torch.dtype, torch.device)
 _READ_NO_VALUES = frozenset(
     "size sym_size dim numel stride is_floating_point is_contiguous __len__ __hash__".split()
 )
@@ -157,11 +156,11 @@ class _Tracer(fx.Tracer):
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         # fx rewrites a function with `**kwargs` to take them by position, which breaks a decorator.
         inner = inspect.unwrap(root_fn)
-        is_spread = inner is not root_fn and not _nests(concrete_args)
+        is_spread = inner is not root_fn and not has_containers(concrete_args)
         analysed, self._is_spread = inner if is_spread else root_fn, is_spread
         forward, args = super().create_args_for_root(analysed, is_module, concrete_args)
         if is_spread:
-            forward = functools.wraps(inner)(functools.partial(_call_spread, root_fn))
+            forward = functools.wraps(inner)(functools.partial(call_as_a_user_would, root_fn))
 
         @functools.wraps(forward)
         def with_fresh_weights(*values: object) -> object:
@@ -177,43 +176,6 @@ class _Tracer(fx.Tracer):
             if name in self._fixed:
                 return {} if name.startswith("**") else self._fixed[name]  # code may add to it
         return value
-
-
-def signature_of(model: nn.Module) -> inspect.Signature:
-    """That of the `forward` which torch.fx traces, without `self`."""
-    return inspect.signature(functools.partial(inspect.unwrap(type(model).forward), model))
-
-
-def is_literal(value: object) -> bool:
-    """Whether a graph's code can spell the value."""
-    return all(isinstance(leaf, _LITERALS) for leaf in leaves_of(value))
-
-
-def _nests(concrete_args: Any) -> bool:
-    """fx flattens a container among these, and wraps `forward` to put it together again."""
-    return any(isinstance(value, tuple | list | dict) for value in (concrete_args or {}).values())
-
-
-def _call_spread(forward: Callable[..., object], root: nn.Module, *values: Any) -> object:
-    """Call `forward` as a user would, given one value for each of its placeholders."""
-    parameters = list(signature_of(root).parameters.values())
-    # The decorators of transformers look for their options among the keywords.
-    by_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    args: list[object] = []
-    kwargs: dict[str, object] = {}
-    for place, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
-        has_name = parameter.kind is not parameter.POSITIONAL_ONLY
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            args += value
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            kwargs.update(**value)
-        elif has_name and value is parameter.default:
-            by_keyword = True
-        elif has_name and place and (by_keyword or parameter.kind is parameter.KEYWORD_ONLY):
-            kwargs[parameter.name] = value
-        else:
-            args.append(value)
-    return forward(root, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -48,6 +48,7 @@ class Original(_Model):
     def __init__(self, model: nn.Module | ExportedProgram) -> None:
         super().__init__(model)
         self.name, parameters = type(model).__name__, list(model.parameters())
+        self._first_ids = _ids(parameters)
         # An optimizer keeps the parameters after their model is gone. Their memory tells them.
         self.memory = weakref.WeakSet(_memory_of(parameters))
         self._seen: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
@@ -63,7 +64,8 @@ class Original(_Model):
         own = _ids(self.parameters())
         earlier = [pair.original for pair in _PAIRS if own & _ids(pair.result.parameters())]
         _PAIRS[:] = [pair for pair in _PAIRS if pair.result.parameters()]
-        _PAIRS.extend(_Pair(original, _Model(result)) for original in (*earlier, self))
+        if _ids(result.parameters()) - self._first_ids:  # none is new with `inplace=True`
+            _PAIRS.extend(_Pair(original, _Model(result)) for original in (*earlier, self))
 
     def note_gradients(self, parameters: Iterable[Tensor]) -> None:
         for gradient in _gradients_of(parameters):

@@ -6,6 +6,6 @@ Start at `convert`, which walks the tree.
                       proof_cache, refusals
     What it becomes:  layers, generated (with folds, codegen and argument_guards)
     Afterwards:       changes (the decisions), specialize
-    For a trace:      tracing, frozen, autograd_functions
+    For a trace:      tracing, frozen, arguments
     To leave the user's model whole:  copies, aliases, rollback
 """

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
-from ..graph.trace import Fixed, signature_of
+from ..graph.signatures import signature_of
+from ..graph.trace import Fixed
 
 REQUIRED = inspect.Parameter.empty
 _OPEN = object()  # in place of a value: the argument stays a proxy

@@ -17,15 +17,8 @@ from ..errors import Untraced, describe
 from ..graph.checks import check_fixed
 from ..graph.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.leaves import is_layer, own_copy
-from ..graph.trace import (
-    Fixed,
-    Frozen,
-    Untraceable,
-    inline,
-    is_given_an_option,
-    is_literal,
-    signature_of,
-)
+from ..graph.signatures import is_literal, signature_of
+from ..graph.trace import Fixed, Frozen, Untraceable, inline, is_given_an_option
 from ..nn.hooks import hooks_of, wrapper_of
 from .arguments import REQUIRED, NeedsDefaults, defaults_of, open_arguments
 from .convert import Converter

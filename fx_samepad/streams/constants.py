@@ -73,8 +73,8 @@ class Constants:
         flow, formulas = self._flow, self._flow.captured.formulas
         values = {x: v for x, v in flow.captured.inputs.items() if x not in self._conditions}
         values = {x: v.detach().clone() if isinstance(v, Tensor) else v for x, v in values.items()}
-        values |= {node: flow.lengths.with_ones(value) for node, value in formulas.numbers.items()}
-        for node in formulas.tensors.keys() - set(flow.constants):
+        values |= {x: flow.lengths.with_ones(formulas.numbers[x]) for x in flow.endless.numbers}
+        for node in flow.endless.tensors.keys() - set(flow.constants):
             meta = formulas.tensors[node]
             values[node] = meta._replace(shape=flow.lengths.with_ones(meta.shape)).stand_in()
         return values

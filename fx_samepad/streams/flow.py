@@ -69,9 +69,8 @@ class Flow:
         shape = meta.chunk_shape(self.dims[node], 0)
         return torch.empty(shape, dtype=meta.dtype, device=meta.device)
 
-    def kernel(
-        self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: Sizes, portable: bool = False
-    ) -> Kernel[Any]:
+    def kernel(self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: Sizes) -> Kernel[Any]:
+        """A portable one, which a step needs, and which is also the quicker on short pieces."""
         cut = self.cuts[node]
         if isinstance(cut.reach, reach.Padded):
             (operand,) = cut.operands
@@ -80,7 +79,7 @@ class Flow:
             cut = replace(cut, reach=replace(cut.reach, after=added - cut.reach.before))
         own = {x: values[x] for x in (cut.op, *cut.op.all_input_nodes) if x in values}
         overwritten = self.captured.writes.on_a_copy.get(node)
-        return KERNELS[type(cut.reach)](cut, sizes, own, overwritten, portable)
+        return KERNELS[type(cut.reach)](cut, sizes, own, overwritten, portable=True)
 
     def lengths_at(self, cut: Cut, lengths: Iterable[int]) -> Iterator[tuple[int, int]]:
         """The cells of a cut's first operand and of its result, at these lengths of the input."""

@@ -29,39 +29,32 @@ class Limit(NamedTuple):
 
 
 def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
-    """The guards that say where the graph stops being the model.
-
-    An op's guard on a threshold only picks a kernel, or rejects a short input. Without
-    `may_be_short` it can also hide a branch of the model for short inputs. The greatest size of a
-    proof is where the model's own arithmetic starts to round, and a stream goes on past it.
-    """
+    """The guards that say where the graph stops being the model."""
     values = map(recorded, gm.graph.find_nodes(op="placeholder"))
     length: Any = next((value.node for value in values if isinstance(value, torch.SymInt)), None)
     if length is None:
         return []
     limits = [] if may_be_short else [Limit(formula_of(length.expr >= 2), "n >= 2")]
     for guard in length.shape_env.guards:
-        test, line = formula_of(guard.expr), str(guard.sloc.maybe_user_loc)
-        place = str(guard.sloc.framework_loc)
-        is_least = _value_at(str(length.expr), ENDLESS)(test)
-        if "argument_guards.py" in line and not is_least:
-            continue
-        if "fake_impls.py" in place and re.search(r"in conv(ert)?>", place):
-            continue  # it picks a convolution's kernel or memory format
-        is_equation = isinstance(guard.expr, sympy.Eq)
-        is_cap = "slice" in place and not is_least
-        may_hide_branch = is_least and not may_be_short
-        if (
-            _is_the_models(guard)
-            or is_equation
-            or may_hide_branch
-            or is_cap
-            or _recurs(test, length)
-        ):
+        if _is_a_limit(guard, length, may_be_short):
             condition = re.sub(r"\bs\d+\b", "n", str(guard.expr))
-            words = f"{condition}, from `{line.replace('  # ', '` in ')}"
-            limits.append(Limit(test, words))
+            line = str(guard.sloc.maybe_user_loc).replace("  # ", "` in ")
+            limits.append(Limit(formula_of(guard.expr), f"{condition}, from `{line}"))
     return limits
+
+
+def _is_a_limit(guard: Any, length: Any, may_be_short: bool) -> bool:
+    """Most of an op's guards only pick a kernel, or reject an input that is too short."""
+    test, place = formula_of(guard.expr), str(guard.sloc.framework_loc)
+    is_least = _value_at(str(length.expr), ENDLESS)(test)
+    if "argument_guards.py" in str(guard.sloc.maybe_user_loc) and not is_least:
+        return False  # past the greatest size of a proof, only the model's own floats round
+    if re.search(r"fake_impls\.py.* in conv(ert)?>", place):
+        return False  # it picks a convolution's kernel or memory format
+    if _is_the_models(guard) or isinstance(guard.expr, sympy.Eq) or _recurs(test, length):
+        return True
+    # A least size can hide a later branch of the model. A slice with a greatest one is a cap.
+    return not may_be_short if is_least else "slice" in place
 
 
 def _is_the_models(guard: Any) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import html
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from ..tabulated import Tabulated
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class LayerState:
 
 
 @dataclass(frozen=True, repr=False)
-class StreamReport:
+class StreamReport(Tabulated):
     """The `report` of a stream. It prints as a table, and iterates over its layers.
 
     All counts are in cells of the input.
@@ -76,18 +77,9 @@ class StreamReport:
         field = None if math.isinf(self.receptive_field) else self.receptive_field
         return asdict(self) | {"receptive_field": field}
 
-    def __repr__(self) -> str:
-        return "\n\n".join(filter(None, (self._table("simple"), self.summary())))
-
-    def _repr_html_(self) -> str:
-        return f"{self._table('html')}<p>{html.escape(self.summary())}</p>"
-
-    def _table(self, style: str) -> str:
-        from tabulate import tabulate  # slow to import, and only needed for display
-
-        rows = [
+    def _rows(self) -> list[dict[str, object]]:
+        return [
             {"layer": layer.name, "op": layer.op, "state": "x".join(map(str, layer.shape))}
             | {"bytes": f"{layer.nbytes:,}", "delay": layer.delay}
             for layer in self
         ]
-        return str(tabulate(rows, "keys", style, disable_numparse=True)) if rows else ""

@@ -65,11 +65,10 @@ class StepBuilder:
             self._slots[slot.dtype].append(slot)
         self._device = flow.endless.tensors[flow.captured.chunk].device
         self._fronts = Fronts(self._device)
-        self._conditions = conditions
+        self._conditions, self._has_counter = conditions, True
 
     def build(self, chunk: Tensor) -> fx.GraphModule:
         # The first run makes the tables of `Fronts`, which the second one finds as constants.
-        self._has_counter = True
         self._step(chunk, *self.initial_state(self._conditions))
         self._has_counter = self._fronts.last_special_step >= 0
         state = self.initial_state(self._conditions)
@@ -133,7 +132,7 @@ class StepBuilder:
 
     def _compute(self, node: fx.Node) -> Tensor:
         schedule = self._schedule
-        kernel = self._flow.kernel(node, self._values, self._flow.endless, portable=True)
+        kernel = self._flow.kernel(node, self._values, self._flow.endless)
         made, chunks = schedule.made(node), []
         for (operand, dim), cells in zip(kernel.cut.operands, schedule.reads[node], strict=True):
             chunk = self._read(operand, cells, made)
@@ -169,17 +168,12 @@ class StepBuilder:
             parts = [self._values[each] for each in tensors[: tensors.index(front.source)]]
             x = self._fronts.behind(parts, x, place)
         x = _cast(x, self._flow.endless.tensors[node].dtype)
-        if isinstance(cut.reach, reach.Padded):
-            kernel: Any = self._flow.kernel(node, self._values, self._flow.endless, portable=True)
-            fill = kernel.arguments()["value"] or 0
-            if front.mode == "constant" and front.cells > 0:
-                x = (
-                    x
-                    if fill == 0 and self._is_zero_in_front(front.source)
-                    else self._fronts.filled(x, place, fill)
-                )
-            x = kernel.padded(x, 0, 0)  # on the other axes
-        return x
+        if not isinstance(cut.reach, reach.Padded):
+            return x
+        kernel: Any = self._flow.kernel(node, self._values, self._flow.endless)
+        if front.mode == "constant" and front.cells > 0 and not self._is_zero_in_front(node):
+            x = self._fronts.filled(x, place, kernel.arguments()["value"] or 0)
+        return kernel.padded(x, 0, 0)  # on the other axes
 
     def _is_zero_in_front(self, node: fx.Node) -> bool:
         """Whether the cells in front of the input are the zeros that a history starts with."""

@@ -129,7 +129,6 @@ def test_an_optimizer_of_the_original_raises_with_the_result(convert, use, zeroi
     model = network()
     optimizer = sgd(model)
     model = WRONG_USES[use](model, optimizer, convert)
-    gc.collect()
     (model if zeroing == "result" else optimizer).zero_grad(set_to_none=zeroing != "zeros")
     model(X.to(next(model.parameters()).dtype)).sum().backward()
     with pytest.raises(SamePadError, match=r"trains nothing of Sequential.*inplace=True"):

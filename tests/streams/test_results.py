@@ -226,6 +226,7 @@ def test_wide_layers_take_their_quicker_forms():
     assert assert_steps(stream, model, x, 8) == 800
 
 
+@pytest.mark.slow
 def test_random_networks():
-    outcomes = fuzz_streams.run(range(24))
-    assert not outcomes["wrong"] and outcomes["streamed"] >= 8
+    outcomes = fuzz_streams.run(range(40))
+    assert not outcomes["wrong"] and outcomes["streamed"] >= 12
