@@ -102,14 +102,14 @@ def _holder(gm: fx.GraphModule, path: str, training: bool) -> fx.Node:
     return gm.graph.get_attr(path)
 
 
-def check_excluded(gm: fx.GraphModule, argument: str, value: object) -> None:
-    """Raise where the argument has this value."""
+def check_excluded(gm: fx.GraphModule, argument: str, value: object, by_identity: bool) -> None:
+    """Raise where the argument has this value. Only `by_identity` tells 1 from `True`."""
     if value is None:
         complaint = f"this graph was traced with {argument} given; to leave it out, "
     else:
         complaint = f"this graph does not hold for {argument}={value!r}; for that, "
     complaint += f"trace with concrete_args={{{argument!r}: {value!r}}}"
-    comparison = operator.is_not if type(value) is bool else operator.ne
+    comparison = operator.is_not if by_identity else operator.ne
     _check_argument(gm, argument, comparison, value, complaint)
 
 

@@ -42,6 +42,7 @@ class Excluded(NamedTuple):
 
     name: str
     value: object
+    by_identity: bool
 
 
 def defaults_of(model: nn.Module) -> dict[str, object]:
@@ -70,12 +71,19 @@ def open_arguments(model: nn.Module, concrete_args: Collection[str]) -> dict[str
 
 
 class Arguments:
-    """The arguments that are proxies in a graph, and `compare`, which traces again."""
+    """The arguments that are proxies in a graph, and `compare`, which traces again.
+
+    The model's code names the enum members in `members`, so it may test any argument for them.
+    """
 
     def __init__(
-        self, defaults: dict[str, object], graph: fx.Graph, compare: Callable[[Fixed], Comparison]
+        self,
+        defaults: dict[str, object],
+        graph: fx.Graph,
+        compare: Callable[[Fixed], Comparison],
+        members: Collection[enum.Enum],
     ) -> None:
-        self._defaults, self._compare = defaults, compare
+        self._defaults, self._compare, self._members = defaults, compare, members
         placeholders = graph.find_nodes(op="placeholder")
         self._used = {node.target for node in placeholders if node.users}
         self._data = placeholders[0].target if placeholders else None  # it is taken to be no flag
@@ -87,7 +95,9 @@ class Arguments:
         spare = [name for name in optional if self._can_do_without([name])]
         if len(spare) > 1 and not self._can_do_without(spare):
             spare = spare[:1]
-        excluded = [Excluded(name, None) for name in optional if name not in spare]
+        excluded = [
+            Excluded(name, None, by_identity=False) for name in optional if name not in spare
+        ]
         for name in self._defaults:
             self._check_lookups(name)
             excluded += self._excluded_values(name)
@@ -117,15 +127,18 @@ class Arguments:
             if comparison is Comparison.DIFFERS and name != self._data:
                 raise NeedsDefaults([name])
             if comparison is not Comparison.ALIKE:
-                yield Excluded(name, default)
+                yield Excluded(name, default, by_identity=type(default) is bool)
         if name == self._data or name.startswith("*"):
             return
-        members = list(type(default)) if isinstance(default, enum.Enum) else []
+        siblings = list(type(default)) if isinstance(default, enum.Enum) else []
+        members = dict.fromkeys([*siblings, *self._members])
         for value in (None, False, True, *members):
             comparison = Comparison.ALIKE if value is default else self._compare({name: value})
             is_usual = type(value) is type(default)
             if comparison is Comparison.DIFFERS or (comparison is Comparison.FAILS and is_usual):
-                yield Excluded(name, value)
+                # The argument may be a tensor, which `!=` compares with a number cell by cell.
+                by_identity = value is not None and not any(value is each for each in siblings)
+                yield Excluded(name, value, by_identity)
 
     def _check_lookups(self, name: str) -> None:
         """Code may look a string or a keyword up in a set or a dict, and no proxy shows that."""

@@ -71,12 +71,13 @@ class Tracing:
         modes = self._modes_that_matter(scans)
         proxied = open_arguments(self._model, [*self._concrete_args, *self._fixed])
         self._check_argument_types(scans, proxied)
-        excluded = Arguments(proxied, self._recording.graph, self._compare_with).excluded()
+        members = dict.fromkeys(member for scan in scans for member in scan.enum_members())
+        excluded = Arguments(proxied, self._recording.graph, self._compare_with, members).excluded()
 
         gm = to_module(self._model, self._recording)
         self._check_stored_values(gm)
-        for name, value in excluded:
-            checks.check_excluded(gm, name, value)
+        for name, value, by_identity in excluded:
+            checks.check_excluded(gm, name, value, by_identity)
         if modes:
             checks.check_modes(gm, modes)
         gm.recompile()

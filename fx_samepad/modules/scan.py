@@ -5,6 +5,7 @@ This picks the modules that are worth a proof. What it misses stays unconverted,
 
 from __future__ import annotations
 
+import enum
 import functools
 import sys
 import types
@@ -120,6 +121,14 @@ class CodeScan:
         for name, child in self.module._modules.items():
             if child is not None and (is_container or name in self.names):
                 yield from _with_elements(child)
+
+    def enum_members(self) -> Iterator[enum.Enum]:
+        """The members of enums that the code names, on their own or through their class."""
+        for value in self.values.values():
+            if issubclass(type(value), enum.Enum):
+                yield value
+            elif issubclass(type(value), enum.EnumMeta):
+                yield from (value[name] for name in sorted(self.names & value.__members__.keys()))
 
     @property
     def pads(self) -> bool:

@@ -22,6 +22,13 @@ class Mode(enum.Enum):
     PLAIN, NEGATED = 1, 2
 
 
+class Level(enum.IntEnum):
+    LOW, HIGH = 1, 2
+
+
+NEGATED = Mode.NEGATED
+
+
 def decorated(forward):
     @functools.wraps(forward)
     def wrapper(self, *args, **kwargs):
@@ -77,6 +84,21 @@ CASES = {
         lambda m, x, mode=Mode.PLAIN: -m.conv(x) if mode is Mode.NEGATED else m.conv(x),
         [{}],
         [{"mode": Mode.NEGATED}],
+    ),
+    "enum, default None": (
+        lambda m, x, mode=None: -m.conv(x) if mode is Mode.NEGATED else m.conv(x),
+        [{}, {"mode": Mode.PLAIN}],
+        [{"mode": Mode.NEGATED}],
+    ),
+    "enum, required": (
+        lambda m, x, mode: -m.conv(x) if mode is NEGATED else m.conv(x),
+        [{"mode": Mode.PLAIN}],
+        [{"mode": Mode.NEGATED}],
+    ),
+    "enum of numbers, or a tensor": (
+        lambda m, x, k=None: m.conv(x) * (2 if k is Level.HIGH else 3),
+        [{}, {"k": torch.ones(4)}, {"k": 2}],
+        [{"k": Level.HIGH}],
     ),
     "a number stays open": (
         lambda m, x, k=2.0: m.conv(x) * (torch.ones(4) * k + (k + 1) if k is not None else 7),
