@@ -87,12 +87,12 @@ class _Pair:
         self._has_lost_gradients = False  # at the step before
 
     def check(self, optimized: list[Tensor]) -> None:
-        original = self.original
-        models = original.parameters(), self.result.parameters()
-        known = _ids(models[0]) | _ids(models[1])
+        models = self.original.parameters(), self.result.parameters()
+        in_original, in_result = map(_ids, models)
+        known = in_original | in_result
         related = [p for p in optimized if id(p) in known or self._has_its_memory(p)]
         if related:
-            self._check_holders(related, _ids(models[1]) - _ids(models[0]))
+            self._check_holders(related, in_result - in_original)
             self._check_gradients(related, models)
 
     def _has_its_memory(self, parameter: Tensor) -> bool:
@@ -117,8 +117,13 @@ class _Pair:
     def _check_gradients(self, related: list[Tensor], models: Iterable[list[Tensor]]) -> None:
         """One backward pass through the other model may have been a comparison, and is let off."""
         original, held = self.original, _ids(related)
-        own = related + [p for model in models if held & _ids(model) for p in model]
-        others = [p for model in models if not held & _ids(model) for p in model]
+        own: list[Tensor] = list(related)
+        others: list[Tensor] = []
+        for model in models:
+            if held.isdisjoint(map(id, model)):
+                others += model
+            else:
+                own += model
         self._steps += 1
         if self._steps <= _STEPS_SEARCHED and not original.got_gradients(own):
             # A quantizer puts the result's parameters into modules of its own.

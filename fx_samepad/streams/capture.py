@@ -22,10 +22,10 @@ from ..rewrite import prepare
 from ..trees import leaves_of, map_leaves
 from .lengths import Limit, limits_of
 from .pools import open_pooled_lengths
+from .refusals import NOT_ALONG_AXIS
 
 # The input of the capture is long, so that it takes no branch for short ones. It is never filled.
 _LEAST_CHUNKS, _LEAST_CELLS, _MOST_BYTES = 32, 8192, 2**26
-ONLY_TENSORS = "Wrap it in a module that returns only the tensors to stream"
 _ONE_INPUT = (
     "Stream the parts that hold no such code. Only the first argument grows along the axis, so "
     "join any other that does to its channels"
@@ -130,7 +130,7 @@ def _capture(call: Call, may_be_short: bool) -> Captured:
     backend.outputs = {}
     leaves = [leaf for leaf in leaves_of(result) if leaf is not None]
     if not leaves or not all(id(leaf) in nodes for leaf in leaves):
-        raise Refused(Refusal("it returns something that is not along the axis", ONLY_TENSORS))
+        raise Refused(NOT_ALONG_AXIS)
     captured.outputs = [nodes[id(leaf)] for leaf in leaves]
     captured.result = map_leaves(lambda leaf: None if leaf is None else torch.empty(0), result)
     del captured.inputs[captured.chunk]

@@ -23,7 +23,7 @@ from ..chunks.writes import op_behind
 from ..core.refusal import Refusal, Refused
 from ..graph.dialects import op_name
 from . import refusals
-from .capture import ONLY_TENSORS, Captured
+from .capture import Captured
 from .lengths import ENDLESS, Lengths
 
 # With these reaches an argument may follow the length, since the kernel works it out for a chunk.
@@ -257,9 +257,7 @@ class Flow:
             if node in self._blocked:
                 raise Refused(self._blocked[node])
             if not self.rates.get(node):
-                raise Refused(
-                    Refusal("it returns something that is not along the axis", ONLY_TENSORS)
-                )
+                raise Refused(refusals.NOT_ALONG_AXIS)
         for node in reversed(self.cuts):
             if node in needed:
                 needed.update(operand.tensor for operand in self.cuts[node].operands)

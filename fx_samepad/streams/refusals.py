@@ -37,6 +37,10 @@ VISIBLE_WRITE = Refusal(
     "writes in place to a tensor that is read elsewhere", "Write it without the in-place op"
 )
 MODE_SWITCH = Refusal("switches autocast or gradients", "Cast the model, and take the switch out")
+NOT_ALONG_AXIS = Refusal(
+    "it returns something that is not along the axis",
+    "Wrap it in a module that returns only the tensors to stream",
+)
 
 _NO_STEP = "`push` and `finish` work without a step"
 JOINED_FRONT = Refusal("puts cells of the input in front of it, which no step can", _NO_STEP)
