@@ -13,8 +13,8 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 import fx_samepad
-from fx_samepad.explaining import site_of
-from fx_samepad.watch import watch
+from fx_samepad.explaining.explain import site_of
+from fx_samepad.explaining.watch import watch
 
 from .family_zoo import FAMILIES, Family
 

@@ -17,7 +17,7 @@ from .integrations.export.driver import export
 from .integrations.onnx.export import export_onnx
 from .integrations.opacus import register_opacus
 from .mirror.copy_back import copy_back
-from .verify import verify
+from .verification.verify import verify
 
 __all__ = [
     "SamePadError",

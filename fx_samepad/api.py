@@ -16,14 +16,14 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from . import pipeline
 from .chunks.module import ChunkOptions, chunked_forward_of, install
 from .chunks.report import ChunkReport
-from .explaining import report_on
+from .copying.copies import blaming_depth, check_convertible, shared_copy
+from .copying.rollback import undone_on_error
+from .explaining.explain import report_on
 from .integrations.compile import Announcer, Backend, check_inner
 from .integrations.export.driver import transform_program
 from .integrations.opacus import register_with_opacus_on_import
 from .integrations.optimizers import Original
 from .integrations.pt2e import record_origins
-from .modules.copies import blaming_depth, check_convertible, shared_copy
-from .modules.rollback import undone_on_error
 from .options import Options, in_eager_calls
 from .report import Report
 from .streams.stream import Stream

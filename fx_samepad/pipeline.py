@@ -13,16 +13,16 @@ from torch import fx, nn
 
 from .core.combine import merged, with_origins
 from .core.decision import Decision
-from .graph.dialects import fetch, graphs_in, module_calls
-from .graph.fakes import has_guarded_sizes, refresh
-from .graph.lower import lower_layers
-from .graph.steps import Context
-from .graph.trace import resolve_annotations
+from .graph.emitting.lower import lower_layers
+from .graph.emitting.steps import Context
+from .graph.nodes.dialects import fetch, graphs_in, module_calls
+from .graph.sizes.fakes import has_guarded_sizes, refresh
 from .modules.convert import Converter
 from .modules.specialize import measure_graph, specialize_modules
-from .modules.tracing import inline_converted, mark_converted, trace_model
 from .options import Options, in_graphs
 from .rewrite import prepare, rewrite
+from .tracing.trace import inline_converted, mark_converted, trace_model
+from .tracing.tracer import resolve_annotations
 
 
 def convert(module: nn.Module, options: Options) -> list[Decision]:

@@ -9,14 +9,14 @@ from dataclasses import replace
 from torch import fx
 
 from .core.decision import Decision
-from .graph import fakes
-from .graph.apply import apply
-from .graph.dialects import fetch, graphs_in, is_pinned, module_calls
-from .graph.find import find
-from .graph.shared import modules_in_conflict
+from .graph.emitting.apply import apply
+from .graph.emitting.shared import modules_in_conflict
+from .graph.emitting.steps import Context, Step, plan_step
+from .graph.finding.find import find
+from .graph.finding.tidy import tidy
+from .graph.nodes.dialects import fetch, graphs_in, is_pinned, module_calls
 from .graph.site import Findings, LonePad, PaddedSite
-from .graph.steps import Context, Step, plan_step
-from .graph.tidy import tidy
+from .graph.sizes import fakes
 from .mirror.run import Mirror
 
 _MOST_ROUNDS = 5

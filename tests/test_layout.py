@@ -39,8 +39,8 @@ def test_each_part_of_capture_imports_only_from_those_below_it():
 
 def test_imports_go_one_way():
     order = (
-        "core errors trees tabulated outputs report options nn graph axes mirror chunks rewrite "
-        "capture modules streams pipeline integrations variations rounding verify watch "
+        "core errors trees tabulated report options nn graph axes mirror chunks rewrite "
+        "capture copying verification modules tracing streams pipeline integrations "
         "explaining api cli migration __init__ __main__"
     ).split()
     for path in PACKAGE.rglob("*.py"):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..graph.dialects import op_name
+from ..graph.nodes.dialects import op_name
 from .passage import (
     DIMS,
     NoPassage,

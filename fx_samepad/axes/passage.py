@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import fx
 
-from ..graph.leaves import Settings
+from ..graph.nodes.leaves import Settings
 from .reach import EACH_CELL, Reach
 from .uses import first_part, parts_of
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
-from ..graph.dialects import bind, fetch, op_name
-from ..graph.leaves import PAD_MODULES, Settings, plain_class, runs_as
+from ..graph.nodes.dialects import bind, fetch, op_name
+from ..graph.nodes.leaves import PAD_MODULES, Settings, plain_class, runs_as
 from ..nn.hooks import is_observed
 from . import arithmetic, layout, resampling
 from .passage import Rule

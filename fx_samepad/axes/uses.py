@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from ..graph.dialects import GUARD_MODULE, op_name
-from ..graph.effects import is_library_call
+from ..graph.nodes.dialects import GUARD_MODULE, op_name
+from ..graph.nodes.effects import is_library_call
 
 # These read no more than the sizes and the type of any operand.
 _MEASURING = frozenset(

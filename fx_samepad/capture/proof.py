@@ -14,9 +14,9 @@ from torch import fx, nn
 from ..core.decision import Bound
 from ..core.refusal import Refusal, Refused, refusal_of
 from ..core.sizes import Unprovable
-from ..graph.dialects import HOLDS_OP, UNTABLED
-from ..graph.find import find
-from ..graph.tidy import tidy
+from ..graph.finding.find import find
+from ..graph.finding.tidy import tidy
+from ..graph.nodes.dialects import HOLDS_OP, UNTABLED
 from . import refusals
 from .guards.checks import CheckFn, GuardSet
 from .guards.constants import Constants

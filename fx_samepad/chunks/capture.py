@@ -22,8 +22,8 @@ from tqdm.auto import tqdm
 
 from ..core.refusal import Location
 from ..errors import describe
-from ..graph.dialects import is_model_file, recorded
-from ..graph.recurrent import open_sequence_lengths
+from ..graph.nodes.dialects import is_model_file, recorded
+from ..graph.sizes.recurrent import open_sequence_lengths
 from ..nn.dynamo import constant_result, turn_shortcut_off, until_compiled
 from .cuts import Axis
 from .plan import Plan, make_plan

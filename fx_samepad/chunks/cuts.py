@@ -16,8 +16,8 @@ from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Spread
 from ..axes.table import look_up
 from ..axes.uses import first_part, has_two_roles, mentions, reads_cells
 from ..core.geometry import Window
-from ..graph.dialects import Call, read_call
-from ..graph.leaves import Settings
+from ..graph.nodes.dialects import Call, read_call
+from ..graph.nodes.leaves import Settings
 from .sizes import Sizes
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..errors import SamePadError
-from ..graph.dialects import site_name
+from ..graph.nodes.dialects import site_name
 from .budget import Step
 from .kernels import Kernel
 from .norms import NormKernel

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..graph.dialects import location_of, op_name, site_name
+from ..graph.nodes.dialects import location_of, op_name, site_name
 from ..tabulated import Tabulated
 
 if TYPE_CHECKING:

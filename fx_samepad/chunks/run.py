@@ -14,7 +14,7 @@ from torch import fx
 
 from ..axes import reach
 from ..axes.uses import reads_cells
-from ..graph.dialects import fetch
+from ..graph.nodes.dialects import fetch
 from . import kernels, windows
 from .cuts import Axis, Cut
 from .kernels import Kernel, function_of

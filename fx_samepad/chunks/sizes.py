@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._sympy.printers import PythonPrinter
 
-from ..graph.dialects import recorded
+from ..graph.nodes.dialects import recorded
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 
 from ..axes.arithmetic import pointwise
 from ..axes.table import look_up
-from ..graph.dialects import aten, op_name
+from ..graph.nodes.dialects import aten, op_name
 from .kernels import function_of
 from .sizes import Sizes, TensorMeta
 from .writes import Writes

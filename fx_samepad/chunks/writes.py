@@ -17,8 +17,8 @@ from collections.abc import Hashable
 import torch.nn.functional as F
 from torch import Tensor, fx, strided
 
-from ..graph.dialects import bind, op_name, recorded
-from ..graph.effects import Effects, is_library_call
+from ..graph.nodes.dialects import bind, op_name, recorded
+from ..graph.nodes.effects import Effects, is_library_call
 from ..trees import leaves_of
 
 # A caller may pass one tensor twice, or a view of a weight, and Dynamo has no guard on that.

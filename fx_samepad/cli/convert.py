@@ -14,21 +14,21 @@ from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 
 from .. import pipeline
+from ..copying.copies import check_convertible, sandbox, shared_copy
+from ..copying.rehearsal import run_example
 from ..core.decision import Decision
 from ..errors import SamePadError, require
-from ..explaining import measured, with_advice
-from ..graph.fakes import sizes_may_be_one
+from ..explaining.explain import measured, with_advice
+from ..graph.sizes.fakes import sizes_may_be_one
 from ..integrations.export.driver import export_for, transform_program
 from ..integrations.export.target import Target
 from ..integrations.onnx.export import write_onnx
 from ..integrations.sizes.declared import Inputs
-from ..modules.copies import check_convertible, sandbox, shared_copy
-from ..modules.rehearsal import run_example
 from ..options import Options
 from ..report import Report
 from ..trees import map_leaves
-from ..variations import Axis, open_axes_of
-from ..verify import Coverage, Terms, compare
+from ..verification.variations import Axis, open_axes_of
+from ..verification.verify import Coverage, Terms, compare
 from .files import drafted, in_onnxruntime
 from .inputs import Examples
 from .progress import Progress

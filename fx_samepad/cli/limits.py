@@ -16,8 +16,8 @@ from ..integrations.sizes.limits import Limits
 from ..integrations.sizes.rejected import rejected_by
 from ..integrations.sizes.trials import holds, takes
 from ..trees import leaves_of
-from ..variations import Axis
-from ..verify import Cause, Coverage
+from ..verification.variations import Axis
+from ..verification.verify import Cause, Coverage
 from .inputs import Examples
 
 _MOST_SAMPLES = 16  # for one limit, since each runs the model

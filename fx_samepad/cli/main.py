@@ -18,14 +18,14 @@ import torch
 from torch.export import ExportedProgram
 
 from ..api import explain
+from ..copying.copies import sandbox
+from ..copying.rehearsal import run_example
 from ..errors import SamePadError, describe
 from ..integrations.export.target import Target
 from ..integrations.export.targets import TARGETS
-from ..modules.copies import sandbox
-from ..modules.rehearsal import run_example
 from ..options import UNEVEN, Options
-from ..variations import open_axes_of
-from ..verify import Cause, Coverage
+from ..verification.variations import open_axes_of
+from ..verification.verify import Cause, Coverage
 from . import demo
 from .convert import Command, Model, Result
 from .inputs import Examples, Input, examples_for, parse_input, parse_opening

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from ..api import stream
+from ..copying.copies import sandbox
 from ..errors import SamePadError, require
 from ..integrations.export.driver import export
 from ..integrations.onnx.export import export_onnx
-from ..modules.copies import sandbox
-from ..outputs import Leaf, difference, nothing_to_compare
 from ..streams.stream import Stream
 from ..trees import leaves_of
+from ..verification.outputs import Leaf, difference, nothing_to_compare
 from .files import drafted, in_onnxruntime
 from .inputs import Examples
 from .progress import Progress

@@ -43,7 +43,7 @@ class Crop(NamedTuple):
 class Plan:
     """Pad by `outer`, run the op with padding `inner`, then drop `crops` from its output.
 
-    It has two backends: `nn/ops.py` runs it, and `graph/emit.py` writes it into a graph.
+    It has two backends: `nn/ops.py` runs it, and `graph/emitting/emit.py` writes it into a graph.
     """
 
     inner: tuple[int, ...]

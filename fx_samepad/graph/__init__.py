@@ -1,10 +1,7 @@
-"""Reading and editing FX graphs, whichever tracer made them. Start at `find`.
+"""Reading and editing FX graphs, whichever tracer made them. `rewrite.py` runs the stages.
 
-The pass, in order:  tidy, find (which gives a `site`), steps, apply, emit
-What a node is:      dialects, leaves, cats (with borders), chomps, crops, tables, leftovers
-What is known:       shapes, arithmetic, recorded and propagation for sizes; effects for writes
-                     and modes; shared for a module that is called twice
-Tracing:             trace, signatures, checks, writes, no_grad, derivatives, and lower for this
-                     package's layers
-Exported graphs:     fakes, recurrent
+finding/   reads each padded op as a `site`
+emitting/  plans each site, and writes the plan into the graph
+sizes/     what a graph shows of its tensors' sizes
+nodes/     what one node is, and what it may change
 """

@@ -11,9 +11,9 @@ from ..core.decision import Decision, NoTable
 from ..core.ops import CroppedOp, PaddedOp
 from ..core.plan import Outcome, Plan
 from ..core.refusal import Refusal
-from .dialects import Call, PadCall
-from .leaves import Settings
-from .shapes import Shapes
+from .nodes.dialects import Call, PadCall
+from .nodes.leaves import Settings
+from .sizes.shapes import Shapes
 
 AnyDecision = TypeVar("AnyDecision", bound=Decision)
 

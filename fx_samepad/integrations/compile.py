@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from ..core.decision import Decision
-from ..graph.dialects import graphs_in
-from ..graph.fakes import refresh
-from ..graph.steps import Context
+from ..graph.emitting.steps import Context
+from ..graph.nodes.dialects import graphs_in
+from ..graph.sizes.fakes import refresh
 from ..nn.dynamo import turn_shortcut_off
 from ..options import Options, in_eager_calls
 from ..rewrite import prepare, rewrite

@@ -22,7 +22,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..graph.dialects import aten, read_pad, recorded
+from ..graph.nodes.dialects import aten, read_pad, recorded
 
 _HOOK = "post_grad_custom_pre_pass"
 _UNFUSED_PAD = "fx_samepad::unfused_pad"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import fx
 
-from ..graph.dialects import fetch, read_call
+from ..graph.nodes.dialects import fetch, read_call
 from ..nn.provenance import KEY, label
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..graph.dialects import CATS, read_call, read_pad, recorded
+from ..graph.nodes.dialects import CATS, read_call, read_pad, recorded
 
 # As torch's checkpointing marks a node. torch 2.9 needs the number of a region too.
 _MARK = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}

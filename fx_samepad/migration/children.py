@@ -17,8 +17,8 @@ from ..capture.introspection.references import walk
 from ..core.geometry import PadTable
 from ..core.ops import padded_op
 from ..core.sizes import Unprovable
-from ..graph.dialects import fetch, module_calls
-from ..graph.leaves import (
+from ..graph.nodes.dialects import fetch, module_calls
+from ..graph.nodes.leaves import (
     WINDOW_MODULES,
     Settings,
     become_torch,

@@ -15,8 +15,8 @@ from torch import Tensor, fx, nn
 
 from ..core.sizes import Unprovable
 from ..errors import SamePadError
-from ..graph.dialects import fetch, module_calls
-from ..graph.leaves import planner_of, subclass
+from ..graph.nodes.dialects import fetch, module_calls
+from ..graph.nodes.leaves import planner_of, subclass
 from ..modules.generated import Recipe, new_module
 from ..modules.scan import CodeScan
 from ..nn.base import Padded

@@ -13,16 +13,16 @@ from torch import fx, nn
 from ..capture.introspection.library import is_library
 from ..capture.introspection.user_code import forward_of
 from ..capture.proof import prove
+from ..copying.copies import lenient_copy
 from ..core.ops import PaddedOp
 from ..core.plan import same_windows
 from ..core.refusal import Refusal
 from ..core.sizes import Unprovable
 from ..core.specialize import RemainderGuard
-from ..graph.dialects import fetch, module_calls, op_name, read_pad
-from ..graph.find import find
-from ..graph.leaves import family, planner_of
+from ..graph.finding.find import find
+from ..graph.nodes.dialects import fetch, module_calls, op_name, read_pad
+from ..graph.nodes.leaves import family, planner_of
 from ..graph.site import Site, crops_of
-from ..modules.copies import lenient_copy
 from ..modules.refusals import NOT_A_METHOD
 from ..nn.hooks import carry_observers
 from ..nn.pad import Pad

@@ -14,10 +14,10 @@ import torch
 from torch import fx
 
 from ..axes.passage import Passage
-from ..graph.arithmetic import Sizes
-from ..graph.dialects import Call, op_name
-from ..graph.shapes import Shapes, shape_read, size_read
-from ..graph.steps import Example, channels_of
+from ..graph.emitting.steps import Example, channels_of
+from ..graph.nodes.dialects import Call, op_name
+from ..graph.sizes.arithmetic import Sizes
+from ..graph.sizes.shapes import Shapes, shape_read, size_read
 from .facts import Facts
 
 # Each input is taken to be one item of this many positions.

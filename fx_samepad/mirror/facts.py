@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from ..axes.passage import Shape
-from ..graph.dialects import recorded
+from ..graph.nodes.dialects import recorded
 from .passages import Passages
 
 ANY_RANK = range(64)

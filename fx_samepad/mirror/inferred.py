@@ -16,11 +16,11 @@ from torch import fx
 from ..axes.passage import DIMS, Passage, Shape
 from ..axes.uses import first_part
 from ..core.geometry import own_sizes
-from ..graph.arithmetic import ARITHMETIC, Sizes, rank_read
-from ..graph.dialects import Call, fetch, read_call
-from ..graph.shapes import Shapes, size_read
+from ..graph.emitting.steps import Example, channels_of
+from ..graph.nodes.dialects import Call, fetch, read_call
 from ..graph.site import PaddedSite
-from ..graph.steps import Example, channels_of
+from ..graph.sizes.arithmetic import ARITHMETIC, Sizes, rank_read
+from ..graph.sizes.shapes import Shapes, size_read
 from .estimates import estimate_cells
 from .facts import ANY_RANK
 from .passages import RANKS_TRIED, Passages

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..core.orient import Orientation
-from ..graph.dialects import Call, fetch, module_calls
-from ..graph.leaves import own_copy, window_module
+from ..graph.nodes.dialects import Call, fetch, module_calls
+from ..graph.nodes.leaves import own_copy, window_module
 from ..nn.hooks import hooks_of
 from .ownership import can_be_copied, flipped, take_copies, tensors_of
 

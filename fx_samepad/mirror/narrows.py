@@ -11,9 +11,9 @@ from torch import fx
 
 from ..core.expr import Expr
 from ..core.sizes import Unprovable, explore
-from ..graph.arithmetic import Sizes
-from ..graph.dialects import aten, is_aten, op_name, read_call
-from ..graph.emit import Emitter, Value
+from ..graph.emitting.emit import Emitter, Value
+from ..graph.nodes.dialects import aten, is_aten, op_name, read_call
+from ..graph.sizes.arithmetic import Sizes
 
 
 def is_fitting_crop(node: fx.Node, sizes: Sizes) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..core.orient import Orientation
-from ..graph.leaves import own_copy, plain_class
+from ..graph.nodes.leaves import own_copy, plain_class
 from ..nn.hooks import has_gradient_hooks, hooks_of
 
 # Where a module keeps its state.

@@ -13,7 +13,7 @@ from ..axes.arithmetic import pointwise
 from ..axes.passage import DIMS, NoPassage, Op, Passage, Shape, WrongRank
 from ..axes.table import look_up
 from ..axes.uses import has_two_roles
-from ..graph.dialects import read_call
+from ..graph.nodes.dialects import read_call
 
 # At higher ranks, a dim that counts from the front is further from the end than any spatial one.
 RANKS_TRIED = len(DIMS)

@@ -16,10 +16,10 @@ from torch import Tensor, fx
 from ..axes.passage import DIMS, Passage
 from ..axes.uses import data_users, reads_cells
 from ..core.orient import NEVER, Choice, End, Frame, Link, Mirroring
-from ..graph.arithmetic import Sizes
-from ..graph.dialects import FIXED
-from ..graph.effects import Effects
-from ..graph.steps import Context
+from ..graph.emitting.steps import Context
+from ..graph.nodes.dialects import FIXED
+from ..graph.nodes.effects import Effects
+from ..graph.sizes.arithmetic import Sizes
 from .facts import Facts
 from .kernels import Kernel, Store
 from .narrows import is_fitting_crop

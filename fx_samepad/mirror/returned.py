@@ -15,9 +15,9 @@ import torch
 from torch import fx
 
 from ..axes.uses import data_users
-from ..graph.dialects import aten, op_name, recorded
-from ..graph.effects import Effects, is_library_call
-from ..graph.steps import Context
+from ..graph.emitting.steps import Context
+from ..graph.nodes.dialects import aten, op_name, recorded
+from ..graph.nodes.effects import Effects, is_library_call
 
 # Besides the ops that work in place, these may return their operand itself.
 _HANDING_ON = frozenset(

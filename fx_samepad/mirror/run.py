@@ -21,15 +21,15 @@ from torch import fx
 from ..core.decision import BeforeAfter, Decision, Subject
 from ..core.orient import UPRIGHT, Mirroring, orient
 from ..core.plan import Outcome
-from ..graph.arithmetic import Sizes
-from ..graph.crops import find_all_crops
-from ..graph.dialects import fetch, op_name, read_call, site_name
-from ..graph.effects import Effects
-from ..graph.find import find
-from ..graph.recorded import RecordedSizes
-from ..graph.shared import modules_in_conflict
+from ..graph.emitting.shared import modules_in_conflict
+from ..graph.emitting.steps import Context, Step, plan_step
+from ..graph.finding.crops import find_all_crops
+from ..graph.finding.find import find
+from ..graph.nodes.dialects import fetch, op_name, read_call, site_name
+from ..graph.nodes.effects import Effects
 from ..graph.site import LonePad, OpSite, PaddedSite, pads_of
-from ..graph.steps import Context, Step, plan_step
+from ..graph.sizes.arithmetic import Sizes
+from ..graph.sizes.recorded import RecordedSizes
 from .facts import Facts, RecordedFacts
 from .flips import Flip, Flips
 from .inferred import InferredFacts

@@ -17,10 +17,10 @@ import torch
 from torch import fx
 
 from ..axes.uses import data_users
-from ..graph.dialects import aten, op_name, recorded
-from ..graph.effects import Effects
-from ..graph.emit import Emitter, Value
-from ..graph.steps import Context
+from ..graph.emitting.emit import Emitter, Value
+from ..graph.emitting.steps import Context
+from ..graph.nodes.dialects import aten, op_name, recorded
+from ..graph.nodes.effects import Effects
 from .facts import Facts
 from .windows import WindowCall
 

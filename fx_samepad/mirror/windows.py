@@ -14,11 +14,11 @@ from ..core.mirror import mirrored, mirrored_crop
 from ..core.orient import UPRIGHT, Frame, Mirroring
 from ..core.plan import Outcome, make_plan
 from ..core.specialize import Residue, guard_for
-from ..graph.dialects import FIXED, Call
-from ..graph.recorded import RecordedSizes
-from ..graph.shapes import Shapes
+from ..graph.emitting.steps import Context, Step, plan_step
+from ..graph.nodes.dialects import FIXED, Call
 from ..graph.site import CroppedSite, OpSite, PaddedSite
-from ..graph.steps import Context, Step, plan_step
+from ..graph.sizes.recorded import RecordedSizes
+from ..graph.sizes.shapes import Shapes
 from .facts import Facts
 
 # A mirror may not leave a site with a pad that is harder to export than the one it has.

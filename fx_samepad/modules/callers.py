@@ -19,7 +19,7 @@ from ..capture.introspection.bytecode import Access, Summary, summarize
 from ..capture.introspection.library import is_library
 from ..capture.introspection.user_code import forward_of, user_class
 from ..capture.paths.arguments import parameters_of
-from ..graph.leaves import WINDOW_MODULES
+from ..graph.nodes.leaves import WINDOW_MODULES
 from ..nn.hooks import hooks_of
 from .scan import CodeScan
 

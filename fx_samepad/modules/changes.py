@@ -19,8 +19,8 @@ from ..core.decision import (
 )
 from ..core.ops import PaddedOp
 from ..core.refusal import Refusal
-from ..graph.leaves import native_plan, planner_of
-from ..graph.leftovers import padding_mode_decision
+from ..graph.finding.leftovers import padding_mode_decision
+from ..graph.nodes.leaves import native_plan, planner_of
 from ..nn.pad import Pad
 from .generated import conversion_of
 

@@ -19,8 +19,8 @@ from ..capture.paths.arguments import Argument, ArgumentKind, annotation_of
 from ..capture.proof import Proved
 from ..capture.symbolic.tensors import unpacked
 from ..core.refusal import Refused
-from ..graph.dialects import SIZE_CHECK
-from ..graph.writes import IN_PLACE_METHODS
+from ..graph.nodes.dialects import SIZE_CHECK
+from ..tracing.writes import IN_PLACE_METHODS
 from . import refusals
 
 _SIGNS = {

@@ -17,15 +17,17 @@ from ..capture.paths.arguments import ArgumentKind
 from ..capture.proof import Proof
 from ..capture.refusals import SkipsPad
 from ..chunks.module import own_forwards
+from ..copying.copies import is_compiled
 from ..core.decision import Decision, Subject, on_pad
 from ..core.geometry import PadTable
 from ..core.kinds import Kind, OpType
 from ..core.plan import Outcome
 from ..core.refusal import Refusal, Refused, refusal_of
 from ..core.sizes import Unprovable
-from ..graph.cats import CAT
-from ..graph.dialects import WAS, fetch, read_pad
-from ..graph.leaves import (
+from ..graph.finding.cats import CAT
+from ..graph.finding.tables import is_computed
+from ..graph.nodes.dialects import WAS, fetch, read_pad
+from ..graph.nodes.leaves import (
     WINDOW_MODULES,
     become_torch,
     configure,
@@ -36,7 +38,6 @@ from ..graph.leaves import (
     planner_of,
     window_module,
 )
-from ..graph.tables import is_computed
 from ..nn.arguments import extended
 from ..nn.base import Padded, Replanned
 from ..nn.hooks import wrapper_of
@@ -46,7 +47,6 @@ from ..options import in_eager_calls, in_graphs
 from . import refusals
 from .callers import Callers
 from .changes import Changes, LayerOrigin
-from .copies import is_compiled
 from .generated import (
     Conversion,
     Recipe,

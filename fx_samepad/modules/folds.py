@@ -19,12 +19,12 @@ from ..core.decision import Decision, as_run_eagerly
 from ..core.ops import PaddedOp
 from ..core.plan import make_plan
 from ..core.refusal import Refusal, Refused
-from ..graph.apply import apply
-from ..graph.dialects import UNTABLED, set_input
-from ..graph.emit import emitter_at, redirect
-from ..graph.find import find
+from ..graph.emitting.apply import apply
+from ..graph.emitting.emit import emitter_at, redirect
+from ..graph.emitting.steps import Context, Step, plan_step
+from ..graph.finding.find import find
+from ..graph.nodes.dialects import UNTABLED, set_input
 from ..graph.site import CroppedSite, LonePad, PaddedSite, Site, pads_of
-from ..graph.steps import Context, Step, plan_step
 from ..nn.fold import CropFold, PadFold
 from ..nn.planner import Planner
 

@@ -30,12 +30,12 @@ from ..core.decision import Decision, NoTable, Subject
 from ..core.plan import Outcome
 from ..core.sizes import Unprovable
 from ..errors import SamePadError
-from ..graph.leaves import change_class, own_copy, plain_class, subclass
-from ..graph.steps import Context, Example
-from ..graph.trace import ONLY_NONE
+from ..graph.emitting.steps import Context, Example
+from ..graph.nodes.leaves import change_class, own_copy, plain_class, subclass
 from ..nn.dynamo import keep_every_guard
 from ..nn.hooks import are_all_observed
 from ..options import in_graphs
+from ..tracing.tracer import ONLY_NONE
 from . import argument_guards
 from .codegen import Writer
 from .folds import Rewritten, rewrite_proved

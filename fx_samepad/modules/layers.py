@@ -14,10 +14,9 @@ from ..core.kinds import Kind
 from ..core.ops import PaddedOp, bare_pad, padded_op
 from ..core.plan import Plan, same_windows
 from ..core.refusal import Refused
-from ..graph.arithmetic import is_size_arithmetic
-from ..graph.dialects import PadCall, module_arguments, read_pad
-from ..graph.find import find
-from ..graph.leaves import (
+from ..graph.finding.find import find
+from ..graph.nodes.dialects import PadCall, module_arguments, read_pad
+from ..graph.nodes.leaves import (
     Settings,
     become_torch,
     change_class,
@@ -27,6 +26,7 @@ from ..graph.leaves import (
     torch_class,
 )
 from ..graph.site import Findings, PaddedSite
+from ..graph.sizes.arithmetic import is_size_arithmetic
 from ..nn.arguments import Extended
 from ..nn.base import Padded
 from ..nn.pad import Pad

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..capture.introspection.user_code import forward_of
 from ..capture.proof import Proof, prove
-from ..graph.leaves import plain_class
+from ..graph.nodes.leaves import plain_class
 
 # A proof is tried on another module of its class if it is among the latest ones.
 _PROOFS_TRIED = 64

@@ -18,8 +18,8 @@ from ..capture.introspection.bytecode import Summary, summarize
 from ..capture.introspection.library import home_of, is_library
 from ..capture.introspection.references import globals_named, own_attributes
 from ..capture.introspection.user_code import forward_of, user_class
-from ..graph.dialects import CATS, PAD_OPS, WINDOW_OPS
-from ..graph.leaves import PAD_MODULES, WINDOW_MODULES, pad_module_mode, runs_as
+from ..graph.nodes.dialects import CATS, PAD_OPS, WINDOW_OPS
+from ..graph.nodes.leaves import PAD_MODULES, WINDOW_MODULES, pad_module_mode, runs_as
 from ..nn.pad import Pad
 
 _PADS = frozenset(map(id, (*PAD_OPS, *PAD_MODULES)))

@@ -10,14 +10,15 @@ from dataclasses import replace
 import torch
 from torch import fx, nn
 
+from ..copying.copies import sandbox
+from ..copying.rehearsal import run_example
 from ..core.specialize import guard_for, specialize
-from ..graph.dialects import SIZE_CHECK
-from ..graph.leaves import layer_base, planner_of
-from ..graph.steps import Example
+from ..graph.emitting.steps import Example
+from ..graph.nodes.dialects import SIZE_CHECK
+from ..graph.nodes.leaves import layer_base, planner_of
 from ..nn.base import Padded
 from ..nn.flat_plan import FlatPlan
 from ..nn.planner import Planner, measure
-from .copies import sandbox
 from .generated import (
     Conversion,
     ExampleShapes,
@@ -27,7 +28,6 @@ from .generated import (
     plan_conversion,
 )
 from .layers import adopt
-from .rehearsal import run_example
 
 
 def specialize_modules(root: nn.Module, args: tuple[object, ...]) -> None:

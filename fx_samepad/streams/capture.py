@@ -15,9 +15,9 @@ from torch import Tensor, fx, nn
 from ..chunks.capture import CaptureFailed, compiled_anew, why_not_captured
 from ..chunks.sizes import Formulas
 from ..chunks.writes import Writes
+from ..copying.copies import shared_copy
 from ..core.refusal import Refusal, Refused
-from ..graph.fakes import sizes_may_be_one
-from ..modules.copies import shared_copy
+from ..graph.sizes.fakes import sizes_may_be_one
 from ..rewrite import prepare
 from ..trees import leaves_of, map_leaves
 from .lengths import Limit, limits_of

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ..chunks.cpu import laid_out_for_short_inputs
 from ..chunks.kernels import function_of
-from ..graph.dialects import fetch
+from ..graph.nodes.dialects import fetch
 from .flow import Flow
 
 Values = dict[fx.Node, Any]

@@ -21,7 +21,7 @@ from ..chunks.sizes import Sizes
 from ..chunks.strides import draws
 from ..chunks.writes import op_behind
 from ..core.refusal import Refusal, Refused
-from ..graph.dialects import op_name
+from ..graph.nodes.dialects import op_name
 from . import refusals
 from .capture import Captured
 from .lengths import ENDLESS, Lengths

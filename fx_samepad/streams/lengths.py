@@ -14,7 +14,7 @@ from torch import fx
 
 from ..chunks.sizes import formula_of
 from ..core.refusal import Refusal, Refused
-from ..graph.dialects import recorded
+from ..graph.nodes.dialects import recorded
 
 # No input gets this long. Until the end is known, the kernels are told that it is.
 ENDLESS = 2**40

@@ -9,7 +9,7 @@ from torch import fx
 
 from ..axes.reach import Recurrent, Uniform
 from ..chunks.kernels import Kernel
-from ..graph.dialects import op_name, site_name
+from ..graph.nodes.dialects import op_name, site_name
 from .constants import Values
 from .flow import Flow
 from .lengths import ENDLESS

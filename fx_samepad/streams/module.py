@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..graph.dialects import aten, fetch
+from ..graph.nodes.dialects import aten, fetch
 
 
 def step_module(

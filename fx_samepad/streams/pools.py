@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.geometry import Window
-from ..graph.dialects import aten
+from ..graph.nodes.dialects import aten
 
 
 @contextlib.contextmanager

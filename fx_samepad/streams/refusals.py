@@ -10,7 +10,7 @@ from torch import fx, nn
 from ..capture.introspection.user_code import forward_location, forward_of
 from ..capture.proof import prove
 from ..core.refusal import Location, Refusal
-from ..graph.dialects import location_of, op_name, site_name
+from ..graph.nodes.dialects import location_of, op_name, site_name
 
 _SPLIT = "Stream the modules in front of it and behind it, and run this one yourself"
 

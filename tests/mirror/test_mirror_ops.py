@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from fx_samepad.axes import table
-from fx_samepad.graph.find import find
+from fx_samepad.graph.finding.find import find
 from fx_samepad.mirror.facts import RecordedFacts
 from fx_samepad.mirror.inferred import InferredFacts
 

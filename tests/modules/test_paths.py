@@ -12,7 +12,7 @@ from wrappers import KINDS, inputs_for
 
 import fx_samepad
 from benchmarks import zoo
-from fx_samepad.graph.leaves import is_layer
+from fx_samepad.graph.nodes.leaves import is_layer
 from fx_samepad.modules.generated import conversion_of
 
 

@@ -3,7 +3,7 @@
 import torch
 
 import fx_samepad
-from fx_samepad.modules.copies import sandbox
+from fx_samepad.copying.copies import sandbox
 
 
 @torch.no_grad()

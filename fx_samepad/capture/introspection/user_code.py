@@ -8,7 +8,7 @@ import types
 from torch import nn
 
 from ...core.refusal import Location
-from ...graph.leaves import plain_class
+from ...graph.nodes.leaves import plain_class
 from .library import is_library
 
 # On a class with a generated `forward`: the user's class, which it stands for.

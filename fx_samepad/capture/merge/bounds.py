@@ -16,7 +16,7 @@ from ...core.decision import Bound
 from ...core.expr import Var
 from ...core.refusal import Refused
 from ...core.sizes import Unprovable
-from ...graph.dialects import read_call, read_pad
+from ...graph.nodes.dialects import read_call, read_pad
 from .. import refusals
 from ..paths.runner import Run
 from ..symbolic.pad_usage import PadUsage

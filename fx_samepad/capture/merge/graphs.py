@@ -28,8 +28,7 @@ from ...core.periodic import cells, fit
 from ...core.refusal import Location, Refused
 from ...core.sizes import Region, Undecidable, Unprovable, at_least, span
 from ...core.spell import spell_pads
-from ...graph.arithmetic import FUNCTIONS, PORTABLE
-from ...graph.dialects import (
+from ...graph.nodes.dialects import (
     LEAST_RANK,
     SIZE_CHECK,
     UNTABLED,
@@ -38,7 +37,8 @@ from ...graph.dialects import (
     read_call,
     read_pad,
 )
-from ...graph.effects import Effects
+from ...graph.nodes.effects import Effects
+from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE
 from .. import refusals
 from ..paths.runner import Run
 from ..symbolic.pad_usage import LOCATION

@@ -6,7 +6,7 @@ from collections import deque
 
 from ...core.refusal import Refusal, Refused
 from ...core.sizes import Region
-from ...graph.dialects import read_call
+from ...graph.nodes.dialects import read_call
 from .. import refusals
 from ..introspection import bytecode
 from ..symbolic.pad_usage import PadUsage

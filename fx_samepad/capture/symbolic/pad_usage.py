@@ -17,10 +17,10 @@ from ...core.expr import is_symbolic
 from ...core.kinds import OpType
 from ...core.plan import Outcome
 from ...core.refusal import Location, Refusal
-from ...graph.cats import CAT, cat_operands, reader_of
-from ...graph.dialects import Call, fetch, op_name, read_call, read_pad
-from ...graph.leaves import WINDOW_MODULES, family, layer_base
-from ...graph.shapes import ELEMENTWISE, Shapes, shape_read
+from ...graph.finding.cats import CAT, cat_operands, reader_of
+from ...graph.nodes.dialects import Call, fetch, op_name, read_call, read_pad
+from ...graph.nodes.leaves import WINDOW_MODULES, family, layer_base
+from ...graph.sizes.shapes import ELEMENTWISE, Shapes, shape_read
 
 LOCATION = "samepad_location"  # in the `meta` of a pad: the user's line that made it
 

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.expr import is_symbolic, value_of
 from ...core.refusal import Refusal
-from ...graph.dialects import PAD_OPS, WINDOW_OPS, WITH_SYMBOLS, read_call, read_pad
-from ...graph.shapes import Shapes
+from ...graph.nodes.dialects import PAD_OPS, WINDOW_OPS, WITH_SYMBOLS, read_call, read_pad
+from ...graph.sizes.shapes import Shapes
 from .. import refusals
 from ..introspection import bytecode
 from ..introspection.library import path_of

@@ -11,9 +11,9 @@ from torch import fx
 from ...core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_in
 from ...core.refusal import Refusal, Refused
 from ...core.sizes import Undecidable, Unprovable, span
-from ...graph.arithmetic import FUNCTIONS, PORTABLE, Sizes
-from ...graph.propagation import PropagatedSizes
-from ...graph.shapes import Shapes
+from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE, Sizes
+from ...graph.sizes.propagation import PropagatedSizes
+from ...graph.sizes.shapes import Shapes
 from .. import refusals
 from ..introspection import bytecode
 from .state import RunState

@@ -17,8 +17,8 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ...core.spell import spell_pads
-from ...graph.dialects import MODULE_SETTINGS, fetch
-from ...graph.leaves import (
+from ...graph.nodes.dialects import MODULE_SETTINGS, fetch
+from ...graph.nodes.leaves import (
     CALL_PATH,
     family,
     is_layer,

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from ...core.decision import Decision
 from ...errors import SamePadError
-from ...graph.fakes import sizes_may_be_one
+from ...graph.sizes.fakes import sizes_may_be_one
 from ..sizes.branches import without_needless_guards
 from ..sizes.declared import OpenSizes, Origin
 from ..sizes.guards import SizeGuards, Sizes, violates_constraints

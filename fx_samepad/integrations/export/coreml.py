@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from ...core.spell import both_sides
-from ...graph.dialects import (
+from ...graph.emitting.emit import erase_orphans
+from ...graph.nodes.dialects import (
     FIXED,
     Call,
     aten,
@@ -20,8 +21,7 @@ from ...graph.dialects import (
     set_input,
     write_call,
 )
-from ...graph.emit import erase_orphans
-from ...graph.fakes import refresh
+from ...graph.sizes.fakes import refresh
 from .spelling import spell_out_remainders
 from .target import Job
 

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from ...graph.dialects import WINDOW_OPS, aten, read_call, set_input, write_call
-from ...graph.emit import Emitter, redirect
-from ...graph.leaves import Settings
+from ...graph.emitting.emit import Emitter, redirect
+from ...graph.nodes.dialects import WINDOW_OPS, aten, read_call, set_input, write_call
+from ...graph.nodes.leaves import Settings
 
 
 class _Plain(NamedTuple):

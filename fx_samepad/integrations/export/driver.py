@@ -15,13 +15,13 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ... import pipeline
+from ...copying.copies import blaming_depth, check_convertible, is_compiled, shared_copy
 from ...core.combine import across_export
 from ...core.decision import Decision, refused_model
 from ...core.refusal import Refusal
 from ...core.wording import by_cause
 from ...errors import NotCopied
-from ...graph.recurrent import open_sequence_lengths
-from ...modules.copies import blaming_depth, check_convertible, is_compiled, shared_copy
+from ...graph.sizes.recurrent import open_sequence_lengths
 from ...nn.hooks import wrapper_of
 from ...options import Options
 from ..optimizers import Original

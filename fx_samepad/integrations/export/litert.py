@@ -13,7 +13,15 @@ from torch.export import ExportedProgram
 from ...core.ops import WindowOp
 from ...core.plan import make_plan
 from ...errors import SamePadError
-from ...graph.dialects import Call, graphs_in, op_name, read_call, read_pad, recorded, site_name
+from ...graph.nodes.dialects import (
+    Call,
+    graphs_in,
+    op_name,
+    read_call,
+    read_pad,
+    recorded,
+    site_name,
+)
 
 # Besides the pointwise ops, convolutions, pools and pads, these take nothing from a size.
 _FOLLOW_THE_SIZE = frozenset(

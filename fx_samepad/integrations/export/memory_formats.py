@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from ...errors import SamePadError
-from ...graph.dialects import PAD_OPS, aten, graphs_in, op_name, recorded
-from ...graph.fakes import refresh
+from ...graph.nodes.dialects import PAD_OPS, aten, graphs_in, op_name, recorded
+from ...graph.sizes.fakes import refresh
 from ...trees import map_leaves
 from ..sizes.declared import Inputs
 from .programs import with_graph

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ...graph.dialects import FIXED, aten, op_name, read_call, recorded
-from ...graph.emit import erase_orphans, redirect
+from ...graph.emitting.emit import erase_orphans, redirect
+from ...graph.nodes.dialects import FIXED, aten, op_name, read_call, recorded
 
 # The dim and the index that a guard selects. Graphs of format 1 put the new axis in front.
 _GUARDS = ((1, 0), (0, 0))

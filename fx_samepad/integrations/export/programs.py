@@ -12,13 +12,13 @@ from torch import fx
 from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import ArgumentSpec, InputKind
 
+from ...copying.aliases import aliases_of
+from ...copying.copies import sandbox
+from ...copying.rehearsal import run_example
 from ...errors import SamePadError
-from ...graph.dialects import FIXED, recorded
-from ...graph.emit import STANDS_FOR
-from ...graph.steps import Example
-from ...modules.aliases import aliases_of
-from ...modules.copies import sandbox
-from ...modules.rehearsal import run_example
+from ...graph.emitting.emit import STANDS_FOR
+from ...graph.emitting.steps import Example
+from ...graph.nodes.dialects import FIXED, recorded
 from ...trees import leaves_of
 from .lifted import mirrored_state
 

@@ -15,7 +15,7 @@ import sympy
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from ...graph.dialects import aten, recorded
+from ...graph.nodes.dialects import aten, recorded
 from ..sizes.declared import Origin
 from ..sizes.guards import Condition, user_inputs, wording
 from ..sizes.limits import Limits, find_limits, restore_ranges

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...graph.dialects import FIXED, graphs_in, recorded
-from ...graph.emit import Emitter, erase_orphans, redirect
+from ...graph.emitting.emit import Emitter, erase_orphans, redirect
+from ...graph.nodes.dialects import FIXED, graphs_in, recorded
 from .target import Job
 
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from torch import fx
 
+from ...copying.copies import shared_copy
 from ...core.decision import Decision, NoTable, Planned, Subject
 from ...core.plan import Outcome
-from ...graph.dialects import Call, graphs_in, read_call, read_pad, recorded, site_name
-from ...graph.fakes import refresh
-from ...graph.recurrent import unrolling_rules
-from ...graph.steps import Context
-from ...modules.copies import shared_copy
+from ...graph.emitting.steps import Context
+from ...graph.nodes.dialects import Call, graphs_in, read_call, read_pad, recorded, site_name
+from ...graph.sizes.fakes import refresh
+from ...graph.sizes.recurrent import unrolling_rules
 from ...options import in_graphs
 from ...rewrite import prepare, rewrite
 from ..pt2e import record_origins

@@ -14,8 +14,8 @@ from ...core.decision import Decision
 from ...core.forms import Forms
 from ...core.plan import Outcome
 from ...core.wording import by_cause
-from ...graph.dialects import graphs_in
-from ...graph.fakes import refresh
+from ...graph.nodes.dialects import graphs_in
+from ...graph.sizes.fakes import refresh
 from ...options import Options
 from ...report import pads_in_words
 from ..sizes.declared import Origin

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from ...errors import SamePadError
-from ...graph.dialects import fetch, op_name, site_name
+from ...graph.nodes.dialects import fetch, op_name, site_name
 
 # Export checks a tensor's dtype before it casts it.
 _CAST_CHECK = "_assert_tensor_metadata"

@@ -168,7 +168,7 @@ def _keeping_guards(shapes: Any) -> contextlib.AbstractContextManager[object]:
 
 
 def _keeping_recurrent_rules() -> contextlib.AbstractContextManager[object]:
-    """The exporter would replace `graph/recurrent`'s rule by one that rejects a batch of 1."""
+    """Keep our rule for an LSTM: the exporter has its own, which rejects a batch of 1."""
     from unittest import mock
 
     from torch.onnx._internal.exporter import _capture_strategies

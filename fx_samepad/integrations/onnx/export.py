@@ -10,9 +10,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ... import pipeline
+from ...copying.copies import check_convertible, is_compiled
 from ...core.decision import Decision, refused_model
 from ...errors import SamePadError, describe, require
-from ...modules.copies import check_convertible, is_compiled
 from ...options import Options
 from ..export.driver import COMPILED, converted_copy, export_for
 from ..sizes.declared import Inputs

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...copying.copies import sandbox
+from ...copying.rehearsal import run_example
 from ...errors import SamePadError
-from ...modules.copies import sandbox
-from ...modules.rehearsal import run_example
 from ...trees import leaves_of
 from ..sizes.declared import Inputs, OpenSizes
 from ..sizes.guards import Sizes

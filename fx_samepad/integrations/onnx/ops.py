@@ -18,13 +18,13 @@ from ...core.geometry import table_for
 from ...core.kinds import Kind
 from ...core.ops import PaddedOp
 from ...core.plan import Outcome, Plan, make_plan, same_windows
-from ...graph.chomps import find_chomp
-from ...graph.dialects import FIXED, Call, aten, graphs_in, read_call, recorded
-from ...graph.emit import erase_orphans, redirect
-from ...graph.fakes import refresh
-from ...graph.find import find
-from ...graph.recorded import RecordedSizes
+from ...graph.emitting.emit import erase_orphans, redirect
+from ...graph.finding.chomps import find_chomp
+from ...graph.finding.find import find
+from ...graph.nodes.dialects import FIXED, Call, aten, graphs_in, read_call, recorded
 from ...graph.site import PaddedSite
+from ...graph.sizes.fakes import refresh
+from ...graph.sizes.recorded import RecordedSizes
 from ...nn import functional
 from ..export.target import Job
 

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
+from ...copying.copies import sandbox
 from ...core.decision import Decision
 from ...errors import SamePadError, describe
-from ...graph.recurrent import open_sequence_lengths
-from ...modules.copies import sandbox
+from ...graph.sizes.recurrent import open_sequence_lengths
 from ...report import sizes_in_words
 from ...trees import leaves_of, map_leaves
 from ..export.divisors import SpellingOutDivisors

@@ -21,8 +21,8 @@ import sympy
 from torch.export import ExportedProgram
 
 from ...core.sizes import Unprovable
-from ...graph.dialects import read_pad
-from ...graph.tables import is_computed
+from ...graph.finding.tables import is_computed
+from ...graph.nodes.dialects import read_pad
 from .cases import follows, sides, verdict
 from .declared import Origin
 from .guards import Condition, SizeGuards, answering

@@ -30,7 +30,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ...errors import SamePadError, describe
-from ...graph.dialects import aten, graphs_in, recorded
+from ...graph.nodes.dialects import aten, graphs_in, recorded
 from ...trees import leaves_of
 from .declared import Declared, Inputs, Place
 

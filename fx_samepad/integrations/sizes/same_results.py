@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from ...graph.dialects import aten, bind, fetch, read_pad, recorded
-from ...graph.effects import Effects
+from ...graph.nodes.dialects import aten, bind, fetch, read_pad, recorded
+from ...graph.nodes.effects import Effects
 from .guards import Condition
 
 Proves = Callable[[Condition], bool]

@@ -19,12 +19,12 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from ...copying.copies import sandbox
+from ...copying.rehearsal import run_example
 from ...errors import SamePadError
-from ...graph.dialects import op_name
-from ...modules.copies import sandbox
-from ...modules.rehearsal import run_example
-from ...outputs import difference, leaves_in
+from ...graph.nodes.dialects import op_name
 from ...trees import leaves_of, map_leaves
+from ...verification.outputs import difference, leaves_in
 from .declared import Inputs
 from .guards import Axis, Condition, Sizes
 

@@ -1,0 +1,173 @@
+"""What `explain` adds to the pass's decisions: the options that would help, and measured bytes."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from torch import fx, nn
+from torch.export import ExportedProgram
+
+from .. import pipeline
+from ..copying.copies import lenient_copy
+from ..core.decision import BeforeAfter, Decision, NoTable, Subject, refused_model
+from ..core.geometry import NO_PAD, own_sizes
+from ..core.kinds import Kind, OpType
+from ..core.mirror import mirrored
+from ..core.plan import Outcome, make_plan
+from ..core.refusal import Refusal
+from ..errors import Untraced
+from ..integrations.export.driver import transform_program
+from ..options import Options
+from ..report import Report
+from .watch import Copy, watch
+
+Model = nn.Module | ExportedProgram
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+_BY_MIRRORING = "mirror=True removes it, unless the flips cost more"
+_ONLY_EAGERLY = "only an eager call still pads; a trace, an export or a compile does not"
+
+
+class _Converted(NamedTuple):
+    model: Model
+    decisions: list[Decision]
+
+
+class Measured(NamedTuple):
+    decisions: list[Decision]
+    flipped_bytes: int
+
+
+class NamedSite(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kernel(self) -> tuple[int, ...] | None: ...
+
+
+def report_on(model: Model, options: Options, inputs: Inputs | None) -> Report:
+    converted, decisions = _convert(model, options)
+    decisions = with_advice(decisions, options)
+    if inputs is None:
+        return Report.of(decisions)
+    return Report.of(*measured(decisions, model, converted, inputs))
+
+
+def _convert(model: Model, options: Options) -> _Converted:
+    if isinstance(model, ExportedProgram):
+        exported = transform_program(model, options)
+        return _Converted(exported.program, exported.decisions)
+    refusals = []
+    if options.mirror and not isinstance(model, fx.GraphModule):
+        try:
+            return _Converted(*pipeline.trace(lenient_copy(model), options, None))
+        except Untraced as error:
+            cause = f"mirror=True needs a graph, and {error.cause}"
+            refusals = [refused_model(model, Refusal(cause, "Explain an exported program instead"))]
+            options = replace(options, mirror=False)
+    module = lenient_copy(model)
+    return _Converted(module, pipeline.convert(module, options) + refusals)
+
+
+def with_advice(decisions: Sequence[Decision], options: Options) -> list[Decision]:
+    """Only the mirror itself tells whether flips are worth it, and that would need a trace."""
+    advised = []
+    for decision in decisions:
+        if advice := _by_specializing(decision):
+            decision = decision.advised(advice)
+        if not options.mirror and _is_even_in_a_mirror(decision):
+            decision = decision.advised(_BY_MIRRORING)
+        advised.append(decision)
+    return advised
+
+
+def _by_specializing(decision: Decision) -> str:
+    op = decision.padded_op
+    if op is None or decision.outcome is not Outcome.VARYING_PAD:
+        return ""
+    if decision.pads is NoTable.COMPUTED:
+        return ""
+    period = math.lcm(*(cycle for _, cycle in op.table.cycles))
+    sizes = [*own_sizes(len(op.windows)), *(size for size, _ in op.table.cycles)]
+    even = []
+    for remainder in range(period):
+        known = dict.fromkeys(sizes, remainder)
+        if make_plan(replace(op, table=op.table.at(known)), known).outer.is_empty:
+            even.append(str(remainder))
+    if not even:
+        return "specialize_for makes it constant"
+    return f"specialize_for removes it at n%{period}={','.join(even)}"
+
+
+def _is_even_in_a_mirror(decision: Decision) -> bool:
+    op = decision.padded_op
+    if op is None or not decision.has_pad:
+        return False
+    axes = make_plan(op).outer.axes
+    image = mirrored(op, [dim for dim in range(-len(axes), 0) if axes[dim] != NO_PAD], {})
+    return image is not None and make_plan(image).outer.is_empty
+
+
+def measured(
+    decisions: Sequence[Decision], original: Model, converted: Model, inputs: Inputs
+) -> Measured:
+    """A copy that no site accounts for becomes a site of its own."""
+    before, after = watch(original, *inputs), watch(converted, *inputs)
+    root = type(original).__name__
+    sites = [decision for decision in decisions if not decision.is_flip]
+    flips = [decision for decision in decisions if decision.is_flip]
+
+    def by_site(copies: Sequence[Copy]) -> dict[int, list[Copy]]:
+        owned = defaultdict(list)
+        for copy in copies:
+            index = site_of(copy, sites, root)
+            if index is None:
+                index = len(sites)
+                sites.append(_on_unexplained(copy, root))
+            owned[index].append(copy)
+        return owned
+
+    old, new = by_site(before.copies), by_site(after.copies)
+    sites = [_with_bytes(site, old[index], new[index]) for index, site in enumerate(sites)]
+    return Measured(sites + flips, max(0, after.flipped - before.flipped) if flips else 0)
+
+
+def _with_bytes(site: Decision, before: Sequence[Copy], after: Sequence[Copy]) -> Decision:
+    copied = BeforeAfter(_size(before), _size(after))
+    site = replace(site, copied_bytes=copied)
+    is_folded = site.outcome is Outcome.SYMMETRIC and not site.reason
+    return site.advised(_ONLY_EAGERLY) if is_folded and copied.after > 0 else site
+
+
+def site_of(copy: Copy, sites: Sequence[NamedSite], root: str) -> int | None:
+    """The index of the site at the copy's op, at its maker, or else at a module around the op."""
+    names = ["" if site.name == root else site.name for site in sites]
+    for path in (copy.op, copy.maker, *_ancestors(copy.op)):
+        found = [index for index, name in enumerate(names) if name == path]
+        if path not in (copy.op, copy.maker):  # the site of an op there is that op's own
+            found = [index for index in found if sites[index].kernel is None]
+        if found:
+            return next((i for i in found if sites[i].kernel == copy.kernel), found[0])
+    # A generated `forward` may run a child's op itself.
+    inside = [i for i, name in enumerate(names) if copy.op in _ancestors(name)[:2]]
+    return next((i for i in inside if sites[i].kernel == copy.kernel), None)
+
+
+def _ancestors(path: str) -> list[str]:
+    parts = path.split(".") if path else []
+    return [".".join(parts[:end]) for end in reversed(range(len(parts)))]
+
+
+def _on_unexplained(copy: Copy, root: str) -> Decision:
+    subject = OpType(Kind.CONV, len(copy.kernel)) if copy.kernel else Subject.POOL
+    was, outcome = ("output crop", Outcome.CROP) if copy.is_crop else ("pad", Outcome.CONSTANT_PAD)
+    return Decision(copy.op or root, subject, was, outcome, "only the example's run shows it")
+
+
+def _size(copies: Sequence[Copy]) -> int:
+    return sum(copy.size for copy in copies)

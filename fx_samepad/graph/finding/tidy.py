@@ -1,0 +1,245 @@
+"""Small rewrites that bring a pad next to its op, so that the finder sees a site."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from torch import fx, nn
+
+from ...core.expr import Expr, Size
+from ...core.geometry import AxisPad, PadTable
+from ...core.ops import padded_op
+from ...core.plan import make_plan
+from ...core.sizes import Unprovable, explore
+from ...core.spell import both_sides
+from ..emitting.emit import erase_orphans, forget_value, redirect
+from ..nodes.dialects import (
+    FIXED,
+    PAD_OPS,
+    UNTABLED,
+    Call,
+    PadCall,
+    op_name,
+    read_call,
+    read_pad,
+    set_input,
+)
+from ..nodes.effects import Effects, is_library_call
+from ..sizes.arithmetic import Sizes, is_size_arithmetic
+from ..sizes.recorded import RecordedSizes
+from ..sizes.shapes import Shapes
+from .cats import cat_operands, read_cat, write_as_pad
+from .crops import Cut, cuts_of
+from .tables import Stays, Tables
+
+_CASTS = frozenset("to _to_copy type_as float double half bfloat16".split())
+# Export checks a tensor's dtype and device before it casts it.
+_CAST_CHECK = "_assert_tensor_metadata"
+
+Edit = Callable[[], None]
+
+
+class _Facts:
+    """What is known of a graph before a round of edits. Most graphs need none of it."""
+
+    def __init__(self, root: nn.Module, graph: fx.Graph, recorded: bool) -> None:
+        self.root, self._graph, self._is_recorded = root, graph, recorded
+
+    @functools.cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(self.root, self._graph)
+
+    @functools.cached_property
+    def recorded(self) -> RecordedSizes | None:
+        return RecordedSizes(self.shapes) if self._is_recorded else None
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        return self.recorded or Sizes(self.shapes)
+
+    @functools.cached_property
+    def effects(self) -> Effects:
+        return Effects(self.root, self._graph)
+
+    def is_undisturbed(self, pad: PadCall, op: fx.Node) -> bool:
+        written = any(self.effects.disturbs(x, pad.node, op) for x in (pad.input, pad.node))
+        return not written and not self.effects.changes_mode(pad.node, op)
+
+
+def tidy(
+    root: nn.Module,
+    graph: fx.Graph,
+    recorded: bool = False,
+    on_change: Callable[[], None] = lambda: None,
+    is_whole_model: bool = True,
+    only_constant_pads: bool = False,
+) -> None:
+    """`on_change` records the values of new nodes, which the next round may need.
+
+    With `only_constant_pads`, a `cat` of an edge, a reflection or a wrap stays one.
+    """
+    while _cats_to_pads(_Facts(root, graph, recorded), graph, is_whole_model, only_constant_pads):
+        on_change()
+    for check in (_drop_whole_slice, _cast_first, _split_by_axis):
+        facts = _Facts(root, graph, recorded)
+        pads = [read_pad(root, node) for node in graph.nodes if FIXED not in node.meta]
+        edits = [edit for pad in pads if pad and pad.amounts and (edit := check(facts, pad))]
+        for edit in edits:
+            edit()
+        if edits:
+            on_change()
+
+
+def _cats_to_pads(facts: _Facts, graph: fx.Graph, is_whole_model: bool, only_constant: bool) -> int:
+    """One round. A `cat` in front of one that is now a pad is seen in the next."""
+    cats = []
+    for node in filter(cat_operands, graph.nodes):
+        cat = read_cat(node, facts.sizes, facts.effects)
+        if cat and not cat.obstacle and (cat.borders[0].mode == "constant" or not only_constant):
+            cats.append(cat)
+    for cat in reversed(cats):
+        write_as_pad(facts.root, cat, is_whole_model)
+    return len(cats)
+
+
+def _only_reader(tensor: fx.Node) -> fx.Node | None:
+    """The one user that needs the tensor's values, if it takes them as its first argument."""
+    users = [u for u in tensor.users if not is_size_arithmetic(u) and op_name(u) != _CAST_CHECK]
+    if len(users) != 1 or FIXED in users[0].meta:
+        return None
+    return users[0] if users[0].all_input_nodes[0] is tensor else None
+
+
+def _drop_whole_slice(facts: _Facts, pad: PadCall) -> Edit | None:
+    """Code that extends short inputs cuts the extension off again, even if there is none.
+
+    p = pad(x, [6, 0]);  y = p[..., : p.size(-1) - 0]      ->      y = pad(x, [6, 0])
+    """
+    user = _only_reader(pad.node)
+    if user is None or op_name(user) not in ("getitem", "slice", "narrow"):
+        return None
+    cuts = cuts_of(user, facts.sizes)
+    if not cuts or not all(_is_whole(cut, facts.sizes.of(pad.node, cut.dim)) for cut in cuts):
+        return None
+
+    def edit() -> None:
+        redirect(user, pad.node)
+        erase_orphans(facts.root, [user], also=[user])
+
+    return edit
+
+
+def _is_whole(cut: Cut, length: Size) -> bool:
+    _, start, stop = cut
+    if start not in (None, 0):
+        return False
+    try:
+        return stop is None or all(case.truth(Expr("ge", (stop, length))) for case in explore())
+    except Unprovable:
+        return False
+
+
+def _cast_first(facts: _Facts, pad: PadCall) -> Edit | None:
+    """A zero is a zero in every dtype.
+
+    y = conv(pad(x, [1, 1]).to(dtype))      ->      y = conv(pad(x.to(dtype), [1, 1]))
+    """
+    cast = _only_reader(pad.node)
+    if cast is None or op_name(cast) not in _CASTS or not is_library_call(cast):
+        return None
+    op = _only_reader(cast)
+    if op is None or not read_call(facts.root, op) or (pad.mode, pad.fill) != ("constant", 0.0):
+        return None
+    others: list[fx.Node] = []
+    fx.map_arg((cast.args[1:], cast.kwargs), others.append)
+    checks = [user for user in pad.node.users if op_name(user) == _CAST_CHECK]
+    reads_sizes = len(pad.node.users) > len(checks) + 1
+    if reads_sizes or pad.node in others or not facts.is_undisturbed(pad, op):
+        return None
+
+    def edit() -> None:
+        unpadded = pad.node.all_input_nodes[0]
+        for user in (*checks, cast):
+            user.replace_input_with(pad.node, unpadded)
+        cast.append(pad.node)
+        redirect(cast, pad.node)
+        set_input(pad.node, cast)
+        forget_value(cast)
+        forget_value(pad.node)
+
+    return edit
+
+
+def _split_by_axis(facts: _Facts, pad: PadCall) -> Edit | None:
+    """An axis with no table stays in a pad of its own, and the op can take the others in.
+
+    y = conv3d(pad(x, [1, 1, 1, 1, t, 0]))    ->    p = pad(x, [0, 0, 0, 0, t, 0])
+                                                    y = conv3d(pad(p, [1, 1, 1, 1, 0, 0]))
+    """
+    op = _only_reader(pad.node)
+    call = read_call(facts.root, op) if op else None
+    if call is None or pad.node.target not in PAD_OPS or not pad.node.all_input_nodes[1:]:
+        return None
+    shared = _foldable_share(facts, pad, call)
+    if not any(shared) or not facts.is_undisturbed(pad, call.node):
+        return None
+    return functools.partial(_split, pad, shared)
+
+
+def _split(pad: PadCall, shared: list[int]) -> None:
+    graph = pad.node.graph
+    with graph.inserting_before(pad.node):
+        rest = [_less(graph, side, cells) for side, cells in zip(pad.amounts, shared, strict=True)]
+        first = graph.node_copy(pad.node)
+    _set_amounts(first, rest)
+    forget_value(first)
+    _set_amounts(pad.node, shared)
+    pad.node.meta.pop(UNTABLED, None)
+    set_input(pad.node, first)
+
+
+def _foldable_share(facts: _Facts, pad: PadCall, call: Call) -> list[int]:
+    """The amounts that the op could take in, if some axis has no table."""
+    windows = facts.sizes.windows(call)
+    if windows is None or not _takes_plain_padding(call) or pad.mode != "constant":
+        return []
+    try:
+        axes = Tables(facts.shapes, facts.recorded, pad.input).by_axis(pad, windows)
+    except (Stays, Unprovable):
+        return []
+    if None not in axes:
+        return []
+    # The batch and the channels stay too.
+    shares = [_symmetric_share(axis) for axis in axes[-call.rank :]]
+    shares = [0] * (call.rank - len(shares)) + shares
+    table = PadTable.of_pairs([(cells, cells) for cells in shares], pad.mode, pad.fill)
+    op = padded_op(call.kind, windows, table)
+    if op.fold == "none" or not make_plan(op).outer.is_empty:
+        return []
+    return (both_sides(shares) + [0] * len(pad.amounts))[: len(pad.amounts)]
+
+
+def _symmetric_share(axis: AxisPad | None) -> int:
+    return 0 if axis is None else max(0, min(map(min, axis.values)))
+
+
+def _takes_plain_padding(call: Call) -> bool:
+    if call.kind.is_transposed or call.is_observed:
+        return False
+    is_special = call.arguments.get("ceil_mode") or call.arguments.get("return_indices")
+    return not is_special and call.per_axis("padding") == (0,) * call.rank
+
+
+def _less(graph: fx.Graph, side: Size, cells: int) -> Size:
+    if isinstance(side, fx.Node):
+        return graph.call_function(operator.sub, (side, cells)) if cells else side
+    return side - cells
+
+
+def _set_amounts(pad: fx.Node, amounts: Sequence[Size]) -> None:
+    if len(pad.args) > 1:
+        pad.update_arg(1, list(amounts))
+    else:
+        pad.update_kwarg("pad", list(amounts))
