@@ -38,7 +38,7 @@ def convert(module: nn.Module, options: Options) -> list[Decision]:
     converter.convert(module)
     if options.specialize_for is not None:
         specialize_modules(module, options.specialize_for)
-    return converter.changes.decisions(module) + _convert_nested(converter, options)
+    return converter.results.decisions(module) + _convert_nested(converter, options)
 
 
 def prepare_export(module: nn.Module) -> list[Decision]:
@@ -48,7 +48,7 @@ def prepare_export(module: nn.Module) -> list[Decision]:
         return _convert_graph(module, options)
     converter = Converter(module, options.uneven, by_keyword=True)
     converter.convert(module)
-    return converter.changes.decisions(module) + _convert_nested(converter, options)
+    return converter.results.decisions(module) + _convert_nested(converter, options)
 
 
 def trace(
@@ -56,7 +56,7 @@ def trace(
 ) -> tuple[fx.GraphModule, list[Decision]]:
     converter = Converter(module, options.uneven, for_tracing=True)
     converter.convert(module)
-    decisions = converter.changes.decisions(module) + _convert_nested(converter, options)
+    decisions = converter.results.decisions(module) + _convert_nested(converter, options)
     refusals = [decision for decision in decisions if decision.is_refusal]
     if options.strict:
         options.announce(refusals)
@@ -69,7 +69,7 @@ def _convert_graph(gm: fx.GraphModule, options: Options) -> list[Decision]:
     converter = Converter(gm, options.uneven)
     for path in module_calls(gm.graph):
         converter.convert_leaf(fetch(gm, path), path)
-    decisions = converter.changes.decisions(gm) + _convert_nested(converter, options)
+    decisions = converter.results.decisions(gm) + _convert_nested(converter, options)
     inline_converted(gm, converter)
     mark_converted(gm, converter)
     return merged(decisions, _rewrite(gm, options))
@@ -98,5 +98,5 @@ def _rewrite(gm: fx.GraphModule, options: Options) -> list[Decision]:
 def _convert_nested(converter: Converter, options: Options) -> list[Decision]:
     """The example inputs are not those of a graph inside the model, so that stays general."""
     general = replace(options, specialize_for=None, mirror=False)
-    graphs = converter.changes.graphs.items()
+    graphs = converter.results.graphs.items()
     return [decision.under(path) for path, gm in graphs for decision in _convert_graph(gm, general)]

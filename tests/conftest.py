@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fx_samepad.modules import generated
+from fx_samepad.modules import dispatch
 
 settings.register_profile(
     "seeded",
@@ -31,5 +31,5 @@ def seed():
 
 @pytest.fixture
 def proved_code(monkeypatch):
-    """Have a plain call take the code that a proof wrote, as export and compile do."""
-    monkeypatch.setitem(generated._SCOPE, "samepad_is_eager_call", lambda *_: False)
+    """Have a plain call take the proved graph, as export and compile do."""
+    monkeypatch.setattr(dispatch, "is_recorded", lambda: True)

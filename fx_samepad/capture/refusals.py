@@ -1,12 +1,10 @@
-"""Every reason for which a capture is refused, each with what the user can change.
+"""Every reason for which a proof is refused, each with what the user can change.
 
 None of them has a location yet. `RunState.refuse` adds the line that is running, and `proof` falls
 back on that of the pad or of `def forward`.
 """
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from ..core.refusal import Refusal
 from ..core.sizes import Unprovable
@@ -31,6 +29,10 @@ def _or(remedy: str) -> str:
 
 class IntegerTensorIsData(Refusal):
     """A tensor that was taken to hold sizes does not. The next attempt treats it as data."""
+
+
+class AlwaysFails(Refusal):
+    """The code raises at every size, so the call is not one that it takes."""
 
 
 class SkipsPad(Refusal):
@@ -122,18 +124,12 @@ def unsupported_operand(kind: type) -> Refusal:
 
 # What it does in Python.
 
-HANDLES_ERRORS = Refusal("it uses `try` or `with`", _ISOLATE)
+HANDLES_ERRORS = Refusal("it catches the errors of an op", _ISOLATE)
+IDENTITY_TEST = Refusal("it tests a result or a dtype with `is` or `match`", _ISOLATE)
+OBJECT_ARGUMENT = Refusal("it uses an argument that is neither a tensor nor plain data", _ISOLATE)
 WRITES_STATE = Refusal(
     "its forward writes to the module or to other state",
     f"Keep the value in a local variable. {_or(_ISOLATE)}",
-)
-LIBRARY_DECORATOR = Refusal(
-    "it runs under a decorator such as torch.no_grad",
-    f"Remove the decorator, and wrap the module's call instead. {_or(_ISOLATE)}",
-)
-VARIADIC_DECORATOR = Refusal(
-    "its forward has a decorator that takes any arguments",
-    f"Give the decorator's function the signature of `forward`. {_or(_ISOLATE)}",
 )
 NEEDS_REAL_VALUE = Refusal(
     "it needs a real size or tensor, where the proof has only a symbol", _ISOLATE
@@ -144,7 +140,7 @@ NO_PADDING = Refusal("it shows no padding in front of a convolution or pool", _S
 
 def always_fails(error: Exception | None) -> Refusal:
     quoted = f" ({describe(error)})" if error else ""
-    return Refusal(
+    return AlwaysFails(
         f"it fails on every input that was tried{quoted}",
         f"Check that it runs on tensors with its default arguments. {_or(_ISOLATE)}",
     )
@@ -160,20 +156,10 @@ def unknown_op(name: str) -> Refusal:
     return Refusal(f"it calls {name}, which is not one of torch's ops", _ISOLATE)
 
 
-def identity_test(name: str) -> Refusal:
-    return Refusal(f"it tests {name} with `is` or `match`, which the proof cannot follow", _ISOLATE)
-
-
 def unknown_descriptor(name: str, kind: type) -> Refusal:
     return Refusal(
         f"it reads {name}, which is a {kind.__name__}",
         f"Make {name} a plain attribute or a property",
-    )
-
-
-def unfilled_cache(name: str) -> Refusal:
-    return Refusal(
-        f"its cached property {name} is not filled", "Run it once first, and then convert it"
     )
 
 
@@ -242,7 +228,10 @@ COMPUTED_FILL = Refusal("its pad's fill is computed", "Fill with a constant")
 FILL_VARIES = Refusal(
     "its pad's mode or fill is not the same at every size", "Use one mode and one fill"
 )
-CHECK_IN_ONE_MODE = Refusal("it rejects some inputs in one mode only", "Check in every mode")
+SWITCH_BEHIND_PAD = Refusal(
+    "it switches gradients or autocast between a pad and its use",
+    "Pad inside the same `with` block",
+)
 UNTRACEABLE_CHECK = Refusal(
     "it checks a size with arithmetic that a trace cannot keep",
     "Write the check with `+`, `-`, `*`, `//`, `%` and comparisons",
@@ -253,14 +242,8 @@ MISSING_AXIS = Refusal(
 )
 
 
-def no_table(why: Unprovable, modes: Sequence[str]) -> Refusal:
-    cause = f"its pad does not follow the size's remainder alone: {why}"
-    if not modes:
-        return Refusal(cause, _ONE_FORMULA)
-    return Refusal(
-        f"{cause}; it may depend on {' or '.join(modes)}",
-        f"Pad alike in every mode. {_ONE_FORMULA}",
-    )
+def no_table(why: Unprovable) -> Refusal:
+    return Refusal(f"its pad does not follow the size's remainder alone: {why}", _ONE_FORMULA)
 
 
 def axis_without_table(cause: str) -> Refusal:

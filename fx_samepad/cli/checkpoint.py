@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..capture.introspection.references import walk
 from ..errors import describe, require
+from ..introspection.references import walk
 from .old_format import read_old_format
 from .usage import UsageError
 

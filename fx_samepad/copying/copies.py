@@ -24,16 +24,11 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
-from ..capture.introspection.library import home_of, is_library
-from ..capture.introspection.references import (
-    globals_named,
-    methods_in,
-    own_attributes,
-    referents,
-    walk,
-)
 from ..errors import NotCopied, SamePadError, describe
 from ..graph.nodes.leaves import change_class, plain_class
+from ..introspection.library import home_of, is_library
+from ..introspection.mentions import mentions_of
+from ..introspection.references import globals_named, methods_in, own_attributes, referents, walk
 from .aliases import alias_of, script_around, stored_in
 
 M = TypeVar("M", bound=nn.Module)
@@ -136,6 +131,8 @@ class _Copier:
     def _check_globals(self, function: types.FunctionType, owned: set[int]) -> None:
         """A copy of a function would have the same globals."""
         for name, value in globals_named(function).items():
+            if id(value) not in owned or not mentions_of(function.__code__).reads_global(name):
+                continue
             if id(value) in self._names:
                 self._refuse(f"{function.__qualname__} reaches it through the global {name}")
             elif not self._own_state:
@@ -283,8 +280,12 @@ def _referring_to(owned: set[int], reached: Iterable[tuple[object, list[object]]
 
 def _tensors_named_by_methods(root: nn.Module) -> set[int]:
     """The ids of the tensors that the model's code reads as globals, so that no alias would do."""
-    named = [value for method in methods_in(root) for value in globals_named(method).values()]
-    return {id(value) for value in named if issubclass(type(value), torch.Tensor)}
+    return {
+        id(value)
+        for method in methods_in(root)
+        for name, value in globals_named(method).items()
+        if issubclass(type(value), torch.Tensor) and mentions_of(method.__code__).reads_global(name)
+    }
 
 
 def _is_state(value: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ..capture.introspection.references import walk
+from ..introspection.references import walk
 from .copies import copy_graph
 
 _CONTAINERS = (dict, list, collections.deque)
@@ -60,7 +60,7 @@ def buffers_put_back(root: nn.Module) -> Iterator[list[Tensor]]:
                 changed.append(buffer)
 
 
-class Contents:
+class SavedState:
     """The containers that a model can reach, such as its modules' attributes, as they are now."""
 
     def __init__(self, root: nn.Module) -> None:

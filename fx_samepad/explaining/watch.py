@@ -6,6 +6,7 @@ No proof and no graph pass takes part, so this also sees the pads that those mis
 from __future__ import annotations
 
 import inspect
+import traceback
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from torch.export import ExportedProgram
 # Only at this level do `padding='same'` and `padding_mode` show their pads.
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..capture.introspection import bytecode
 from ..copying.copies import sandbox
 from ..copying.rehearsal import run_example
 from ..graph.nodes.dialects import site_name
@@ -158,7 +158,8 @@ class _Watcher(TorchDispatchMode):
 
     def _place(self) -> str:
         """The innermost module that is running. Hooks would tell too, but change what runs."""
-        for module in bytecode.receivers_of("_call_impl"):
+        for frame, _ in traceback.walk_stack(None):
+            module = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
             if id(module) in self._paths:
                 return self._paths[id(module)]
         return site_name(self._stepper.node) if self._stepper and self._stepper.node else ""

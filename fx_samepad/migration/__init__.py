@@ -1,8 +1,8 @@
 """All that it takes to load the pickled models of earlier formats.
 
 Formats 1 and 2 name modules that have moved, and keep a layer's planner under another key. Format 1
-also stored the code of a generated `forward`, which `format_1` undoes. Format 3 names a class that
-is gone, for which `format_3` gives the user's own.
+also stored the code of a generated `forward`, which `format_1` undoes. Formats 2 and 3 say
+in another way that a module is converted, which `format_3` reads.
 """
 
 from __future__ import annotations
@@ -20,6 +20,10 @@ _FORMER_PATHS: dict[str, dict[str, object]] = {
     "fx_samepad.nn.layout": {"revive": planner.revive, "Custom": planner.Custom},
     "fx_samepad.wrappers": {},
     "fx_samepad.wrappers.rebuild": {"revive": format_1.revive},
+    "fx_samepad.modules.generated": {
+        "new_module": format_3.new_converted,
+        "Recipe": format_3.Recipe,
+    },
     "fx_samepad.modules.eager": {"new_module": format_3.new_module},
 }
 # Format 1 stored these beside the attributes that it derived them from.

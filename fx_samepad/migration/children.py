@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 
 from torch import fx, nn
 
-from ..capture.introspection.references import walk
 from ..core.geometry import PadTable
 from ..core.ops import padded_op
 from ..core.sizes import Unprovable
@@ -29,6 +28,7 @@ from ..graph.nodes.leaves import (
     window_module,
 )
 from ..graph.site import Site, crops_of, pads_of
+from ..introspection.references import walk
 from ..nn.arguments import integers
 from ..nn.base import Padded
 from .outline import is_helper

@@ -9,18 +9,18 @@ That code never runs. It only shows what the first release did to the module, wh
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor, fx, nn
 
 from ..core.sizes import Unprovable
 from ..errors import SamePadError
 from ..graph.nodes.dialects import fetch, module_calls
-from ..graph.nodes.leaves import planner_of, subclass
-from ..modules.generated import Recipe, new_module
+from ..graph.nodes.leaves import planner_of
+from ..modules.conversion import Conversion
+from ..modules.converted import install
 from ..modules.scan import CodeScan
 from ..nn.base import Padded
 from .children import restore_children
+from .loading import empty_module
 from .outline import is_helper, outline_of
 
 
@@ -32,36 +32,22 @@ class Convolve(Padded):
 
 
 def revive(base: type[nn.Module], code: str) -> nn.Module:
-    """Stored models call this function. Keep its arguments."""
-    members = {"_samepad_stored": (base, code), "__module__": __name__}
-    return object.__new__(subclass(base.__name__, (_Loading, base), members))
+    """Make the empty module that pickle then fills. Stored models pass these arguments."""
 
-
-class _Loading(nn.Module):
-    """The class of a stored module until its state has come."""
-
-    def __init_subclass__(cls) -> None:
-        """A user's base class may register its subclasses, and this one is none of the user's."""
-
-    def __setstate__(self: Any, state: object) -> None:
-        base, code = self._samepad_stored
-        self.__class__ = base
-        self.__setstate__(state)
+    def convert(module: nn.Module) -> None:
         try:
-            recipe = _undo_conversion(self, code)
+            install(module, _undo_conversion(module, code))
         except Unprovable as why:
             raise SamePadError(
                 f"a {base.__name__} that an earlier fx_samepad converted cannot be restored: "
                 f"{why}. Load the file with the release that wrote it and save its state_dict(). "
                 "Then load that into the original model, and convert the model again."
             ) from None
-        # From here on it loads as a module of the present format does.
-        state = self.__getstate__()
-        self.__class__ = type(new_module(recipe))
-        self.__setstate__(state)
+
+    return empty_module(base, convert)
 
 
-def _undo_conversion(module: nn.Module, code: str) -> Recipe:
+def _undo_conversion(module: nn.Module, code: str) -> Conversion:
     """Make `module` what it was before its conversion, and say how to convert it again."""
     if not _is_whole(module):
         raise Unprovable("it was saved as an attribute of its own child, which is not loaded yet")
@@ -70,7 +56,7 @@ def _undo_conversion(module: nn.Module, code: str) -> Recipe:
     restore_children(module, outline)
     for name in list(filter(is_helper, module._modules)):
         delattr(module, name)
-    return Recipe(type(module), uneven, CodeScan(module).pads)
+    return Conversion(uneven, CodeScan(module).pads)
 
 
 def _is_whole(module: nn.Module) -> bool:

@@ -10,9 +10,6 @@ from collections.abc import Container
 
 from torch import fx, nn
 
-from ..capture.introspection.library import is_library
-from ..capture.introspection.user_code import forward_of
-from ..capture.proof import prove
 from ..copying.copies import lenient_copy
 from ..core.ops import PaddedOp
 from ..core.plan import same_windows
@@ -23,6 +20,9 @@ from ..graph.finding.find import find
 from ..graph.nodes.dialects import fetch, module_calls, op_name, read_pad
 from ..graph.nodes.leaves import family, planner_of
 from ..graph.site import Site, crops_of
+from ..introspection.library import is_library
+from ..introspection.user_code import forward_of
+from ..modules.convert import Converter
 from ..modules.refusals import NOT_A_METHOD
 from ..nn.hooks import carry_observers
 from ..nn.pad import Pad
@@ -55,8 +55,9 @@ class Trial:
         self.refusal: Refusal | None = NOT_A_METHOD
         forward = forward_of(module)
         if isinstance(forward, types.FunctionType):
-            proof = prove(module, forward, {})
-            self._graphs, self.refusal = proof.graphs, proof.refusal
+            proofs = Converter(module, None).likely_proofs(module)
+            self._graphs = [proof.graph for proof in proofs if proof.graph]
+            self.refusal = proofs[0].refusal
         found = [find(module, graph, every_op=True) for graph in self._graphs]
         self.sites = {site.node: site for findings in found for site in findings.sites}
         self.folded_crops = {

@@ -1,11 +1,9 @@
 """Which modules to convert and what each becomes, with no trace of the whole model.
 
-Start at `convert`, which walks the tree.
+Start at `convert`, which walks the tree, and at `dispatch`, which a converted module calls.
 
-    To choose:        scan (what a `forward` names), callers (what its ancestors rely on),
-                      proof_cache, refusals
-    What it becomes:  layers, generated (with folds, codegen and argument_guards)
-    Afterwards:       changes (the decisions), specialize
-    For a trace:      tracing, frozen, arguments
-    To leave the user's model whole:  copies, aliases, rollback
+    To choose:        scan (what a `forward` names), callers (what its ancestors rely on), refusals
+    What it becomes:  layers, or converted (the subclass) with a `conversion`
+    At a call:        dispatch, proof_cache, programs (with folds and size_checks), scripting
+    Afterwards:       results (the decisions), specialize
 """

@@ -15,11 +15,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
-from ..capture.introspection.bytecode import Access, Summary, summarize
-from ..capture.introspection.library import is_library
-from ..capture.introspection.user_code import forward_of, user_class
-from ..capture.paths.arguments import parameters_of
+from ..capture.arguments import parameters_of
 from ..graph.nodes.leaves import WINDOW_MODULES
+from ..introspection.library import is_library
+from ..introspection.mentions import Access, Mentions, mentions_of
+from ..introspection.user_code import forward_of, user_class
 from ..nn.hooks import hooks_of
 from .scan import CodeScan
 
@@ -31,29 +31,14 @@ _IN_EVERY_CLASS = frozenset(vars(type("Empty", (), {}))) | {
 }
 
 
-class _Mentions:
-    """What some functions say of objects other than their own `self`."""
-
-    def __init__(self, summaries: Iterable[Summary]) -> None:
-        self.reads: set[Access] = set()
-        self.writes: set[Access] = set()
-        self.keywords: set[str] = set()
-        self.strings: set[str] = set()  # `getattr` and `hasattr` take these
-        for summary in summaries:
-            self.reads |= summary.reads
-            self.writes |= summary.writes
-            self.keywords |= summary.keywords
-            self.strings |= summary.strings
-
-
-class _Caller(_Mentions):
+class _Caller:
     """What one ancestor's `forward` mentions."""
 
     def __init__(self, module: nn.Module) -> None:
         scan = CodeScan(module)
-        super().__init__(scan.summaries)
-        self.asks_exact_types = any(read.attribute == "__class__" for read in self.reads)
-        self.asks_exact_types |= any("type" in summary.globals for summary in scan.summaries)
+        self.mentions = scan.mentions
+        self.asks_exact_types = any(each.reads_global("type") for each in scan.mentions)
+        self.asks_exact_types |= any(use.holder != "self" for use in scan.accesses(["__class__"]))
         self.asks_type_names = self.asks_exact_types and "__name__" in scan.names
         self.tested_classes: list[type] = []
         if self.asks_exact_types or "isinstance" in scan.names:
@@ -79,26 +64,32 @@ class Callers:
     def _callers(self, module: nn.Module) -> Iterator[_Caller]:
         return map(self._caller, self._ancestors(module))
 
-    def _other_code(self, module: nn.Module) -> list[_Mentions]:
-        """The ancestors' methods, and the hooks that are handed the module or an ancestor."""
+    def _forwards(self, module: nn.Module) -> list[Mentions]:
+        return [mentions for caller in self._callers(module) for mentions in caller.mentions]
+
+    def _all_code(self, module: nn.Module) -> list[Mentions]:
+        """Return the ancestors' code, and the hooks that are handed the module or an ancestor."""
         ancestors = self._ancestors(module)
         hooks = [hook for part in (module, *ancestors) for hook in hooks_of(part)]
-        functions = [getattr(hook, "__func__", hook) for hook in hooks]
+        in_hooks = _mentions_of_all(getattr(hook, "__func__", hook) for hook in hooks)
         kinds: list[type] = [user_class(ancestor) for ancestor in ancestors]
-        return [_Mentions(_summaries_of(functions)), *map(_mentions_in_methods, kinds)]
+        in_methods = [mentions for kind in kinds for mentions in _mentions_in_methods(kind)]
+        return [*self._forwards(module), *in_hooks, *in_methods]
 
-    def _touches(self, module: nn.Module, uses: set[Access], attributes: Collection[str]) -> bool:
-        names = {None, *(name for _, name in self._holders[module])}
-        return any(use.attribute in attributes and use.holder in names for use in uses)
+    def _uses(
+        self, module: nn.Module, code: Iterable[Mentions], attributes: Collection[str]
+    ) -> list[Access]:
+        """Return the uses of these attributes that may be the module's."""
+        holders = {None, *(name for _, name in self._holders[module])}
+        return [use for each in code for use in each.accesses(attributes) if use.holder in holders]
 
     def use_padding(self, module: nn.Module) -> bool:
         """Whether an ancestor may read or set the attributes that say how the module pads."""
-        code = [*self._callers(module), *self._other_code(module)]
-        return any(self._touches(module, c.reads | c.writes, _PADDING) for c in code)
+        return bool(self._uses(module, self._all_code(module), _PADDING))
 
     def set_attributes(self, module: nn.Module) -> bool:
         """Whether an ancestor's `forward` may set one of the module's attributes."""
-        return any(self._touches(module, c.writes, vars(module)) for c in self._callers(module))
+        return any(use.is_write for use in self._uses(module, self._forwards(module), vars(module)))
 
     def test_exact_class(self, module: nn.Module) -> bool:
         """Whether an ancestor may ask `type(child) is ...`, which even a subclass would fail."""
@@ -112,20 +103,20 @@ class Callers:
         members = _own_members(user_class(module))
         if any(hasattr(nn.Module, name) or name.startswith("__") for name in members):
             return True
-        code = [*self._callers(module), *self._other_code(module)]
-        return any(self._needs_wrapper(mentions, module, members) for mentions in code)
+        return self._needs_wrapper(self._all_code(module), module, members)
 
-    def _needs_wrapper(self, code: _Mentions, module: nn.Module, members: set[str]) -> bool:
+    def _needs_wrapper(self, code: list[Mentions], module: nn.Module, members: set[str]) -> bool:
         """Whether the code may use a helper of the wrapper, a setting or its argument's name."""
-        if not members.isdisjoint(code.strings | {access.attribute for access in code.reads}):
-            return True
+        forward = forward_of(module)
+        arguments = {p.name for p in parameters_of(forward)} if callable(forward) else set()
+        for mentions in code:
+            if members & mentions.strings or arguments & mentions.keywords - {"input"}:
+                return True
+            if any(use.holder != "self" for use in mentions.accesses(members)):
+                return True
         # Frameworks keep private marks of their own on every module.
         settings = [name for name in vars(module) if name[0] != "_" and name != "training"]
-        if self._touches(module, code.writes, settings):
-            return True
-        forward = forward_of(module)
-        names = {p.name for p in parameters_of(forward)} if callable(forward) else set()
-        return bool(names & code.keywords - {"input"})
+        return any(use.is_write for use in self._uses(module, code, settings))
 
     @staticmethod
     def _notices_a_layer(caller: _Caller, module: nn.Module) -> bool:
@@ -148,19 +139,19 @@ def _own_members(kind: type) -> set[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _mentions_in_methods(kind: type) -> _Mentions:
-    """Of those functions of a user's class that can run after construction."""
+def _mentions_in_methods(kind: type) -> list[Mentions]:
+    """Return those of the functions of a user's class that can run after construction."""
     functions = []
     for base in kind.__mro__:
         for name, member in vars(base).items():
             if name not in ("__init__", "reset_parameters", "extra_repr", "__repr__"):
                 functions += [member.fget, member.fset] if type(member) is property else [member]
-    return _Mentions(_summaries_of(functions))
+    return list(_mentions_of_all(functions))
 
 
-def _summaries_of(values: Iterable[object]) -> Iterator[Summary]:
-    """Of those that are functions of the user's."""
+def _mentions_of_all(values: Iterable[object]) -> Iterator[Mentions]:
+    """Yield those of the values that are functions of the user's."""
     for value in values:
         function = inspect.unwrap(value) if type(value) is types.FunctionType else None
         if type(function) is types.FunctionType and not is_library(function):
-            yield summarize(function.__code__)
+            yield mentions_of(function.__code__)

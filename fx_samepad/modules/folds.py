@@ -1,4 +1,4 @@
-"""The two graphs that a generated `forward` has for each proved one. No child is changed.
+"""The two graphs that are written from a proved one. No child is changed.
 
     proved:    p = pad(x, [w % 2, 1, h % 2, 1]);          y = self.conv(p)
     spelled:   p = pad(x, [w % 2, 2 - w % 2, ...]);       y = self.conv(p)
@@ -30,56 +30,57 @@ from ..nn.planner import Planner
 
 
 @dataclass(frozen=True)
-class Rewritten:
-    spelled: fx.Graph
-    folded: fx.Graph
-    decisions: list[Decision]
-    gains: bool  # the folded graph pads less than the user's code, or has no padding string
-
-
-def rewrite_proved(
-    module: nn.Module, graph: fx.Graph, context: Context, uneven: str, own_pads: bool
-) -> Rewritten:
+class Rewriter:
     """Without `own_pads`, a pad in the graph is that of torch's own `padding_mode`, and stays."""
-    spelled, folded = _copy(graph), _copy(graph)
-    steps, decisions = _plan(module, spelled, context, uneven, own_pads)
-    gains = any(_gains(step, uneven) for step in steps)
-    gains |= any(UNTABLED in node.meta for node in graph.nodes)
-    apply(module, spelled, _unsettled(steps), _keep_child)
 
-    steps, _ = _plan(module, folded, context, uneven, own_pads)
-    apply(module, folded, steps, lambda step: _fold(step, uneven) or _keep_child(step))
-    return Rewritten(spelled, folded, decisions, gains)
+    graph: fx.Graph
+    context: Context
+    uneven: str
+    own_pads: bool
+
+    def decide(self, module: nn.Module) -> tuple[list[Decision], bool]:
+        """Return the decisions, and whether the folded graph pads less or loses a string."""
+        steps, decisions = self._plan(module, self.graph)
+        has_open_axis = any(UNTABLED in node.meta for node in self.graph.nodes)
+        return decisions, has_open_axis or any(_gains(step, self.uneven) for step in steps)
+
+    def spelled(self, module: nn.Module) -> fx.Graph:
+        graph = _copy(self.graph)
+        apply(module, graph, _unsettled(self._plan(module, graph)[0]), _keep_child)
+        return graph
+
+    def folded(self, module: nn.Module) -> fx.Graph:
+        graph = _copy(self.graph)
+        steps, _ = self._plan(module, graph)
+        apply(module, graph, steps, lambda step: _fold(step, self.uneven) or _keep_child(step))
+        return graph
+
+    def _plan(self, module: nn.Module, graph: fx.Graph) -> tuple[list[Step], list[Decision]]:
+        """Plan the sites for a traced call. Only a specialized module runs them eagerly too."""
+        found, context = find(module, graph), self.context
+        steps, decisions = [], []
+        for node, decision in [*found.unresolved.items(), *found.as_written.items()]:
+            if isinstance(decision.reason, Refusal):
+                raise Refused(decision.reason)
+            decisions.append(replace(decision, name=context.name(node)))
+        for site in found.sites:
+            if pads_of(site) and not self.own_pads:
+                continue
+            if site.node.op != "call_module":
+                site = replace(site, was=type(module).__name__)
+            steps.append(plan_step(site, found.shapes, context))
+            if context.examples and _can_fold(site) and not isinstance(site, LonePad):
+                eager = plan_step(site, found.shapes, replace(context, uneven=self.uneven))
+                decisions.append(as_run_eagerly(eager.decision, self.uneven))
+            else:
+                decisions.append(steps[-1].decision)
+        return steps, decisions
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:
     new = fx.Graph()
     new.output(new.graph_copy(graph, {}))
     return new
-
-
-def _plan(
-    module: nn.Module, graph: fx.Graph, context: Context, uneven: str, own_pads: bool
-) -> tuple[list[Step], list[Decision]]:
-    """Plan the sites for a traced call. Only a specialized module runs them eagerly too."""
-    found = find(module, graph)
-    steps, decisions = [], []
-    for node, decision in [*found.unresolved.items(), *found.as_written.items()]:
-        if isinstance(decision.reason, Refusal):
-            raise Refused(decision.reason)
-        decisions.append(replace(decision, name=context.name(node)))
-    for site in found.sites:
-        if pads_of(site) and not own_pads:
-            continue
-        if site.node.op != "call_module":
-            site = replace(site, was=type(module).__name__)
-        steps.append(plan_step(site, found.shapes, context))
-        if context.examples and _can_fold(site) and not isinstance(site, LonePad):
-            eager = plan_step(site, found.shapes, replace(context, uneven=uneven))
-            decisions.append(as_run_eagerly(eager.decision, uneven))
-        else:
-            decisions.append(steps[-1].decision)
-    return steps, decisions
 
 
 def _unsettled(steps: Sequence[Step]) -> list[Step]:
@@ -97,7 +98,7 @@ def _gains(step: Step, uneven: str) -> bool:
 
 
 def _can_fold(site: Site) -> bool:
-    """A fold pads by its own input's sizes, and has no `padding_mode` to hand a pad to."""
+    """Whether a fold can run it: that pads by its own input's sizes, and has no `padding_mode`."""
     if isinstance(site, PaddedSite):
         return site.is_self_contained and site.op.fold != "whole"
     return site.op.table.follows_own_input

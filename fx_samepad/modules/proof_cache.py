@@ -1,57 +1,94 @@
-"""The proofs of one conversion. A model has many modules of few classes, and proofs are slow."""
+"""The proofs of one model. It has many modules of few classes, and a proof takes milliseconds."""
 
 from __future__ import annotations
 
-import types
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 from torch import nn
 
-from ..capture.introspection.user_code import forward_of
-from ..capture.proof import Proof, prove
-from ..graph.nodes.leaves import plain_class
+from ..capture.modes import Modes, answer, current_modes
+from ..capture.proof import Proof, Question, prove
+from ..introspection.references import Cache
+from ..introspection.user_code import user_class
 
-# A proof is tried on another module of its class if it is among the latest ones.
-_PROOFS_TRIED = 64
-# After this many refusals, and about a second of work, a class gets no further proof.
+T = TypeVar("T")
+
+_MOST_PROOFS = 64  # for one question
+_MOST_MODES = 4  # whose combinations are all tried
+# After this many refusals, and about a second of work, a question gets no further proof.
 _MOST_REFUSALS, _MOST_REFUSED_WORK = 3, 12_000
 
-_Code = tuple[type, object]  # a class and its `forward`
 
+class ProofCache(Cache):
+    """It is not stored, and a deep copy of a model starts with an empty one."""
 
-class ProofCache:
     def __init__(self) -> None:
-        self.pad_returners: dict[nn.Module, bool] = {}  # see `PadReturners`
-        self._made: dict[_Code, list[Proof]] = defaultdict(list)
-        self._reusable: dict[_Code, list[Proof]] = defaultdict(list)
+        self._proofs: dict[tuple[type, Question], list[Proof]] = defaultdict(list)
+        self._derived: dict[Hashable, object] = {}
 
-    def of(self, module: nn.Module) -> Proof:
-        forward = forward_of(module)
-        assert isinstance(forward, types.FunctionType)
-        code = plain_class(module), forward
-        # No guard says which children return pads, so such a proof serves one module.
-        gets_returned_pads = not self.pad_returners.keys().isdisjoint(module.modules())
-        if not gets_returned_pads:
-            for proof in reversed(self._reusable[code][-_PROOFS_TRIED:]):
-                if proof.holds(module):
-                    return proof
-        if _is_always_refused(self._made[code]):
-            return self._made[code][-1]
-        proof = prove(module, forward, self.pad_returners if gets_returned_pads else {})
-        self._made[code].append(proof)
-        if not gets_returned_pads:
-            self._reusable[code].append(proof)
+    def __reduce__(self) -> tuple[object, ...]:
+        return ProofCache, ()
+
+    def proof_of(
+        self, module: nn.Module, question: Question, assumed: Modes | None = None
+    ) -> Proof:
+        """Return a proof that holds for the module now, or would in the `assumed` modes."""
+        modes = {**current_modes(), **(assumed or {})}
+        proofs = self._proofs[user_class(module), question]
+        for proof in reversed(proofs):
+            if proof.holds(module, in_call=False) and _has_modes_of(proof, module, modes):
+                return proof
+        if _is_always_refused(proofs):
+            return proofs[-1]
+        proof = prove(module, question, modes)
+        proofs[:] = [*proofs[1 - _MOST_PROOFS :], proof]
         return proof
 
+    def in_other_modes(self, module: nn.Module, proof: Proof) -> Iterator[Proof | None]:
+        """Yield a proof for each other way to answer the modes that the code asks for.
 
-def _is_always_refused(proofs: Sequence[Proof]) -> bool:
+        It ends with None if those are too many.
+        """
+        pending = [(proof, dict[str, bool]())]
+        for known, settled in pending:
+            for mode, value in known.usage.modes.items():
+                if mode not in settled:
+                    if len(settled) == _MOST_MODES:
+                        yield None
+                        return
+                    other = settled | {mode: not value}
+                    pending.append((self.proof_of(module, proof.question, other), other))
+                    yield pending[-1][0]
+                    settled = settled | {mode: value}
+
+    def is_same_in_other_modes(self, module: nn.Module, proof: Proof) -> bool:
+        others = self.in_other_modes(module, proof)
+        return all(other and outline_of(other) == outline_of(proof) for other in others)
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` returned for this key, and call it the first time."""
+        if key not in self._derived:
+            if len(self._derived) > _MOST_PROOFS * len(self._proofs):
+                self._derived.clear()
+            self._derived[key] = make()
+        return self._derived[key]  # type: ignore[return-value]
+
+
+def outline_of(proof: Proof) -> object:
+    """Return something that is equal for two proofs if they compute the same."""
+    return str(proof.graph), proof.bounds
+
+
+def _has_modes_of(proof: Proof, module: nn.Module, modes: Modes) -> bool:
+    return all(answer(module, mode, modes) == value for mode, value in proof.usage.modes.items())
+
+
+def _is_always_refused(proofs: list[Proof]) -> bool:
     """Whether each was refused at the same line, as are layers that differ only in an index."""
     refusals = [proof.refusal for proof in proofs if proof.refusal]
     if len(proofs) < _MOST_REFUSALS or len(refusals) < len(proofs):
         return False
-    if len({(type(refusal), refusal.location) for refusal in refusals}) > 1:
-        return False
-    if any(proof.usage.feeding_pad_returners for proof in proofs):
-        return False  # those paths need not exist in another module
-    return sum(proof.work for proof in proofs) > _MOST_REFUSED_WORK
+    is_one_cause = len({(type(refusal), refusal.location) for refusal in refusals}) == 1
+    return is_one_cause and sum(proof.work for proof in proofs) > _MOST_REFUSED_WORK

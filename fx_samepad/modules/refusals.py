@@ -1,9 +1,9 @@
-"""The reasons for which a module stays as it is, besides those of a failed capture."""
+"""The reasons for which a module stays as it is, besides those of a failed proof."""
 
 from __future__ import annotations
 
-from ..capture.introspection.library import home_of
 from ..core.refusal import Refusal
+from ..introspection.library import home_of
 from ..nn.hooks import Hook
 
 _OVERRIDE = "Override `forward` in a subclass instead"
@@ -34,7 +34,3 @@ def invalid_string(padding: object) -> Refusal:
         f"torch itself rejects padding={padding!r} here",
         "Use the conv from fx_samepad.nn, which takes 'same' at any stride",
     )
-
-
-def reserved_name(name: str) -> Refusal:
-    return Refusal(f"its argument `{name}` hides a name that Python needs", "Rename the argument")

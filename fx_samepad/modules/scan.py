@@ -5,21 +5,22 @@ This picks the modules that are worth a proof. What it misses stays unconverted,
 
 from __future__ import annotations
 
+import ast
 import enum
 import functools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
-from ..capture.introspection.bytecode import Summary, summarize
-from ..capture.introspection.library import home_of, is_library
-from ..capture.introspection.references import globals_named, own_attributes
-from ..capture.introspection.user_code import forward_of, user_class
 from ..graph.nodes.dialects import CATS, PAD_OPS, WINDOW_OPS
 from ..graph.nodes.leaves import PAD_MODULES, WINDOW_MODULES, pad_module_mode, runs_as
+from ..introspection.library import home_of, is_library
+from ..introspection.mentions import Access, Mentions, mentions_of
+from ..introspection.references import globals_named, own_attributes
+from ..introspection.user_code import forward_of, owner_behind, user_class
 from ..nn.pad import Pad
 
 _PADS = frozenset(map(id, (*PAD_OPS, *PAD_MODULES)))
@@ -45,8 +46,8 @@ class CodeScan:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.summaries: list[Summary] = []
-        self._named_summaries: list[tuple[str, Summary]] = []
+        self.mentions: list[Mentions] = []
+        self._by_function: list[tuple[str, Mentions]] = []
         self.names: set[str] = set()
         self.values: dict[int, Any] = {}
         self._holders: list[object] = [*user_class(module).__mro__, module]
@@ -64,7 +65,7 @@ class CodeScan:
 
     @property
     def is_complete(self) -> bool:
-        return len(self.summaries) < _MOST_FUNCTIONS
+        return len(self.mentions) < _MOST_FUNCTIONS
 
     def _queue(self, values: Iterable[object]) -> None:
         self._pending += [value for value in values if id(value) not in self.values]
@@ -99,15 +100,15 @@ class CodeScan:
             )
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        if is_library(function):
+        if is_library(function) or owner_behind(function):
             self._queue([vars(function).get("__wrapped__")])
             return
-        summary = summarize(function.__code__)
-        self.summaries.append(summary)
-        self._named_summaries.append((function.__name__, summary))
-        self.names |= summary.names
+        mentions = mentions_of(function.__code__)
+        self.mentions.append(mentions)
+        self._by_function.append((function.__name__, mentions))
+        self.names |= mentions.names
         self._queue(value for _, value in sorted(globals_named(function).items()))
-        self._queue(sys.modules.get(name) for name in sorted(summary.imports))
+        self._queue(sys.modules.get(name) for name in sorted(mentions.names))  # for imports
         self._queue(function.__defaults__ or ())
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
@@ -145,8 +146,8 @@ class CodeScan:
         if not self.has_windows or not any(id(cat) in self.values for cat in CATS):
             return False
         names = {cat.__name__ for cat in CATS}
-        users = [summary for summary in self.summaries if summary.names & names]
-        return not users or any(summary.numbers not in ({1}, {0, 1}) for summary in users)
+        users = [mentions for mentions in self.mentions if mentions.names & names]
+        return not users or any(mentions.has_number_besides((0, 1)) for mentions in users)
 
     @property
     def may_chomp(self) -> bool:
@@ -155,7 +156,7 @@ class CodeScan:
         if not convs and not self.calls_windows:
             return False
         if self._slices:  # long code is worth a proof only for a convolution that gains cells
-            return len(self.summaries) == 1 or bool(self.likely_chomped)
+            return len(self.mentions) == 1 or bool(self.likely_chomped)
         plain = [part for part in self.children if not (part._modules or is_library(type(part)))]
         return bool(convs) and any(CodeScan(part)._slices for part in plain)
 
@@ -163,24 +164,24 @@ class CodeScan:
     def likely_chomped(self) -> list[nn.Module]:
         """The convolutions whose padding lengthens their output, if the code slices anything."""
         convs = [part for part in (self.module, *self.children) if _is_padded_conv(part)]
-        return list(filter(_gains_cells, convs)) if self._slices else []
+        return list(filter(_gains_cells, convs)) if convs and self._slices else []
 
     @property
     def pads_beside_an_op(self) -> bool:
         """Whether one function names both a convolution or pool and a pad, or a helper with one."""
         children = self.module._modules
         pads = {"pad", "constant_pad_nd"} | {name for name in children if is_pad(children[name])}
-        pads |= {name for name, summary in self._named_summaries if summary.names & pads}
+        pads |= {name for name, mentions in self._by_function if mentions.names & pads}
         windows = tuple(WINDOW_MODULES)
         ops = {getattr(op, "__name__", "") for op in WINDOW_OPS} | {"_conv_forward"}
         ops |= {name for name, child in children.items() if isinstance(child, windows)}
         if isinstance(self.module, windows):
             ops.add("forward")  # that of its base class
-        return any(summary.names & pads and summary.names & ops for summary in self.summaries)
+        return any(mentions.names & pads and mentions.names & ops for mentions in self.mentions)
 
     @property
     def _slices(self) -> bool:
-        return "narrow" in self.names or any(summary.slices for summary in self.summaries)
+        return "narrow" in self.names or any(mentions.has(ast.Slice) for mentions in self.mentions)
 
     @property
     def calls_windows(self) -> bool:
@@ -198,29 +199,28 @@ class CodeScan:
     def spells_padding(self) -> bool:
         """Whether the module's own convolution may be given a padding string."""
         strings = {value for value in self.values.values() if type(value) is str}
-        strings.update(*(summary.strings for summary in self.summaries))
+        strings.update(*(mentions.strings for mentions in self.mentions))
         return not _WINDOWS.isdisjoint(self.values) and not strings.isdisjoint({"same", "valid"})
 
     @property
     def sets_padding(self) -> bool:
-        written = {access.attribute for summary in self.summaries for access in summary.writes}
-        written.update(*(summary.own_writes for summary in self.summaries))
-        return "padding" in written and self.has_windows
+        return self.has_windows and any(access.is_write for access in self.accesses(["padding"]))
+
+    def accesses(self, attributes: Collection[str]) -> set[Access]:
+        return {access for each in self.mentions for access in each.accesses(attributes)}
 
     @property
     def may_crop(self) -> bool:
         """Whether it may cut a transposed convolution's output, or cut a residual to size."""
-        if not self._slices:
-            return False
         transposed = nn.modules.conv._ConvTransposeNd
         if not _TRANSPOSED.isdisjoint(self.values) or any(
             isinstance(module, transposed) for module in (self.module, *self.children)
         ):
-            return True
+            return self._slices
         parts = [part for child in self.children for part in child.modules()]
         if len(parts) > _LARGEST_BLOCK or self.names.isdisjoint({"shape", "size"}):
             return False
-        return any(isinstance(part, nn.modules.conv._ConvNd) for part in parts)
+        return any(isinstance(part, nn.modules.conv._ConvNd) for part in parts) and self._slices
 
 
 def _is_padded_conv(module: nn.Module) -> bool:

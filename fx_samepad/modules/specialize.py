@@ -14,29 +14,23 @@ from ..copying.copies import sandbox
 from ..copying.rehearsal import run_example
 from ..core.specialize import guard_for, specialize
 from ..graph.emitting.steps import Example
-from ..graph.nodes.dialects import SIZE_CHECK
 from ..graph.nodes.leaves import layer_base, planner_of
+from ..introspection.user_code import CONVERSION
 from ..nn.base import Padded
 from ..nn.flat_plan import FlatPlan
 from ..nn.planner import Planner, measure
-from .generated import (
-    Conversion,
-    ExampleShapes,
-    conversion_of,
-    generate_class,
-    install,
-    plan_conversion,
-)
+from .conversion import ExampleShapes, conversion_of
 from .layers import adopt
+from .programs import Measure
 
 
 def specialize_modules(root: nn.Module, args: tuple[object, ...]) -> None:
     trial = sandbox(root)
     inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
-    calls: dict[str, dict[int, list[ExampleShapes]]] = defaultdict(dict)
+    calls: dict[str, list[ExampleShapes]] = defaultdict(list)
     for path, part in trial.named_modules():
         if conversion := conversion_of(part):
-            install(part, generate_class(_measuring(conversion, calls[path]), is_measuring=True))
+            vars(part)[CONVERSION] = replace(conversion, measured=calls[path])
         elif planner := planner_of(part):
             vars(part)["_planner"] = _Measuring(planner, inputs[path])
     run_example(trial, args)
@@ -44,7 +38,10 @@ def specialize_modules(root: nn.Module, args: tuple[object, ...]) -> None:
     for path, seen in inputs.items():
         _specialize_layer(root.get_submodule(path), path, seen)
     for path, examples in calls.items():
-        _specialize_generated(root.get_submodule(path), path, examples)
+        module = root.get_submodule(path)
+        conversion = conversion_of(module)
+        if conversion and examples and not conversion.examples:
+            vars(module)[CONVERSION] = replace(conversion, path=path, examples=tuple(examples))
 
 
 class _Measuring(Planner):
@@ -75,68 +72,11 @@ def _specialize_layer(layer: nn.Module, path: str, inputs: list[torch.Tensor]) -
         layer.use(fixed)
 
 
-def _specialize_generated(
-    module: nn.Module, path: str, examples: dict[int, list[ExampleShapes]]
-) -> None:
-    conversion = conversion_of(module)
-    assert conversion is not None
-    if not examples or conversion.recipe.examples:
-        return
-    # A graph for another mode, with the same steps, meets the same sizes.
-    names = [[node.name for node in graph.nodes] for graph in conversion.proof.graphs]
-    for number in range(len(names)):
-        for measured in list(examples):
-            if names[measured] == names[number]:
-                examples.setdefault(number, examples[measured])
-    recipe = replace(conversion.recipe, path=path, examples=examples)
-    install(module, generate_class(plan_conversion(module, conversion.proof, recipe)))
-
-
-class _Log:
-    """The calls of one graph."""
-
-    def __init__(self, number: int, calls: dict[int, list[ExampleShapes]]) -> None:
-        self._number, self._calls = number, calls
-
-    def start(self) -> ExampleShapes:
-        shapes: ExampleShapes = {}
-        self._calls.setdefault(self._number, []).append(shapes)
-        return shapes
-
-    def note(self, shapes: ExampleShapes, name: str, value: object) -> None:
-        if isinstance(value, torch.Tensor):
-            shapes[name] = tuple(value.shape)
-
-
-def _measuring(conversion: Conversion, calls: dict[int, list[ExampleShapes]]) -> Conversion:
-    """The conversion with graphs that do what was proved, and note every tensor's shape."""
-    graphs = []
-    for number, proved in enumerate(conversion.proof.graphs):
-        graph, log = fx.Graph(), _Log(number, calls)
-        shapes = graph.call_function(log.start)
-        copies: dict[fx.Node, fx.Node] = {}
-        for node in proved.nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            if node.op != "output" and SIZE_CHECK not in node.meta:
-                graph.call_function(log.note, (shapes, node.name, copies[node]))
-        graphs.append(graph)
-    return replace(conversion, folded=graphs)
-
-
 def measure_graph(gm: fx.GraphModule, args: tuple[object, ...]) -> Example:
-    shapes: ExampleShapes = {}
-
-    class Measure(fx.Interpreter):
-        def run_node(self, n: fx.Node) -> object:
-            value = super().run_node(n)
-            if isinstance(value, torch.Tensor):
-                shapes[n.name] = tuple(value.shape)
-            return value
-
     def run(*inputs: object) -> object:
         inspect.signature(gm.forward).bind(*inputs)  # the interpreter ignores spare arguments
         return interpreter.run(*inputs)
 
     interpreter = Measure(sandbox(gm))
     run_example(run, args)
-    return lambda node: shapes[node.name]
+    return lambda node: interpreter.shapes[node.name]

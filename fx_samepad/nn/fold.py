@@ -1,6 +1,6 @@
 """One planned site as a function of its input: the op, with its pad or its crop folded in.
 
-A generated `forward` calls these. Each method is named after its `Kind`, and takes that kind's
+A proved graph calls these. Each method is named after its `Kind`, and takes that kind's
 operands. The op's module, if it has one, is not changed, so it stays right for every other caller.
 """
 

@@ -54,7 +54,7 @@ def is_intercepted(module: nn.Module) -> bool:
 def is_observed(module: nn.Module) -> bool:
     """Whether a hook would notice if the module's input or output changed.
 
-    Generated code asks this at every call, so the usual answer comes first.
+    A specialized module asks this at every call, so the usual answer comes first.
     """
     if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True

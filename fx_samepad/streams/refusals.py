@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 
 from torch import fx, nn
 
-from ..capture.introspection.user_code import forward_location, forward_of
-from ..capture.proof import prove
+from ..capture.arguments import likely_calls
+from ..capture.modes import current_modes
+from ..capture.proof import Question, prove
 from ..core.refusal import Location, Refusal
 from ..graph.nodes.dialects import location_of, op_name, site_name
+from ..introspection.user_code import forward_location, forward_of
 
 _SPLIT = "Stream the modules in front of it and behind it, and run this one yourself"
 
@@ -64,7 +66,8 @@ class OpRefusal(Refusal):
     def _line_in(self, module: nn.Module) -> Location | None:
         forward, definition = forward_of(module), forward_location(module)
         if self.is_pad and definition and isinstance(forward, types.FunctionType):
-            return prove(module, forward, {}).usage.pad_location or definition
+            question = Question(forward, next(likely_calls(forward)))
+            return prove(module, question, current_modes()).usage.pad_location or definition
         return definition
 
 

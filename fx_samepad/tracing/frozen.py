@@ -6,7 +6,9 @@ The graph then checks it. Where no check will do, the module whose code depends 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -16,24 +18,19 @@ import torch
 from torch import fx, nn
 from torch.autograd import Function
 
-from ..capture.introspection.bytecode import caller_package
-from ..capture.introspection.library import is_library, tracer_query
-from ..capture.introspection.references import own_attributes
+from ..capture.modes import ASSUMED, current_modes, query_name
 from ..copying.rehearsal import RandomState
-from ..copying.rollback import Contents, buffers_put_back
+from ..copying.rollback import SavedState, buffers_put_back
 from ..graph.nodes import checks
 from ..graph.nodes.dialects import module_calls
+from ..introspection.library import is_library
+from ..introspection.references import own_attributes
 from ..modules.scan import CodeScan
 from .arguments import REQUIRED, Arguments, Comparison, NeedsDefaults, open_arguments
 from .derivatives import has_plain_gradient
 from .tracer import OWN_BACKWARD, Fixed, Frozen, IsLeaf, Recording, Untraceable, record, to_module
 from .writes import may_be_tensor
 
-_GRAD_QUERIES = (
-    torch.is_grad_enabled,
-    torch.is_inference_mode_enabled,
-    torch.is_autocast_enabled,
-)
 _MOST_VALUES_CHECKED = 16
 
 
@@ -49,7 +46,7 @@ class Tracing:
     ) -> None:
         self._fixed = fixed
         self._model, self._is_leaf, self._concrete_args = model, is_leaf, concrete_args
-        self._state = Contents(model)
+        self._state = SavedState(model)
         self._records_buffers = False
         self._paths = {module: path for path, module in model.named_modules()}
 
@@ -158,9 +155,8 @@ class Tracing:
     def _modes_that_matter(self, scans: list[CodeScan]) -> dict[str, bool]:
         readers = [self._model]
         for scan in scans:
-            if "training" in scan.names or any("training" in s.strings for s in scan.summaries):
-                reads = [read for summary in scan.summaries for read in summary.reads]
-                holders = {read.holder for read in reads if read.attribute == "training"}
+            if "training" in scan.names or any("training" in s.strings for s in scan.mentions):
+                holders = {access.holder for access in scan.accesses(["training"])}
                 named = [child for name, child in scan.module.named_children() if name in holders]
                 readers += [scan.module, *named]
         if len(readers) == 1:
@@ -231,9 +227,8 @@ def _functions_bound_in(scan: CodeScan) -> list[type[Function]]:
 
 
 def _is_query(value: object) -> bool:
-    """Code that asks `is_scripting()` only spells its work for TorchScript, as a graph does too."""
-    is_about_grad = any(value is query for query in _GRAD_QUERIES)
-    return is_about_grad or (bool(tracer_query(value)) and value is not torch.jit.is_scripting)
+    """Whether it tells a mode. `is_scripting()` only picks a spelling, as a graph does too."""
+    return query_name(value) is not None and value is not torch.jit.is_scripting
 
 
 @contextlib.contextmanager
@@ -253,14 +248,17 @@ def _in_mode(modules: Collection[nn.Module], training: bool) -> Iterator[None]:
 def _answering_otherwise(
     queries: list[Callable[..., bool]], scans: list[CodeScan]
 ) -> Iterator[None]:
-    """As torch.fx does with `math`, this swaps the functions wherever the code finds them."""
+    """Swap the functions wherever the code finds them, as torch.fx does with those of `math`."""
+    names = tuple(f"{query_name(query)}(" for query in queries)
+    for_proofs = {mode: not now for mode, now in current_modes().items() if mode.startswith(names)}
     with contextlib.ExitStack() as patches:
+        patches.callback(ASSUMED.reset, ASSUMED.set(for_proofs))
         for scan in scans:
-            for names in _namespaces(scan):
-                for name in scan.names & names.keys():
-                    if any(names[name] is query for query in queries):
-                        patches.callback(names.__setitem__, name, names[name])
-                        names[name] = _opposite(names[name])
+            for scope in _namespaces(scan):
+                for name in scan.names & scope.keys():
+                    if any(scope[name] is query for query in queries):
+                        patches.callback(scope.__setitem__, name, scope[name])
+                        scope[name] = _opposite(scope[name])
         yield
 
 
@@ -304,8 +302,10 @@ def _namespaces(scan: CodeScan) -> Iterator[dict[str, Any]]:
 def _opposite(query: Callable[..., bool]) -> Callable[..., bool]:
     thread = threading.get_ident()
 
+    @functools.wraps(query)
     def answer(*args: object) -> bool:
-        is_users = caller_package() not in ("torch", "fx_samepad")
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        is_users = caller.partition(".")[0] not in ("torch", "fx_samepad")
         return query(*args) != (is_users and threading.get_ident() == thread)
 
     return answer

@@ -9,8 +9,6 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..capture.introspection.references import walk
-from ..capture.introspection.user_code import forward_location
 from ..chunks.module import own_forwards
 from ..copying.copies import is_compiled
 from ..core.refusal import Refusal
@@ -18,8 +16,10 @@ from ..errors import Untraced, describe
 from ..graph.nodes.checks import check_fixed
 from ..graph.nodes.dialects import WAS, fetch, is_pinned, module_calls
 from ..graph.nodes.leaves import is_layer, own_copy
+from ..introspection.references import walk
+from ..introspection.user_code import CONVERSION, forward_location
+from ..modules.conversion import conversion_of
 from ..modules.convert import Converter
-from ..modules.generated import READS_TRAINING, conversion_of
 from ..modules.scan import CodeScan
 from ..nn.hooks import hooks_of, wrapper_of
 from .arguments import REQUIRED, NeedsDefaults, defaults_of, open_arguments
@@ -43,17 +43,20 @@ def is_leaf(converter: Converter, module: nn.Module) -> bool:
         return True  # torch.fx would call its compiled code past the module, and miss a cast
     if wrapper_of(module):
         return True  # such a hook may move or cast weights at each call
-    if module in converter.changes.refused:
+    if module in converter.results.refused:
         # A leaf would miss what its caller sets while the caller is traced.
         return not converter.callers.set_attributes(module)
-    conversion = conversion_of(module)
-    if conversion and conversion.has_least_size:
-        # A graph would raise for short inputs, and no row would say so.
-        is_reported = conversion.decisions or module in converter.changes.returned
-        if not is_reported:
-            return True
-    runs_hooks_once = bool(conversion and conversion.hides_from_tracing and hooks_of(module))
-    return runs_hooks_once or getattr(type(module), READS_TRAINING, False)
+    programs = converter.results.programs.get(module)
+    if not programs:
+        return False
+    program, proof = programs[0], programs[0].proof
+    is_reported = program.decisions or module in converter.results.returned
+    if any(bound.least for bound in proof.bounds) and not is_reported:
+        return True  # a graph would raise for short inputs, and no row would say so
+    if proof.question.is_exact and not converter.is_for_tracing:
+        return True  # its proof may need a real tensor
+    follows_a_mode = not converter.proofs.is_same_in_other_modes(module, proof)
+    return program.stops_tracers and (bool(hooks_of(module)) or follows_a_mode)
 
 
 def trace_model(
@@ -91,12 +94,12 @@ def _trace_with(
     model: nn.Module, converter: Converter, concrete_args: dict[str, Any], given: Fixed
 ) -> fx.GraphModule:
     """Trace again and again, with one more leaf or fixed argument each time, until it is right."""
-    changes, fixed = converter.changes, dict(given)
+    results, fixed = converter.results, dict(given)
     untraceable: set[type] = set()
     frozen: set[type] = set()
 
     def stays_whole(module: nn.Module) -> bool:
-        gave_up = module in changes.passed_over and type(module) in untraceable
+        gave_up = module in results.passed_over and type(module) in untraceable
         return gave_up or type(module) in frozen or is_leaf(converter, module)
 
     while True:
@@ -106,7 +109,7 @@ def _trace_with(
             fixed |= {name: defaults_of(model)[name] for name in need.names}
         except Untraceable as failure:
             # Padding code that feeds no convolution is no reason to fail, nor for a leaf.
-            if failure.module is model or failure.module not in changes.passed_over:
+            if failure.module is model or failure.module not in results.passed_over:
                 raise _cannot_trace(model, failure, converter) from failure.__cause__
             untraceable.add(type(failure.module))
         except Frozen as why:
@@ -156,12 +159,12 @@ def _cannot_trace(model: nn.Module, failure: Untraceable, converter: Converter) 
     scan = CodeScan(module)
     # Of code that pads or crops, nothing says which part stopped the trace.
     remark = "" if scan.pads or scan.may_crop else "This has nothing to do with padding. "
-    if module in converter.changes.refused:
+    if module in converter.results.refused:
         remark = "Its padding code could not be converted; explain(model) says why. "
-    elif module in converter.changes.passed_over:
-        remark = f"It could not be proved either: {converter.changes.passed_over[module]}. "
+    elif module in converter.results.passed_over:
+        remark = f"It could not be proved either: {converter.results.passed_over[module]}. "
     elif conversion_of(module):
-        remark = "It was converted, but runs its own code for arguments or attributes not proved. "
+        remark = "It was converted, but this call has no proof, and runs its own code. "
     error = describe(failure.__cause__ or failure)
     return Untraced(
         f"torch.fx cannot trace {_describe(model, module)}: {error}", remark + _DO_NOT_TRACE
@@ -190,34 +193,37 @@ def _check_hooks(model: nn.Module, gm: fx.GraphModule) -> None:
 def mark_converted(gm: fx.GraphModule, converter: Converter) -> None:
     """Tell the graph pass what each converted leaf was."""
     for node in gm.graph.find_nodes(op="call_module"):
-        if origin := converter.changes.layers.get(fetch(gm, node.target)):
+        if origin := converter.results.layers.get(fetch(gm, node.target)):
             node.meta.setdefault(WAS, origin.was)
 
 
 def inline_converted(gm: fx.GraphModule, converter: Converter) -> None:
-    """Bring the code of each leaf that has a generated `forward` into the graph."""
+    """Bring the code of each converted leaf into the graph."""
     stays_whole = functools.partial(is_leaf, converter)
     converted = [path for path in module_calls(gm.graph) if conversion_of(fetch(gm, path))]
     for path, nodes in module_calls(gm.graph).items():
         leaf = fetch(gm, path)
-        if path in converted and not (hooks_of(leaf) or stays_whole(leaf) or _is_changeable(leaf)):
+        is_plain = path in converted and not (hooks_of(leaf) or stays_whole(leaf))
+        if is_plain and not _is_changeable(leaf, converter):
             for node in nodes:
-                if not is_given_an_option(leaf, node.args, node.kwargs):
+                if not is_given_an_option(leaf, *fx.map_arg((node.args, node.kwargs), fx.Proxy)):
                     inline(gm, node, stays_whole)
     called = module_calls(gm.graph)
     for path in converted:
         _strip(gm, path, called)
 
 
-def _is_changeable(leaf: nn.Module) -> bool:
+def _is_changeable(leaf: nn.Module, converter: Converter) -> bool:
     """Whether its code follows a mode, a tracer or a buffer's values. Inlining would fix those."""
-    for conversion in filter(None, map(conversion_of, leaf.modules())):
-        proof = conversion.proof
-        if conversion.conditions or proof.config.is_eager_only or proof.usage.reads_state_dict:
+    for part in leaf.modules():
+        proofs = [program.proof for program in converter.results.programs.get(part, ())]
+        if not proofs and "training" in CodeScan(part).names:
             return True
-    return any(
-        "training" in CodeScan(part).names for part in leaf.modules() if not conversion_of(part)
-    )
+        for proof in proofs:
+            is_steady = converter.proofs.is_same_in_other_modes(part, proof)
+            if proof.usage.reads_state_dict or not is_steady:
+                return True
+    return False
 
 
 def _strip(gm: fx.GraphModule, path: str, called: dict[str, list[fx.Node]]) -> None:
@@ -228,7 +234,7 @@ def _strip(gm: fx.GraphModule, path: str, called: dict[str, list[fx.Node]]) -> N
         return
     holder = nn.Module()
     vars(holder).update(vars(own_copy(module)))
-    for name in ("_planner", "_flat_plan"):
+    for name in ("_planner", "_flat_plan", CONVERSION):
         vars(holder).pop(name, None)
     gm.set_submodule(path, holder)
     for name, _ in holder.named_children():

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ from ..graph.nodes.checks import OMITTED, function_called_by, keep_function_call
 from ..graph.nodes.dialects import NAME
 from ..graph.nodes.effects import is_library_call
 from ..graph.nodes.leaves import is_layer
+from ..introspection.user_code import forward_of
+from ..modules.conversion import conversion_of
+from ..modules.dispatch import find_program
 from ..nn.hooks import carry_observers, refresh_weights
 from ..trees import leaves_of
 from .derivatives import Context, has_plain_gradient
@@ -32,9 +36,6 @@ IsLeaf = Callable[[nn.Module], bool]
 Watch = Callable[[nn.Module], contextlib.AbstractContextManager[object]]
 # Arguments by name, with the values that a trace gives the code in place of their proxies.
 Fixed = Mapping[str, object]
-
-# On a class with a generated `forward`: the parameters that were proved only as None.
-ONLY_NONE = "_samepad_only_none"
 
 OWN_BACKWARD = "it calls an autograd.Function with its own backward"
 
@@ -132,7 +133,7 @@ class _Tracer(fx.Tracer):
             self._running.pop()
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> object:
-        if is_given_an_option(m, *fx.node.map_aggregate((args, kwargs), _node_of)):
+        if is_given_an_option(m, args, kwargs):
             return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
 
         def traced_through(*args: object, **kwargs: object) -> object:
@@ -287,18 +288,16 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def is_given_an_option(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """Whether a call passes on an optional input of the graph where only None was proved.
+    """Whether a converted module is given an optional input of the graph, and has no proof for it.
 
     A trace would take that input to be given, and so follow the user's code for a cache.
     """
-    names = getattr(type(module), ONLY_NONE, ())
-    given = inspect.signature(module.forward).bind(*args, **kwargs).arguments if names else {}
-    nodes = [given[name] for name in names if isinstance(given.get(name), fx.Node)]
-    return any(node.op == "placeholder" and node.args == (None,) for node in nodes)
-
-
-def _node_of(value: Any) -> Any:
-    return value.node if isinstance(value, fx.Proxy) else value
+    conversion, forward = conversion_of(module), forward_of(module)
+    nodes = [value.node for value in (*args, *kwargs.values()) if isinstance(value, fx.Proxy)]
+    has_option = any(node.op == "placeholder" and node.args == (None,) for node in nodes)
+    if not (conversion and has_option and isinstance(forward, types.FunctionType)):
+        return False
+    return find_program(module, forward, args, kwargs, for_fx=True) is None
 
 
 def record(

@@ -17,16 +17,10 @@ from torch import fx, nn
 
 from ..graph.nodes.checks import recorded_copy
 from ..graph.nodes.dialects import op_name
-from ..graph.nodes.effects import Effects
+from ..graph.nodes.effects import IN_PLACE_METHODS, Effects
 from ..graph.sizes.arithmetic import is_size_arithmetic
 
 # By the name of each operator that can be written with `=`: the method that does the same.
-IN_PLACE_METHODS = {
-    **{name: f"{name}_" for name in ("add", "sub", "mul", "pow")},
-    **{name: f"bitwise_{name}_" for name in ("and", "or", "xor")},
-    **{"truediv": "div_", "floordiv": "floor_divide_", "mod": "remainder_"},
-    **{"lshift": "bitwise_left_shift_", "rshift": "bitwise_right_shift_"},
-}
 _METHOD = "samepad_in_place_method"
 _GIVE_NUMBERS = frozenset("item numel len size dim stride".split())
 _GIVE_SEQUENCES = frozenset("split chunk unbind tensor_split tolist".split())

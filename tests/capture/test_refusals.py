@@ -19,7 +19,7 @@ from wrappers import Subclass, pad_same, total
 
 import fx_samepad
 from fx_samepad import SamePadError, SamePadWarning
-from fx_samepad.modules.generated import conversion_of
+from fx_samepad.modules.conversion import conversion_of
 
 pytestmark = pytest.mark.usefixtures("proved_code")
 

@@ -24,7 +24,7 @@ from wrappers import Block, Pool, Subclass
 
 import fx_samepad
 from fx_samepad import SamePadError, SamePadWarning
-from fx_samepad.modules.generated import conversion_of
+from fx_samepad.modules.conversion import conversion_of
 
 INPUTS = images([(n, n + 4) for n in range(32, 36)])
 

@@ -14,7 +14,7 @@ import fx_samepad
 from benchmarks import codec_zoo
 from benchmarks.census import take_census, without_a_row
 from benchmarks.codec_zoo import CODECS
-from fx_samepad.modules.generated import conversion_of
+from fx_samepad.modules.conversion import conversion_of
 
 SHIPPED = [name for name in CODECS if name.startswith(("Encodec", "Mimi", "SEANet"))]
 

@@ -12,7 +12,7 @@ from torch import distributed, nn
 from wrappers import KINDS, inputs_for
 
 import fx_samepad
-from fx_samepad.modules.generated import conversion_of
+from fx_samepad.modules.conversion import conversion_of
 
 SHAPE = (1, 16, 448, 448)  # 13 MB, so that no special case for large tensors can hide
 

@@ -13,7 +13,7 @@ from wrappers import KINDS, inputs_for
 import fx_samepad
 from benchmarks import zoo
 from fx_samepad.graph.nodes.leaves import is_layer
-from fx_samepad.modules.generated import conversion_of
+from fx_samepad.modules.conversion import conversion_of
 
 
 @pytest.mark.parametrize("name", zoo.BUILDERS)

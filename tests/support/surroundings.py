@@ -15,7 +15,7 @@ from fuzz_graphs import UNEVEN, attributes, build
 from torch import nn
 
 import fx_samepad
-from fx_samepad.modules.generated import conversion_of
+from fx_samepad.modules.conversion import conversion_of
 
 PRELUDE = """
 import collections

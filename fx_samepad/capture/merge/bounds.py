@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 
 from ...core.decision import Bound
 from ...core.expr import Var
@@ -28,7 +28,9 @@ _ALWAYS_SHORT = 32
 _NEVER_SHORT = 2**16
 
 
-def merge_within_bounds(module: nn.Module, runs: Sequence[Run]) -> tuple[Merged, tuple[Bound, ...]]:
+def merge_within_bounds(
+    module: nn.Module, runs: Sequence[Run]
+) -> tuple[fx.Graph, tuple[Bound, ...]]:
     """Merge for every size if that works, and else for all but the short ones."""
     least: dict[Var, int] = {}
     try:
@@ -44,13 +46,13 @@ def merge_within_bounds(module: nn.Module, runs: Sequence[Run]) -> tuple[Merged,
         merged = merge(module, runs, least, open_axes)
         if least and not _is_about_padding(merged, runs[0].recorder.state.usage):
             raise why from None
-    return merged, _bounds(runs, least)
+    return merged.graph, _bounds(runs, least)
 
 
 def _is_about_padding(merged: Merged, usage: PadUsage) -> bool:
-    """A graph that raises for short inputs is a price, which only a site is worth."""
-    pads = [graph.find_nodes(op="call_function", target=F.pad) for graph in merged.graphs]
-    hands_pad_on = any(pads) and (usage.returns_pad or usage.passes_pad_on)
+    """Whether there is a site. Only that is worth a graph that raises for short inputs."""
+    pads = merged.graph.find_nodes(op="call_function", target=F.pad)
+    hands_pad_on = bool(pads) and (usage.returns_pad or usage.passes_pad_on)
     return usage.feeds_window or usage.crops or hands_pad_on
 
 

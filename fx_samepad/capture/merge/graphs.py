@@ -1,4 +1,4 @@
-"""Merging the runs of one kind of call into graphs that hold at every size.
+"""Merging the runs of one call into a graph that holds at every size.
 
 Runs are compared without their pads, and each pad is filed under the argument that it reaches.
 A pad that only some runs make is thus a table with zeros for the others:
@@ -15,18 +15,18 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 from torch.fx.node import Target
 
-from ...core.expr import Expr, Size, Var, flag, is_symbolic
+from ...core.expr import Expr, Size, Var, is_symbolic
 from ...core.geometry import AxisPad
 from ...core.periodic import cells, fit
 from ...core.refusal import Location, Refused
-from ...core.sizes import Region, Undecidable, Unprovable, at_least, span
+from ...core.sizes import Region, Undecidable, Unprovable, at_least
 from ...core.spell import spell_pads
 from ...graph.nodes.dialects import (
     LEAST_RANK,
@@ -42,34 +42,15 @@ from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE
 from .. import refusals
 from ..paths.runner import Run
 from ..symbolic.pad_usage import LOCATION
-from .size_checks import SizeCheck, one_mode_only, size_checks
+from .size_checks import SizeCheck, size_checks
 
-_MOST_GRAPHS = 32
 _MOST_CELLS = 8192
 _IN_PADS = (*PORTABLE, "neg", "abs", "max", "min")
 _IN_CHECKS = (*_IN_PADS, *"truediv ceil floor pow and_ or_ rshift lshift gt lt ge le eq ne".split())
 
 
-class Branch(NamedTuple):
-    """`if condition:`, on the mode of a module."""
-
-    condition: str
-    then: GraphChoice
-    otherwise: GraphChoice
-
-
-GraphChoice: TypeAlias = Branch | int  # an integer is the index of a graph
-
-
-def conditions_in(choice: GraphChoice) -> set[str]:
-    if not isinstance(choice, Branch):
-        return set()
-    return {choice.condition} | conditions_in(choice.then) | conditions_in(choice.otherwise)
-
-
 class Merged(NamedTuple):
-    graphs: tuple[fx.Graph, ...]
-    choice: GraphChoice
+    graph: fx.Graph
     widest_pad: int  # on one side, among the axes that have a table
 
 
@@ -133,6 +114,8 @@ class _UnpaddedRun:
         while node.op == "call_function" and (pad := read_pad(self._module, node)):
             if any(self._effects.disturbs(tensor, node, user) for tensor in (pad.input, node)):
                 raise Refused(refusals.PAD_IS_WRITTEN.at(_location(pad)))
+            if self._effects.changes_mode(node, user):
+                raise Refused(refusals.SWITCH_BEHIND_PAD.at(_location(pad)))
             if not isinstance(pad.amounts, tuple | list) or node.all_input_nodes != [pad.input]:
                 raise Refused(refusals.PAD_FROM_TENSORS.at(_location(pad)))
             if is_symbolic(pad.fill):
@@ -156,73 +139,25 @@ def merge(
     least: Mapping[Var, int] | None = None,
     open_axes: bool = False,
 ) -> Merged:
-    """Sizes below `least` are left out. With `open_axes`, an axis may do without a table."""
-    groups: list[list[_UnpaddedRun]] = []
+    """Merge for the sizes from `least` on. With `open_axes`, an axis may do without a table."""
+    accepted: list[_UnpaddedRun] = []
     rejected: list[Run] = []
     for run in runs:
         region = at_least(run.region, least or {})
-        if region is None and run is runs[0]:  # the paths that had no run rest on this one
-            raise Refused(refusals.OPS_VARY)
-        if region is None:
-            continue
-        if run.error is not None:
+        if region is not None and run.error is not None:
             rejected.append(run)
-            continue
-        unpadded = _UnpaddedRun(module, run, region)
-        group = next((group for group in groups if group[0].calls == unpadded.calls), None)
-        if group is not None:
-            group.append(unpadded)
-        elif len(groups) < _MOST_GRAPHS:
-            groups.append([unpadded])
-        else:
-            raise Refused(refusals.OPS_VARY)
-    graph_by_region = [(run.region, index) for index, group in enumerate(groups) for run in group]
-    choice = _choice(graph_by_region, _conditions(region for region, _ in graph_by_region))
-    builders = [_GraphBuilder(group, open_axes) for group in groups]
-    for builder in builders:
-        effects = Effects(module, builder.graph)
-        for pad in filter(effects.is_handed_on, builder.skipped_pads):
-            raise Refused(refusals.SKIPS_PAD.at(pad.meta.get(LOCATION)))
-    for run in rejected:
-        if not any(_shares_modes(run.region, region) for region, _ in graph_by_region):
-            raise Refused(one_mode_only(run))
-    for builder, group in zip(builders, groups, strict=True):
-        accepted = [run.region for run in group]
-        alike = [run for run in rejected if any(_shares_modes(run.region, r) for r in accepted)]
-        builder.add_checks(size_checks(alike, accepted), type(module).__name__)
-    graphs = tuple(builder.graph for builder in builders)
-    return Merged(graphs, choice, max(builder.widest_pad for builder in builders))
-
-
-def _conditions(regions: Iterator[Region]) -> list[str]:
-    """The modes that the runs asked for, as code."""
-    owners = {var.owner for region in regions for var in region if var.dim == "flag"}
-    return sorted(owner for owner in owners if isinstance(owner, str))
-
-
-def _choice(graph_by_region: list[tuple[Region, int]], conditions: Sequence[str]) -> GraphChoice:
-    """How the modes pick a graph. Sizes may not."""
-    graphs = {index for _, index in graph_by_region}
-    if len(graphs) == 1:
-        return graphs.pop()
-    if not conditions:
+        elif region is not None:
+            accepted.append(_UnpaddedRun(module, run, region))
+            if accepted[-1].calls != accepted[0].calls:
+                raise Refused(refusals.OPS_VARY)
+    if not accepted:
         raise Refused(refusals.OPS_VARY)
-    condition, *others = conditions
-    sides = []
-    for way in (1, 0):
-        side = [pair for pair in graph_by_region if _admits(pair[0], flag(condition), way)]
-        if side:
-            sides.append(_choice(side, others))
-    return sides[0] if sides[0] == sides[-1] else Branch(condition, *sides)
-
-
-def _admits(region: Region, mode: Var, way: int) -> bool:
-    return mode not in region or span(region, mode).start == way
-
-
-def _shares_modes(first: Region, second: Region) -> bool:
-    modes = map(flag, _conditions(iter([first])))
-    return all(_admits(second, mode, span(first, mode).start) for mode in modes)
+    builder = _GraphBuilder(accepted, open_axes)
+    for pad in filter(Effects(module, builder.graph).is_handed_on, builder.skipped_pads):
+        raise Refused(refusals.SKIPS_PAD.at(pad.meta.get(LOCATION)))
+    checks = size_checks(rejected, [run.region for run in accepted])
+    builder.add_checks(checks, type(module).__name__)
+    return Merged(builder.graph, builder.widest_pad)
 
 
 class _GraphBuilder:
@@ -262,7 +197,7 @@ class _GraphBuilder:
         return node
 
     def add_checks(self, size_checks: Sequence[SizeCheck], class_name: str) -> None:
-        """These come last, so that the other nodes keep the names that stored models use."""
+        """Add the assertions last, so that other nodes keep the names that stored models use."""
         last_argument = len(self.graph.find_nodes(op="placeholder")) - 1
         followers = [node.next for node in self._nodes]
         for check in size_checks:
@@ -346,8 +281,7 @@ class _GraphBuilder:
                     raise Refused(refusals.TOO_MANY_PATHS)
             return cast(AxisPad, fit(parts))
         except Undecidable as why:
-            modes = _conditions(run.region for run in self._group)
-            raise Refused(refusals.no_table(why, modes)) from None
+            raise Refused(refusals.no_table(why)) from None
 
     def _spelled(self, axes: Sequence[AxisPad]) -> list[Size]:
         amounts = spell_pads(axes, lambda var: fx.Proxy(self._arithmetic(var), self._tracer))

@@ -13,11 +13,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core.expr import Expr, Size, flag, variables_in
-from ...core.refusal import Location, Refusal, Refused
+from ...core.refusal import Location, Refused
 from ...core.sizes import Case, Region, Undecidable, explore
 from ...errors import describe
-from .. import refusals
-from ..introspection import bytecode
+from .. import frames, refusals
 from ..paths.runner import Run
 from ..symbolic.shape_env import BranchTaken
 
@@ -49,14 +48,9 @@ def size_checks(rejected: Sequence[Run], accepted: Sequence[Region]) -> list[Siz
         branches = run.recorder.shape_env.branches
         if not any(set(known.branches) <= set(branches) for known in found):
             assert run.error is not None
-            location = bytecode.location_of(run.error)
+            location = frames.location_of(run.error)
             found.append(SizeCheck(_decisive(run, accepted), describe(run.error), location))
     return found
-
-
-def one_mode_only(run: Run) -> Refusal:
-    assert run.error is not None
-    return refusals.CHECK_IN_ONE_MODE.at(bytecode.location_of(run.error))
 
 
 def _branch_count(run: Run) -> int:
@@ -64,13 +58,14 @@ def _branch_count(run: Run) -> int:
 
 
 def _is_a_check(run: Run) -> bool:
-    """Code also trips over ranks that it was not written for. The ops are left to judge those."""
+    """Whether the code meant to raise. It also trips over ranks, which are left to the ops."""
     shape_env = run.recorder.shape_env
     if shape_env.has_wrong_rank:
         return False
     assert run.error is not None
     asked = [var for branch in shape_env.branches for var in variables_in(branch.condition)]
-    return bytecode.was_raised_on_purpose(run.error) or any(var.dim != "rank" for var in asked)
+    has_tripped = isinstance(run.error, LookupError) or "unpack" in str(run.error)
+    return not has_tripped or any(var.dim != "rank" for var in asked)
 
 
 def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[BranchTaken, ...]:
@@ -83,7 +78,7 @@ def _decisive(run: Run, accepted: Sequence[Region]) -> tuple[BranchTaken, ...]:
     starts = (list(branches[:count]) for count in range(1, len(branches) + 1))
     decisive = next(filter(rule_out_accepted, starts), None)
     if decisive is None:
-        raise Refused(one_mode_only(run))
+        raise Refused(refusals.NOT_CONFIRMED)
     for branch in decisive[:-1]:
         fewer = [other for other in decisive if other != branch]
         if rule_out_accepted(fewer):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+import types
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,18 +13,18 @@ from torch import fx
 
 from ...core.refusal import Refusal
 from ...core.sizes import Case, Region
-from .. import refusals
-from ..guards.checks import GuardSet
-from ..guards.sources import SELF, Source
-from ..guards.tree import Tree
-from ..introspection import bytecode
+from .. import frames, refusals
+from ..arguments import Argument, Call, defaults_of, parameters_of
+from ..modes import Modes
 from ..symbolic.config import CaptureConfig
 from ..symbolic.pad_usage import PadUsage
-from ..symbolic.recorder import Recorder
+from ..symbolic.recorder import ITS_OPERAND, Recorder, Trial
 from ..symbolic.shape_env import SizeHints, evaluate
-from ..symbolic.state import Budget, RunState, Stop
+from ..symbolic.state import UNPACK_COUNTS, Budget, RunState, Stop
+from ..symbolic.tensors import Certainty, TensorInfo, UnknownValue
 from ..variables.builder import VariableBuilder
-from .arguments import Argument, ArgumentKind, CallKind
+from ..variables.reads import SELF, Reads
+from ..variables.tree import Tree
 
 _SETUP_UNITS = 10
 
@@ -34,21 +35,29 @@ class Run(NamedTuple):
 
     @property
     def region(self) -> Region:
-        """The sizes and modes that take this path."""
+        """The sizes that take this path."""
         return self.recorder.state.region
 
     @property
     def refusal(self) -> Refusal | None:
         return self.recorder.state.refusal
 
-    def transcript(self, hints: SizeHints | None = None) -> list[object]:
-        """Its steps as data that can be compared. A pad is written out inside its user."""
+    def transcript(
+        self, hints: SizeHints | None = None, results: Mapping[int, object] | None = None
+    ) -> list[object]:
+        """Return its steps as data that can be compared, with a pad written out inside its user.
+
+        The sizes are those of `hints`, and the steps in `results` give those values.
+        """
         steps = self.recorder.steps
 
         def operand(value: Any) -> Any:
             if not isinstance(value, fx.Node):
                 return evaluate(value, hints) if hints else value
-            return ("step", steps[value]) if value in steps else entry(value)
+            if value not in steps:
+                return entry(value)
+            result = (results or {}).get(steps[value], ("step", steps[value]))
+            return operand(value.args[0]) if result is ITS_OPERAND else result
 
         def entry(node: fx.Node) -> object:
             return node.op, node.target, fx.node.map_aggregate((node.args, node.kwargs), operand)
@@ -58,44 +67,42 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Runner:
-    """One kind of call of one module's `forward`, and what its runs add to."""
+    """One call of one module's `forward`, and what its runs add to."""
 
     tree: Tree
-    forward: Callable[..., object]
-    forward_source: Source | None
-    call_kind: CallKind
-    guards: GuardSet
+    forward: types.FunctionType
+    call: Call
+    modes: Modes
+    config: CaptureConfig
+    reads: Reads
     usage: PadUsage
     budget: Budget
-    config: CaptureConfig
 
-    def run(self, region: Region) -> tuple[Run, list[Region]]:
-        """Follow one path through `region`. Also returns the parts that take other paths."""
+    def run(self, region: Region, trial: Trial | None = None) -> tuple[Run, list[Region]]:
+        """Follow one path through `region`. Also return the parts that take other paths."""
         others: list[Any] = []
-        return self._record(Recorder(self.tree.root, self._state(region, others))), others
-
-    def replay(self, run: Run, hints: SizeHints) -> Run:
-        """Follow the same path with real sizes."""
-        state = self._state(run.region, [])
-        return self._record(Recorder(self.tree.root, state, hints, list(run.recorder.steps)))
-
-    def _state(self, region: Region, others: list[Any]) -> RunState:
-        return RunState(Case(dict(region), others), self.usage, self.budget, self.config)
+        prover = Case(dict(region), others)
+        state = RunState(prover, self.usage, self.budget, self.config, self.modes)
+        run = self._record(Recorder(self.tree.root, state, trial or Trial()))
+        if position := state.unknown_unpacking:
+            UNPACK_COUNTS[position] = frames.targets_wanted(run.error, position)
+            return self.run(region, trial)
+        return run, others
 
     def _record(self, recorder: Recorder) -> Run:
-        builder = VariableBuilder(self.tree, recorder, self.guards)
+        builder = VariableBuilder(self.tree, recorder, self.reads)
         error = None
         with contextlib.suppress(Stop):
             recorder.state.spend(_SETUP_UNITS)
             receiver = builder.wrap_root(self.tree.root, SELF)
-            forward = builder.wrap(self.forward, self.forward_source)
-            args, kwargs = _arguments(self.call_kind, builder)
+            forward = builder.wrap(self.forward, self.reads.constant(self.forward))
+            args, kwargs = _Arguments(self.forward, builder).of(self.call)
             try:
-                with recorder, contextlib.closing(builder.identity_watch):
+                with recorder:
                     result = forward(receiver, *args, **kwargs)
             except Exception as raised:
                 error = raised
-            recorder.shape_env.refuse_unspecialized()
+            recorder.shape_env.check_context()
             builder.side_effects.refuse_writes()
             if error is None:
                 recorder.finish(result)
@@ -103,27 +110,51 @@ class Runner:
 
 
 def needs_real_value(error: Exception) -> Refusal:
-    """For an error that real values would not cause. Only its line means anything to the user."""
-    return refusals.NEEDS_REAL_VALUE.at(bytecode.location_of(error))
+    """Refuse for an error that real values would not cause. Only its line means anything."""
+    return refusals.NEEDS_REAL_VALUE.at(frames.location_of(error))
 
 
-def _arguments(
-    call_kind: CallKind, builder: VariableBuilder
-) -> tuple[list[object], dict[str, object]]:
-    args, kwargs = [], {}
-    for argument in call_kind:
-        kind = argument.parameter.kind
-        if kind is inspect.Parameter.KEYWORD_ONLY:
-            kwargs[argument.name] = _argument(argument, builder)
-        elif kind not in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD):
-            args.append(_argument(argument, builder))
-    return args, kwargs
+class _Arguments:
+    """Makes the arguments that a call describes. Each of its inputs becomes a placeholder."""
 
+    def __init__(self, forward: types.FunctionType, builder: VariableBuilder) -> None:
+        self._forward, self._builder, self._recorder = forward, builder, builder.recorder
+        self._inputs: list[object] = []
 
-def _argument(argument: Argument, builder: VariableBuilder) -> object:
-    example: Any = argument.example
-    if argument.kind is ArgumentKind.TENSOR:
-        return builder.recorder.argument(argument.name)
-    if argument.kind is ArgumentKind.NUMBER:
-        return builder.recorder.number(argument.name, example)
-    return builder.wrap(example, builder.guards.constant(example)) if example is not None else None
+    def of(self, call: Call) -> tuple[list[object], dict[str, object]]:
+        by_position, by_keyword = call
+        last_kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        names = [each.name for each in parameters_of(self._forward) if each.kind <= last_kind]
+        names += [f"args[{index}]" for index in range(len(by_position))]
+        args = list(map(self._value, names, by_position))
+        return args, {name: self._value(name, argument) for name, argument in by_keyword}
+
+    def _value(self, name: str, argument: Argument) -> object:
+        match argument:
+            case "constant", _, value:
+                return value
+            case "tensor", *known:
+                self._inputs.append(self._recorder.argument(name, *known))
+                return self._inputs[-1]
+            case "number", kind:
+                self._recorder.state.usage.has_number_argument = True
+                self._inputs.append(self._recorder.number(name, int if kind == "int" else float))
+                return self._inputs[-1]
+            case "again", index:
+                return self._inputs[index]
+            case "default", index:
+                default = defaults_of(self._forward)[index]
+                return self._builder.wrap(default, self._builder.reads.constant(default))
+            case "sequence", kind, items:
+                values = [self._value(f"{name}[{i}]", item) for i, item in enumerate(items)]
+                return self._unchanged(list(values)) if kind == "list" else tuple(values)
+            case "dict", items:
+                return self._unchanged({k: self._value(f"{name}[{k!r}]", v) for k, v in items})
+        self._recorder.state.usage.has_object_argument = True
+        info = TensorInfo(self._recorder, None, Certainty.ANYTHING)
+        return self._recorder.proxy(info, UnknownValue)
+
+    def _unchanged(self, container: Any) -> object:
+        """The caller would see a write to its list or dict, and a graph makes none."""
+        self._builder.expect_unchanged(container)
+        return container

@@ -16,5 +16,5 @@ class CaptureConfig:
     inlined: frozenset[str] = frozenset()
     # Follow a size through convolutions and elementwise ops, to compare it with an earlier one.
     propagates_sizes: bool = False
-    # Prove only what the code does when no tracer is running. Under one, the user's code runs.
-    is_eager_only: bool = False
+    # Tell the code the dtype and the device of the module's tensors.
+    is_exact: bool = False

@@ -58,7 +58,7 @@ class _NotSizes(Exception):
 
 
 def may_hold_sizes(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    is_plain = type(tensor).__module__.startswith("torch")
     is_small = tensor.dim() <= 1 and 0 < tensor.numel() <= _MOST_ITEMS
     return is_plain and is_small and tensor.dtype in _INTEGERS
 
@@ -131,8 +131,8 @@ class IntegerTensors:
 
     def as_numbers(self, value: Any) -> Any:
         """An argument for which torch wants integers, with those in place of such tensors."""
-        if type(value) in (tuple, list):
-            return type(value)(map(self.as_numbers, value))
+        if issubclass(type(value), tuple | list):
+            return (list if type(value) is list else tuple)(map(self.as_numbers, value))
         if type(value) is slice:
             return slice(*map(self.as_numbers, (value.start, value.stop, value.step)))
         known = known_values(value)

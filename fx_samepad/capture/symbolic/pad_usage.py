@@ -7,7 +7,8 @@ A refusal is worth a warning only if a pad reaches a convolution or a pool. Most
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from types import CodeType
 
 from torch import fx, nn
 from torch.nn.modules.conv import _ConvTransposeNd
@@ -22,14 +23,14 @@ from ...graph.nodes.dialects import Call, fetch, op_name, read_call, read_pad
 from ...graph.nodes.leaves import WINDOW_MODULES, family, layer_base
 from ...graph.sizes.shapes import ELEMENTWISE, Shapes, shape_read
 
-LOCATION = "samepad_location"  # in the `meta` of a pad: the user's line that made it
+LOCATION = "samepad_location"  # in a node's `meta`: the user's line that made it
 
 _CROPS = ("getitem", "narrow", "pad")
 
 
-# The descendants that return a pad and stay as they are, each with whether it may skip that pad.
-# Only a caller can fold such a pad, since only it shows that nothing writes to the result.
-PadReturners = Mapping[nn.Module, bool]
+# The paths of the descendants that return a pad and stay as they are, each with whether it may skip
+# that pad. Only a caller can fold it, since only a caller shows that nothing writes to the result.
+PadReturners = tuple[tuple[str, bool], ...]
 
 
 class PadUsage:
@@ -54,11 +55,18 @@ class PadUsage:
         # What the code reads besides sizes.
         self.reads_integers = False  # the values of integer tensors
         self.reads_state_dict = False  # those of one that a checkpoint can replace
+        self.fills_cache = False  # a `cached_property`, which only the user's code stores
+        self.reads_own_class = False
+        self.has_number_argument = False
+        self.has_object_argument = False  # one of which the proof knows nothing
+        self.modes: dict[str, bool] = {}  # with the answers that it got
+        self.code: set[CodeType] = set()  # the user's functions that ran
+        self.singletons: dict[int, object] = {}  # what it may compare with `is`, by their ids
         self.missed_code = False  # a run ended early, or skipped code
 
         # What another `CaptureConfig` could do better.
         self.as_data: set[str] = set()  # the integer tensors that turned out to be no sizes
-        self.queries_tracer = False  # as with `torch.compiler.is_exporting()`
+        self.asks_about_tensors = False  # for a rank, a dtype or a device that was left open
         self.compares_sizes = False  # one with another, which no region settles
         self.slices_by_size = False
         self.unseen: set[str] = set()  # the children whose code was not seen
@@ -70,7 +78,7 @@ class PadUsage:
         self.inlines_pad_returner = False
 
         self._in_pad_module = False  # at this moment
-        self._module, self._pad_returners = module, pad_returners
+        self._module, self._pad_returners = module, dict(pad_returners)
         self._inlined: list[str] = []  # at this moment, the outermost first
         self._padded_by: dict[fx.Node, fx.Node] = {}
         self._whole_pads: set[fx.Node] = set()  # pads, and what has kept their layout
@@ -81,7 +89,7 @@ class PadUsage:
     @contextlib.contextmanager
     def inside_child(self, path: str) -> Iterator[None]:
         self._inlined.append(path)
-        self.inlines_pad_returner |= fetch(self._module, path) in self._pad_returners
+        self.inlines_pad_returner |= path in self._pad_returners
         try:
             yield
         finally:
@@ -96,7 +104,7 @@ class PadUsage:
             self._in_pad_module = False
 
     def close(self) -> None:
-        """Let go of the modules. A proof lives on in a class, which must keep no weights alive."""
+        """Let go of the modules. A proof lives on in a cache, which must keep no weights alive."""
         del self._module, self._pad_returners, self._padded_convs
 
     @property
@@ -131,7 +139,7 @@ class PadUsage:
             self._see_window(call, origin)
             if origin in self._own_pads:
                 self.fed_children.update(self._inlined[:1])
-        elif (pad and pad.amounts) or child in self._pad_returners:
+        elif (pad and pad.amounts) or (child is not None and node.target in self._pad_returners):
             self._padded_by[node] = node
             self.pad_location = self.pad_location or node.meta.get(LOCATION)
             self._whole_pads.add(node)
@@ -165,7 +173,7 @@ class PadUsage:
             if (
                 (gets_its_cells and has_op)
                 or (gets_pad and not child._modules)
-                or self._pad_returners.get(child)
+                or self._pad_returners.get(path)
             ):
                 self.worth_inlining.add(path)
 

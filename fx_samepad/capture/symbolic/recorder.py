@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import numbers
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -13,12 +15,11 @@ from torch.fx.node import Target
 from torch.overrides import TorchFunctionMode
 
 from ...core.expr import is_symbolic, value_of
-from ...core.refusal import Refusal
+from ...core.refusal import Location, Refusal
 from ...graph.nodes.dialects import PAD_OPS, WINDOW_OPS, WITH_SYMBOLS, read_call, read_pad
 from ...graph.sizes.shapes import Shapes
-from .. import refusals
-from ..introspection import bytecode
-from ..introspection.library import path_of
+from .. import frames, refusals
+from ..allowed import is_op
 from .integers import IntegerTensors
 from .pad_usage import LOCATION
 from .shape_env import ShapeEnv, SizeHints
@@ -31,6 +32,7 @@ from .tensors import (
     TensorInfo,
     TensorProxy,
     UnknownValue,
+    UnseenResult,
     known_values,
 )
 
@@ -55,46 +57,78 @@ _CONSTANTS = (type(None), bool, int, float, str, type(...), torch.dtype, torch.d
 _CONSTANTS += (torch.memory_format, torch.layout)  # type: ignore[assignment]
 
 
-class Snapshot(NamedTuple):
-    """A call of a convolution or pool: the steps so far, and where the user's code stood."""
+class Trial(NamedTuple):
+    """How a run that checks another one differs from it. Steps are named by their numbers."""
 
-    steps: int
-    positions: list[bytecode.Position]
+    steps: Sequence[fx.Node] = ()  # those of the other run
+    hints: SizeHints | None = None  # real sizes
+    results: Mapping[int, object] = {}  # what these steps give, in place of their proxies
+    failing_op: int | None = None  # which op raises, counted from the first
+
+
+# In `Trial.results`: the step hands back its first operand.
+ITS_OPERAND = object()
+
+
+class OpFailed(NotImplementedError, ValueError, IndexError, TypeError, AssertionError):
+    """An error that any handler around an op would catch."""
+
+
+def switch(context: str | None) -> None:
+    """Stand in a graph for the start of `with context:`, or with None for the end of that block."""
 
 
 class Recorder(TorchFunctionMode):
     """It hears of torch's functions as a mode, and of operators and modules through `call`."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        state: RunState,
-        hints: SizeHints | None = None,
-        replayed: Sequence[fx.Node] = (),
-    ) -> None:
-        """With `hints` the run has real sizes, and should take the steps in `replayed`."""
+    def __init__(self, module: nn.Module, state: RunState, trial: Trial) -> None:
         super().__init__()
         self.state = state
         self.graph = fx.Graph()
         self.shapes = Shapes(module, self.graph)
         self.steps: dict[fx.Node, int] = {}  # all nodes but pads and plain attributes
-        self.snapshots: list[Snapshot] = []
-        self.shape_env = ShapeEnv(state, self.shapes, self.steps, hints)
+        self.shape_env = ShapeEnv(state, self.shapes, self.steps, trial.hints)
         self.integers = IntegerTensors(self)
-        self.inspected: set[fx.Node] = set()  # the values whose size or type was asked for
-        self.has_optional_values = False  # there is a proxy whose value may be None
+        self.unseen_results: list[fx.Node] = []  # they may be anything, such as None
+        self.handled_ops: dict[object, int] = {}  # the first op under each `try` or `with`
+        self.failed_at: Location | None = None  # where the op of a trial raised
+        self.open_switches = 0
         self.on_attribute_use: Callable[[TensorInfo], None] = lambda info: None
-        self._module, self._replayed = module, replayed
+        self._module, self._trial = module, trial
+        self._ops = 0
 
     # The graph.
 
-    def argument(self, name: str) -> TensorProxy:
-        return self.proxy(TensorInfo(self, self._add("placeholder", name), Certainty.TENSOR))
+    def argument(
+        self,
+        name: str,
+        rank: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        empty_axes: Sequence[int] = (),
+    ) -> TensorProxy:
+        """Add a tensor that the call passes, with whatever is known of it."""
+        node = self._add("placeholder", name)
+        if rank is not None:
+            self.shapes.narrow_ranks(node, rank, rank)
+            self.shape_env.empty_axes |= {(node, axis - rank) for axis in empty_axes}
+        return self.proxy(TensorInfo(self, node, Certainty.TENSOR, dtype=dtype, device=device))
 
-    def number(self, name: str, example: float) -> SymbolicSize | float:
-        """An argument of the same type as `example`, with any value."""
-        value = value_of(self.steps[self._add("placeholder", name)])
-        return example if self.shape_env.hints else SymbolicSize(self, value, type(example))
+    def number(self, name: str, kind: type) -> SymbolicSize | float:
+        """Add a number that the call passes, with any value."""
+        value, hints = value_of(self.steps[self._add("placeholder", name)]), self.shape_env.hints
+        return kind(hints(value)) if hints else SymbolicSize(self, value, kind)
+
+    @contextlib.contextmanager
+    def switched(self, context: str) -> Iterator[None]:
+        """Record a `with` block that switches gradients or autocast."""
+        self._add("call_function", switch, (context,))
+        self.open_switches += 1
+        try:
+            yield
+        finally:
+            self.open_switches -= 1
+        self._add("call_function", switch, (None,))
 
     def call(
         self,
@@ -111,21 +145,39 @@ class Recorder(TorchFunctionMode):
             if computed is not NotImplemented:
                 return computed
             args, kwargs = self._with_integers(op, target, args, kwargs or {})
+        self._note_handlers()
+        if args and _needs_tensor(op, target, certainty) and _is_singleton(args[0]):
+            raise TypeError(f"{target} takes a tensor")
         node = self._add(op, target, args, kwargs)
         with self.state.paused():
             window = read_call(self._module, node)
-        if window and self.shape_env.hints is None:
-            self._take_snapshot(node)
+        if (
+            window
+            and self.shape_env.hints is None
+            and not self.shape_env.rank_is_possible(window.node)
+        ):
+            raise Stop
         if certainty is None:
             gives_tensor = window and not window.arguments.get("return_indices")
             certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None
-        return self.proxy(TensorInfo(self, node, certainty or _least_certain(args)))
+        info = TensorInfo(self, node, certainty or _least_certain(args))
+        if info.certainty is Certainty.ANYTHING:
+            self.unseen_results.append(node)
+        kind = UnseenResult if info.certainty is Certainty.ANYTHING else TensorProxy
+        return self._result(node, self.proxy(info, kind), args)
 
-    def _take_snapshot(self, window: fx.Node) -> None:
-        if not self.shape_env.rank_is_possible(window):
-            raise Stop
-        self.snapshots.append(Snapshot(len(self.steps), bytecode.positions()))
-        self.shape_env.windows_passed += 1
+    def _result(self, node: fx.Node, proxy: object, args: Sequence[object] = ()) -> Any:
+        result = self._trial.results.get(self.steps.get(node, -1), proxy)
+        return args[0] if result is ITS_OPERAND else result
+
+    def _note_handlers(self) -> None:
+        """Note whether the code might catch an error of the op that it calls now."""
+        self._ops += 1
+        if self._ops == self._trial.failing_op:
+            self.failed_at = frames.current_location()
+            raise OpFailed
+        if handlers := frames.handlers():
+            self.handled_ops.setdefault(handlers, self._ops)
 
     def _with_integers(
         self, op: str, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
@@ -162,7 +214,6 @@ class Recorder(TorchFunctionMode):
             like = info.known.example if info.known else torch.empty(0)
             tensor = torch.empty_like(like, device="meta").as_subclass(kind)
         vars(tensor)["samepad"] = info
-        self.has_optional_values |= info.certainty is Certainty.ANYTHING
         return tensor
 
     def _add(
@@ -180,14 +231,13 @@ class Recorder(TorchFunctionMode):
                 self._recall_symbols(node)
                 self.steps[node] = len(self.steps)
             self.shapes.update()
-            if is_pad:
-                node.meta[LOCATION] = bytecode.current_location()
+            node.meta[LOCATION] = frames.current_location()
             self.state.usage.see(node, self.shapes)
         return node
 
     def _recall_symbols(self, node: fx.Node) -> None:
         """A replay's sizes are plain numbers, which a reshape would seem to fix for every input."""
-        for original in self._replayed[len(self.steps) :][:1]:
+        for original in self._trial.steps[len(self.steps) :][:1]:
             operands: list[object] = []
             fx.node.map_aggregate((original.args, original.kwargs), operands.append)
             if any(map(is_symbolic, operands)):
@@ -218,6 +268,8 @@ class Recorder(TorchFunctionMode):
             return items if kind is list else tuple(items)
         if kind is dict and all(type(key) in (str, int) for key in value):
             return {key: self._plain(item) for key, item in value.items()}
+        if issubclass(kind, tuple) and hasattr(kind, "_make"):  # a named tuple
+            return self._add("call_function", kind, tuple(value))
         if kind is slice:
             return slice(*map(self._plain, (value.start, value.stop, value.step)))
         if kind is SymbolicShape:
@@ -242,7 +294,9 @@ class Recorder(TorchFunctionMode):
         if info.known:
             self._use_as_data(info.known)
         if info.node is None:
-            return self._node_of(self.unknown(refusals.FOREIGN_TENSOR).samepad)
+            is_tensor = info.certainty is Certainty.TENSOR
+            why = refusals.FOREIGN_TENSOR if is_tensor else refusals.OBJECT_ARGUMENT
+            return self._node_of(self.unknown(why).samepad)
         self.on_attribute_use(info)
         return self._add("get_attr", info.node)
 
@@ -252,7 +306,7 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.state.is_paused:
             return func(*args, **kwargs)
-        self.shape_env.excuse_unspecialized()
+        self.state.settle_doubt(is_torchs_call=True)
         name = getattr(func, "__name__", "")
         is_property = name == "__get__"
         name = func.__self__.__name__ if is_property else name
@@ -262,13 +316,13 @@ class Recorder(TorchFunctionMode):
         if name in _MEASURES:
             return self._measure(name, *args, **kwargs)
         if func is torch._assert and args and isinstance(args[0], SymbolicSize | bool):
-            return self._assert(*args, **kwargs)
+            return _assert(*args, **kwargs)
         if name in _READS_DATA:
             answer = self.state.guess(self._why_read(args[0]))
             return _READS_DATA[name] or answer
         if is_property:
             return self._property(args[0], name)
-        if path_of(func):
+        if is_op(func):
             return self.call("call_function", func, args, kwargs)
         if args and hasattr(torch.Tensor, name):
             return self.call("call_method", name, args, kwargs)
@@ -298,20 +352,11 @@ class Recorder(TorchFunctionMode):
         self.state.usage.as_data |= known.origins
         self.state.give_up(refusals.HOLDS_DATA)
 
-    def _assert(self, condition: SymbolicSize | bool, message: str) -> None:
-        """An assertion on sizes like any other, except that it does not stop tracing."""
-        before = self.shape_env.untraceable
-        holds = bool(condition)
-        self.shape_env.untraceable = before
-        if not holds:
-            raise AssertionError(message)
-
     def _measure(
         self, name: str, tensor: TensorProxy, dim: SymbolicSize | int | None = None
     ) -> object:
         self.shape_env.check_context()
         node = self._node_of(tensor.samepad)
-        self.inspected.add(node)
         if name == "__len__":
             return operator.index(self.length(tensor))
         if name not in ("shape", "size"):
@@ -326,14 +371,31 @@ class Recorder(TorchFunctionMode):
         if tensor.samepad.certainty is not Certainty.TENSOR:
             self.state.refuse(refusals.UNKNOWN_LENGTH)
         node = self._node_of(tensor.samepad)
-        self.inspected.add(node)
         return symbolic(self, self.shape_env.size(node, 0))
 
     def _property(self, tensor: TensorProxy, name: str) -> TensorProxy | MetadataProxy:
         if name in _TENSOR_PROPERTIES:
             return self.call("call_function", getattr, (tensor, name))
-        self.has_optional_values = True  # `x.grad` may be None
-        return MetadataProxy(self, self._add("call_function", getattr, (tensor, name)), name)
+        if name not in ("dtype", "device"):
+            return self.unknown(refusals.reads_metadata(name), tensor)
+        if (known := getattr(tensor.samepad, name)) is not None:
+            return known
+        node = self._add("call_function", getattr, (tensor, name))
+        return self._result(node, MetadataProxy(self, node, name))
+
+
+def _needs_tensor(op: str, target: Target, certainty: Certainty | None) -> bool:
+    """Whether it is one of torch's functions, or a layer that is sure to return a tensor."""
+    return certainty is Certainty.TENSOR if op == "call_module" else is_op(target)
+
+
+def _is_singleton(value: object) -> bool:
+    return type(value) in (type(None), bool, object) or issubclass(type(value), enum.Enum)
+
+
+def _assert(condition: SymbolicSize | bool, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
 
 
 def _indices(index: object) -> Sequence[object]:

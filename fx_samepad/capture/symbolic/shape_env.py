@@ -9,13 +9,12 @@ import torch
 from torch import fx
 
 from ...core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_in
-from ...core.refusal import Refusal, Refused
+from ...core.refusal import Refused
 from ...core.sizes import Undecidable, Unprovable, span
 from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE, Sizes
 from ...graph.sizes.propagation import PropagatedSizes
 from ...graph.sizes.shapes import Shapes
 from .. import refusals
-from ..introspection import bytecode
 from .state import RunState
 
 # A real size for each symbolic one.
@@ -29,13 +28,6 @@ class BranchTaken(NamedTuple):
 
     condition: Size
     truth: bool
-
-
-class _Unspecialized(NamedTuple):
-    """The code wanted a size as a number, and it has no single value."""
-
-    instruction: tuple[int, int] | None
-    refusal: Refusal
 
 
 class _OwnedByPad(Exception):
@@ -52,19 +44,14 @@ class ShapeEnv:
         self.branches: list[BranchTaken] = []  # all of them, in order
         self.unproved: list[BranchTaken] = []  # those that the region does not imply
         self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
-        self.windows_passed = 0  # the convolutions and pools that the run has called
-        self.used_sizes: dict[Var, set[int]] = {}  # each with `windows_passed` at its uses
+        self.used_sizes: set[Var] = set()
+        self.empty_axes: set[tuple[fx.Node, int]] = set()  # of the arguments, from the end
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
         self._state, self._shapes, self._steps = state, shapes, steps
         kind = PropagatedSizes if state.config.propagates_sizes else Sizes
         self._sizes = kind(shapes, name=self._step_of)
-        self._unspecialized: _Unspecialized | None = None
 
     # Branches.
-
-    def mode(self, condition: str) -> bool:
-        """Decide a condition, given as code, that sizes do not determine."""
-        return self._state.prover.truth(flag(condition))
 
     def decide(self, condition: Size) -> bool:
         self.check_context()
@@ -90,39 +77,19 @@ class ShapeEnv:
         try:
             value = self._state.prover.constant(expr)
         except Unprovable as why:
-            # torch's argument parser tries a size as an integer, then reports the call all the
-            # same. So this refuses only if no such report comes from the same instruction.
-            refusal = refusals.needs_concrete_size(why).at(bytecode.current_location())
-            self._unspecialized = _Unspecialized(bytecode.current_instruction(), refusal)
+            self._state.doubt(refusals.needs_concrete_size(why))
             return 1
         self.untraceable = True
         self.branches.append(BranchTaken(Expr("eq", (expr, value)), True))
         return value
 
-    def refuse_unspecialized(self) -> None:
-        """Refuse if the code has moved on with a made-up number from `specialize`."""
-        if self._unspecialized is not None:
-            instruction, refusal = self._unspecialized
-            if instruction is None or instruction != bytecode.current_instruction():
-                self._unspecialized = None
-                self._state.refuse(refusal)
-
-    def excuse_unspecialized(self) -> None:
-        """torch has reported a call, so it was torch that asked for the size's value."""
-        self.refuse_unspecialized()
-        self._unspecialized = None
-
     def check_context(self) -> None:
-        """Comes before each op and each branch."""
+        """Count one op or branch, and refuse if the code went on with a made-up number."""
         self._state.spend()
-        self.refuse_unspecialized()
-        # The ops are not run, so the errors that a handler is there for never come.
-        if bytecode.inside_handler():
-            self._state.refuse(refusals.HANDLES_ERRORS)
+        self._state.settle_doubt()
 
     def note_use(self, expr: Size) -> None:
-        for var in variables_in(expr):
-            self.used_sizes.setdefault(var, set()).add(self.windows_passed)
+        self.used_sizes |= variables_in(expr)
 
     def note_arithmetic(self, op: str, depth: int = 0) -> None:
         self._state.spend(1 + depth // 8)  # each branch on the result goes through all of it
@@ -139,6 +106,8 @@ class ShapeEnv:
             self.has_wrong_rank = True
             raise IndexError("tuple index out of range")
         self._shapes.narrow_ranks(tensor, dim + 1 if dim >= 0 else -dim)
+        if (tensor, dim if dim < 0 else dim - ranks.start) in self.empty_axes:
+            return 0
         try:
             with self._state.paused():
                 return self._hinted(self._sizes.of(tensor, dim))
@@ -153,6 +122,7 @@ class ShapeEnv:
             value = self._shapes.fixed_value(tensor)
             if isinstance(value, torch.Tensor):
                 return value.dim()
+        self._state.usage.asks_about_tensors |= not self._shapes.rank(tensor)
         return self._shapes.rank(tensor) or self._hinted(self._rank_var(tensor))
 
     def specialize_rank(self, tensor: fx.Node) -> int:

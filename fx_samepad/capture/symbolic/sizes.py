@@ -1,4 +1,4 @@
-"""Symbolic sizes and shapes. Arithmetic is written down; only a branch splits the run."""
+"""Symbolic sizes and shapes. Arithmetic is written down, and a comparison splits the run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import fx
 
 from ...core.expr import Expr, Size, is_symbolic
 from .. import refusals
-from ..introspection.bytecode import caller_unpacks
+from ..frames import caller_position
 from .tensors import OpRecorder, TorchOperand
 
 _BINARY = "add sub mul truediv floordiv mod pow rshift lshift and_ or_".split()
@@ -32,7 +32,7 @@ class SymbolicSize(TorchOperand):
     def __init__(self, recorder: OpRecorder, expr: Size, kind: type = int, depth: int = 0) -> None:
         self.recorder, self.expr, self.kind, self.depth = recorder, expr, kind, depth
 
-    def apply(self, op: str, *operands: object) -> SymbolicSize:
+    def apply(self, op: str, *operands: object) -> Any:
         args, kinds, depth = [], set(), 0
         for value in operands:
             if isinstance(value, SymbolicSize):
@@ -44,8 +44,9 @@ class SymbolicSize(TorchOperand):
                 kinds.add(type(args[-1]))
             else:
                 return NotImplemented
-        if op not in _COMPARISONS:  # those trace; only deciding one does not
-            self.recorder.shape_env.note_arithmetic(op, depth)
+        if op in _COMPARISONS:  # a real bool, since no object can answer `is True`
+            return self.recorder.shape_env.decide(Expr(op, tuple(args)))
+        self.recorder.shape_env.note_arithmetic(op, depth)
         if op in _ROUNDINGS and kinds == {int} and len(args) == 1:
             return self
         return SymbolicSize(self.recorder, Expr(op, tuple(args)), _result_type(op, kinds), depth)
@@ -101,13 +102,11 @@ class SymbolicSize(TorchOperand):
 
 
 def symbolic(recorder: OpRecorder, size: Size) -> SymbolicSize | int:
-    """A size as the captured code gets it."""
+    """A size as the proved code gets it."""
     return SymbolicSize(recorder, size) if is_symbolic(size) else size
 
 
 def _result_type(op: str, operands: set[type]) -> type:
-    if op in _COMPARISONS:
-        return bool
     if op in _ROUNDINGS:
         return int
     return float if float in operands or op in ("truediv", "float") else int
@@ -152,7 +151,9 @@ class SymbolicShape(TorchOperand):
         return len(self._sizes())
 
     def __iter__(self) -> Iterator[SymbolicSize | int]:
-        count = caller_unpacks()
+        count = self.recorder.state.unpack_count(caller_position())
+        if count == 0:
+            return iter(())
         if count is not None and self.stop is None:
             self.recorder.shape_env.require_rank(self.tensor, self.start + count)
         self.recorder.shape_env.untraceable |= count is None

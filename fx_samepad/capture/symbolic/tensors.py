@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from torch.fx.node import Target
 from ...core.expr import is_symbolic
 from ...core.refusal import Refusal
 from .. import refusals
-from ..introspection.bytecode import caller_is_captured, caller_unpacks
+from ..frames import caller_position
 from .floats import Item
 from .shape_env import ShapeEnv
 from .state import RunState
@@ -56,7 +55,6 @@ class OpRecorder(Protocol):
 
     state: RunState
     shape_env: ShapeEnv
-    inspected: set[fx.Node]
 
     def call(
         self,
@@ -77,15 +75,22 @@ class TensorInfo(NamedTuple):
     """The value behind a proxy is that of a node or, where that is a path, an attribute."""
 
     recorder: OpRecorder
-    node: fx.Node | str | None  # None: a tensor that generated code could not name
+    node: fx.Node | str | None  # None: a value that a graph could not name
     certainty: Certainty
     holder: object = None  # the module of an attribute
     known: KnownValues | None = None  # its numbers, if it may hold sizes
+    dtype: torch.dtype | None = None  # these two are known only in an exact call
+    device: torch.device | None = None
 
 
 def unpacked(iterable: Iterable[object], count: int) -> tuple[object, ...]:
-    """The op for `a, b = iterable`. Indexing would differ for a generator or a mapping."""
-    return tuple(itertools.islice(iterable, count))
+    """Do `a, b = iterable`. Indexing would differ for a generator or a mapping."""
+    if isinstance(iterable, fx.Proxy):  # torch.fx indexes there too
+        return tuple(iterable[index] for index in range(count))  # type: ignore[index]
+    items = tuple(iterable)
+    if len(items) != count:
+        raise ValueError(f"wrong number of values to unpack (expected {count}, got {len(items)})")
+    return items
 
 
 class TensorProxy(torch.Tensor):
@@ -97,7 +102,7 @@ class TensorProxy(torch.Tensor):
     samepad: TensorInfo
 
     def __getattr__(self, name: str) -> Any:
-        if not caller_is_captured() or name.startswith("__"):
+        if not caller_position() or name.startswith("__"):
             raise AttributeError(name)
         return self.samepad.recorder.unknown(refusals.unknown_attribute(name), self)
 
@@ -105,11 +110,11 @@ class TensorProxy(torch.Tensor):
         self.samepad.recorder.state.refuse(refusals.SETS_TENSOR_ATTRIBUTE)
 
     def __iter__(self) -> Iterator[Any]:
-        count, recorder = caller_unpacks(), self.samepad.recorder
-        items, known = self, self.samepad.known
-        if known:
-            count = len(self)
-        elif count is None:
+        items, known, recorder = self, self.samepad.known, self.samepad.recorder
+        count = len(self) if known else recorder.state.unpack_count(caller_position())
+        if count == 0:
+            return iter(())
+        if count is None:
             recorder.state.refuse(refusals.LOOPS_OVER_TENSOR)
         elif self.samepad.certainty is Certainty.ANYTHING:
             items = recorder.call("call_function", unpacked, (self, count))
@@ -123,6 +128,17 @@ class TensorProxy(torch.Tensor):
 
     def __format__(self, _spec: str) -> str:
         return repr(self)
+
+
+@Sequence.register
+class UnseenResult(TensorProxy):
+    """What unseen code returned. A `match` takes its length or tests its class, and so refuses."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if caller_position():
+            self.samepad.recorder.state.doubt(refusals.UNKNOWN_TYPE)
+        return type(self)
 
 
 class UnknownValue(TensorProxy):
@@ -152,7 +168,7 @@ class TorchOperand:
 
 
 class MetadataProxy(TorchOperand):
-    """A dtype, a device or the like. It may be passed on to torch, but not looked at."""
+    """A tensor's dtype or device. It may be passed on to torch, but not looked at."""
 
     def __init__(self, recorder: OpRecorder, node: fx.Node, name: str) -> None:
         self.recorder, self.node, self._name = recorder, node, name
@@ -162,6 +178,7 @@ class MetadataProxy(TorchOperand):
         return self._name == "device"
 
     def refuse(self, *_other: object) -> bool:
+        self.recorder.state.usage.asks_about_tensors = True
         return self.recorder.state.guess(refusals.reads_metadata(self._name))
 
     __bool__ = __eq__ = __ne__ = __hash__ = refuse

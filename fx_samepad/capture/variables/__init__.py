@@ -1,4 +1,4 @@
-"""Python's objects as captured code sees them. Each read adds a guard, and no write gets through.
+"""Python's objects as proved code sees them. Each read is noted, and no write gets through.
 
 Start at `builder`, which wraps each value. It hands reads and calls of a proxy to the next three.
 
@@ -10,4 +10,6 @@ Start at `builder`, which wraps each value. It hands reads and calls of a proxy 
     side_effects  writes by the code, and by the children that it calls
     polyfills     the builtins that understand proxies
     objects       the proxy for any other object
+    tree          where each module and tensor is
+    reads         what was read, and the function that reads it again
 """

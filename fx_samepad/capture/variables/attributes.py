@@ -1,4 +1,4 @@
-"""How captured code reads an attribute through a proxy, following Python's own lookup."""
+"""How proved code reads an attribute through a proxy, following Python's own lookup."""
 
 from __future__ import annotations
 
@@ -8,17 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from .. import refusals
-from ..guards.checks import is_not_replaced
-from ..guards.constants import is_plain
-from ..guards.sources import Source, then
-from ..introspection.bytecode import super_arguments
-from ..introspection.library import is_library
-from ..introspection.references import own_attributes
+from ...introspection.library import is_library
+from ...introspection.references import own_attributes
+from .. import frames, refusals
 from . import polyfills
 from .base import Builder
 from .children import Children
 from .objects import ProxyTarget, class_attribute, real_of
+from .reads import Source
 
 _METHODS = (types.FunctionType, staticmethod, classmethod)
 _BUILTIN_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
@@ -26,7 +23,7 @@ _BUILTIN_DATA = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 class Attributes:
-    """A property or a method is captured as code, so that its own reads are guarded too."""
+    """A property or a method is followed as code, so that its own reads are noted too."""
 
     def __init__(self, builder: Builder, children: Children) -> None:
         self._builder, self._children = builder, children
@@ -39,7 +36,7 @@ class Attributes:
             member = class_attribute(real, name)
             if isinstance(member, _METHODS):
                 return self._bind(
-                    member, self._builder.guards.constant(real).attribute(name), None, proxy
+                    member, self._builder.reads.constant(real).attribute(name), None, proxy
                 )
             return self._data(target, name)
         if isinstance(real, nn.Module) and source is not None:
@@ -53,7 +50,7 @@ class Attributes:
             return self._data(target, name)
         if isinstance(member, _METHODS + _BUILTIN_METHODS):
             if hasattr(real, "__dict__"):
-                self._builder.guards.add(is_not_replaced(name), source)
+                self._builder.reads.not_replaced(name, source)
             return self.method(proxy, target, name)
         if isinstance(member, _BUILTIN_DATA):
             return self._data(target, name)
@@ -63,19 +60,13 @@ class Attributes:
         return self._builder.recorder.unknown(refusals.unknown_descriptor(name, type(member)))
 
     def _not_yet_cached(self, proxy: object, target: ProxyTarget, name: str) -> object:
-        """The value is worked out here. By the time of a call, the cache may hold it too."""
-        builder, source = self._builder, target.source
+        """Work out a cached property, and leave it to an eager call to store it."""
+        builder = self._builder
         member = class_attribute(type(target.real), name)
-        value = builder.field(member, self._class_member(target, name), "func")(proxy)
-        if not is_plain(value):
-            builder.recorder.state.refuse(refusals.unfilled_cache(name))
-            return value
+        builder.recorder.state.usage.fills_cache = True
         builder.side_effects.note_read(target.real, name)
-        cached = f"{{}}.__dict__.get({name!r}, {builder.guards.constants.name(value)})"
-        builder.guards.equal(value, then(source, cached))
-        # The first real call runs the user's code, which fills the cache.
-        builder.guards.add(f"{name!r} in {{0}}.__dict__ or is_traced or is_compiling()", source)
-        return value
+        builder.reads.require(f"{name!r} not in {{0}}.__dict__", target.source)
+        return builder.field(member, self._class_member(target, name), "func")(proxy)
 
     def method(self, proxy: object, target: ProxyTarget, name: str) -> Any:
         real, source = target.real, target.source
@@ -91,7 +82,7 @@ class Attributes:
         return self._builder.proxy(getattr(real, name), None)
 
     def _bind(self, member: Any, source: Source, instance: object, kind: object) -> object:
-        """A method as `instance` has it, or as its class does if there is no instance."""
+        """Return a method as `instance` has it, or as its class does if there is no instance."""
         if isinstance(member, classmethod):
             return types.MethodType(
                 self._builder.wrap(member.__func__, source.attribute("__func__")), kind
@@ -104,10 +95,10 @@ class Attributes:
     def _data(self, target: ProxyTarget, name: str) -> object:
         real, source = target.real, target.source
         if source is None:  # its own attributes are on the proxy, so this one is its class's
-            return self._builder.field(type(real), self._builder.guards.constant(type(real)), name)
+            return self._builder.field(type(real), self._builder.reads.constant(type(real)), name)
         self._builder.side_effects.note_read(real, name)
         if not hasattr(real, name):
-            self._builder.guards.add(f"not hasattr({{0}}, {name!r})", source)
+            self._builder.reads.require(f"not hasattr({{0}}, {name!r})", source)
         return self._builder.field(real, source, name)
 
     def _module_attribute(self, module: types.ModuleType, name: str) -> object:
@@ -116,21 +107,21 @@ class Attributes:
         # Nobody replaces a library's functions, but its data may be ambient state.
         stays = is_library(module) and (callable(value) or isinstance(value, types.ModuleType))
         return self._builder.wrap(
-            value, None if stays else self._builder.guards.constant(module).attribute(name)
+            value, None if stays else self._builder.reads.constant(module).attribute(name)
         )
 
     def type_of(self, value: object) -> object:
         return self._builder.wrap(polyfills.real_type(value), None)
 
     def super_view(self, *args: object) -> object:
-        kind, receiver = args or super_arguments()
+        kind, receiver = args or frames.super_arguments()
         order = type(real_of(receiver)).__mro__
         later = order[order.index(real_of(kind)) + 1 :]
 
         def inherited(_view: object, name: str) -> object:
             for base in later:
                 member = vars(base).get(name)
-                source = self._builder.guards.constant(base).attribute(name)
+                source = self._builder.reads.constant(base).attribute(name)
                 if isinstance(member, property):
                     return self._builder.field(member, source, "fget")(receiver)
                 if isinstance(member, _METHODS):
@@ -143,5 +134,5 @@ class Attributes:
 
     def _class_member(self, target: ProxyTarget, name: str) -> Source:
         if target.source is None:
-            return self._builder.guards.constant(type(target.real)).attribute(name)
+            return self._builder.reads.constant(type(target.real)).attribute(name)
         return target.source.then("type({})").attribute(name)

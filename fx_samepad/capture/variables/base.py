@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from ..guards.builder import GuardBuilder
-from ..guards.sources import Source
-from ..introspection.bytecode import IdentityWatch
 from ..symbolic.recorder import Recorder
 from .objects import Handler
+from .reads import Reads, Source
 from .side_effects import SideEffects
 
 
 class Builder(Handler, Protocol):
     recorder: Recorder
-    guards: GuardBuilder
+    reads: Reads
     side_effects: SideEffects
-    identity_watch: IdentityWatch
 
     def wrap(self, value: Any, source: Source | None) -> Any: ...
 
@@ -26,4 +23,4 @@ class Builder(Handler, Protocol):
 
     def copy(self, container: Any, source: Source | None) -> object: ...
 
-    def wrapped_values(self) -> list[object]: ...
+    def shared_containers(self) -> list[object]: ...

@@ -1,7 +1,7 @@
-"""All that captured code can touch comes from here, so nothing is read unnoticed or written at all.
+"""All that proved code can touch comes from here, so nothing is read unnoticed or written at all.
 
 Plain data is handed over as it is, a container as a copy, and a tensor or any other object as a
-proxy. Each value that is wrapped adds the guard that it is the same when the module is called.
+proxy. So the code has no side effect, however often it runs, and all that it reads is noted.
 """
 
 from __future__ import annotations
@@ -18,21 +18,20 @@ import numpy as np
 import torch
 from torch import nn
 
+from ...introspection.library import is_library
+from ...introspection.user_code import owner_behind
 from .. import refusals
-from ..guards.builder import GuardBuilder
-from ..guards.checks import GuardSet
-from ..guards.constants import is_plain
-from ..guards.sources import Source, then
-from ..guards.tree import Tree
-from ..introspection.bytecode import IdentityWatch
-from ..introspection.library import is_harmless, is_library, tracer_query
+from ..allowed import is_followed, is_harmless
+from ..modes import DYNAMO, query_name
 from ..symbolic.recorder import Recorder
 from . import polyfills
 from .attributes import Attributes
 from .calls import Calls
 from .children import Children
 from .objects import ProxyTarget, class_attribute, proxy_for, written_to
+from .reads import Reads, Source, is_plain, then, unpatched
 from .side_effects import SideEffects
+from .tree import Tree
 
 _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
@@ -45,16 +44,18 @@ class _Variable(NamedTuple):
 
 
 class VariableBuilder:
-    """Serves one run. A `source` of None means that the value needs no guard."""
+    """Serves one run. A `source` of None means that the value cannot change."""
 
-    def __init__(self, tree: Tree, recorder: Recorder, guards: GuardSet) -> None:
+    def __init__(self, tree: Tree, recorder: Recorder, reads: Reads) -> None:
         self.recorder = recorder
-        self.guards = GuardBuilder(guards)
-        self.side_effects = SideEffects(tree, recorder.state, self.guards)
-        self.identity_watch = IdentityWatch(functools.partial(polyfills.check_identity, recorder))
+        self.reads = reads
+        reads.is_late = False
+        self.side_effects = SideEffects(tree, recorder.state, reads)
         self._children = Children(self, tree)
         self._attributes = Attributes(self, self._children)
         self._calls = Calls(self, self._children)
+        self._root = tree.root
+        self._containers: list[object] = []
         self._variables: dict[int, _Variable] = {}
         self._polyfills: dict[int, object] = {
             id(isinstance): polyfills.is_instance,
@@ -90,31 +91,41 @@ class VariableBuilder:
         if target.source is not None:
             self.side_effects.note_write()
 
+    def note_class(self, target: ProxyTarget) -> None:
+        if issubclass(type(target.real), nn.Module):  # `same_class` leaves room for a subclass
+            self.reads.require(
+                f"type({{0}}) is {self.reads.name(type(target.real))}", target.source
+            )
+            self.recorder.state.usage.reads_own_class |= target.real is self._root
+
     # Wrapping.
 
     def wrap(self, value: Any, source: Source | None) -> Any:
         self.recorder.state.spend()
+        value = unpatched(value)
         kind = type(value)
+        if kind is object or issubclass(kind, enum.Enum | torch.dtype):
+            self.recorder.state.usage.singletons[id(value)] = value
         if is_plain(value):
-            self.guards.equal(value, source)
+            self.reads.equal(value, source)
             return value
         if _is_fixed(value):
             if not (kind is types.ModuleType and is_library(value)):
-                self.guards.add(self.guards.constants.identity(value), source)
-            source = self.guards.constant(value)
+                self.reads.identical(value, source)
+            source = self.reads.constant(value)
         if id(value) not in self._variables:
             self._variables[id(value)] = _Variable(value, source, None)  # it may hold itself
             self._variables[id(value)] = _Variable(value, source, self._wrap_once(value, source))
         variable = self._variables[id(value)]
         if source != variable.source:
-            self.guards.add("{0} is {1}", source, variable.source)
+            self.reads.require("{0} is {1}", source, variable.source)
         return variable.wrapped
 
-    def wrapped_values(self) -> list[object]:
-        return [variable.wrapped for variable in self._variables.values()]
+    def shared_containers(self) -> list[object]:
+        return self._containers
 
     def wrap_root(self, module: nn.Module, source: Source) -> Any:
-        """The module's own class is about to change, so it gets no guard."""
+        """Wrap the module whose `forward` is proved. Its class is about to change."""
         self._variables[id(module)] = _Variable(module, source, self.proxy(module, source))
         return self.wrap(module, source)
 
@@ -122,8 +133,10 @@ class VariableBuilder:
         kind = type(value)
         if id(value) in self._polyfills:
             return self._polyfills[id(value)]
-        if condition := tracer_query(value):
-            return functools.partial(self._is_traced, value, condition)
+        if query := query_name(value):
+            return functools.partial(self._ask, query)
+        if owner := owner_behind(value):  # the `forward` of a converted module
+            return self.field(owner, self.reads.constant(owner), "forward")
         if issubclass(kind, torch.Tensor):
             return self._children.tensor(value, source)
         if kind in (*_SEQUENCES, *_MAPPINGS, set, np.ndarray) or hasattr(kind, "_fields"):
@@ -140,45 +153,45 @@ class VariableBuilder:
         if _is_fixed(value):
             return value if _needs_no_watching(value) else self.proxy(value, source)
         if kind is types.FunctionType:  # a closure, which a copy of the model may hold a copy of
-            self.guards.add(
-                f"{{0}}.__code__ is {self.guards.constants.name(value.__code__)}", source
-            )
+            self.reads.require(f"{{0}}.__code__ is {self.reads.name(value.__code__)}", source)
         else:
-            self.guards.same_class(value, source)
+            self.reads.same_class(value, source)
         return self.proxy(value, source)
 
-    def _is_traced(self, query: object, condition: str) -> bool:
-        """A tracer is a mode like `training`, unless the code that it leads to has no proof."""
-        self.recorder.state.usage.queries_tracer = True
-        if not self.recorder.state.config.is_eager_only:
-            return self.recorder.shape_env.mode(condition)
-        self.guards.add("not {0}()", self.guards.constant(query))
-        return False
+    def _ask(self, query: str, *args: object) -> bool:
+        """Answer a question such as `torch.is_grad_enabled()`, as the real call would."""
+        mode, state = f"{query}({', '.join(map(repr, args))})", self.recorder.state
+        if mode not in state.modes or self.recorder.open_switches:
+            return state.guess(refusals.unfollowed_call(query))
+        state.usage.modes[mode] = state.modes[mode]
+        # Only Dynamo needs this check. Elsewhere the proof is picked by its modes.
+        self.reads.require(f"not {DYNAMO} or {mode} == {state.modes[mode]}")
+        return state.modes[mode]
 
     def field(self, holder: object, source: Source | None, name: str) -> Any:
         return self.wrap(getattr(holder, name), source and source.attribute(name))
 
     def proxy(self, value: object, source: Source | None) -> object:
-        proxy = proxy_for(ProxyTarget(self, value, source or self.guards.constant(value)))
+        proxy = proxy_for(ProxyTarget(self, value, source or self.reads.constant(value)))
         self.side_effects.expect(lambda: not written_to(proxy))
         return proxy
 
     def copy(self, container: Any, source: Source | None) -> object:
-        name, kind = self.guards.constants.name, type(container)
+        name, kind = self.reads.name, type(container)
         if not isinstance(container, tuple):
             self.side_effects.note_container(container)
         if kind is np.ndarray or kind is set:
             if container.dtype.hasobject if kind is np.ndarray else not is_plain(tuple(container)):
                 self.recorder.state.refuse(refusals.container_of_objects(kind))
             same = np.array_equal if kind is np.ndarray else set.__eq__
-            self.guards.add(
-                f"{name(same)}({{0}}, {self.guards.constants.snapshot(container)})", source
-            )
+            self.reads.require(f"{name(same)}({{0}}, {self.reads.snapshot(container)})", source)
             private = container.copy()
             self.side_effects.expect(lambda: bool(same(private, container)))
             return private
 
-        self.guards.add(f"type({{0}}) is {name(kind)} and len({{0}}) == {len(container)}", source)
+        self.reads.require(
+            f"type({{0}}) is {name(kind)} and len({{0}}) == {len(container)}", source
+        )
         keys = tuple(container) if kind in _MAPPINGS else tuple(range(len(container)))
         items = [self.wrap(container[key], then(source, f"{{}}[{name(key)}]")) for key in keys]
         if isinstance(container, tuple):
@@ -186,35 +199,41 @@ class VariableBuilder:
         private = copy.copy(container)
         private.clear()
         if kind in _MAPPINGS:
-            self.guards.add(
-                f"tuple({{0}}) == {self.guards.constants.snapshot(container, tuple)}", source
-            )
+            self.reads.require(f"tuple({{0}}) == {self.reads.snapshot(container, tuple)}", source)
             private.update(zip((self.wrap(key, None) for key in keys), items, strict=True))
         else:
             private.extend(items)
-        before = copy.copy(private)
-        self.side_effects.expect(lambda: _identities(private) == _identities(before))
+        self.expect_unchanged(private)
         return private
+
+    def expect_unchanged(self, container: Any) -> None:
+        """Refuse if the code changes a container that others can see, or hands it to a child."""
+        before = copy.copy(container)
+        self._containers.append(container)
+        self.side_effects.expect(lambda: _identities(container) == _identities(before))
 
 
 def _is_fixed(value: object) -> bool:
     """Whether the value is code, which copies of a model share, so that its identity says all."""
     kind = type(value)
     if type(value) is types.FunctionType:
-        return is_library(value) or set(value.__code__.co_freevars) <= {"__class__"}
-    if issubclass(kind, type | types.ModuleType):
+        is_closure = not set(value.__code__.co_freevars) <= {"__class__"}
+        return not (is_closure and is_followed(value)) or owner_behind(value) is not None
+    if kind is object or issubclass(kind, type | types.ModuleType):
         return True
     is_callable = class_attribute(kind, "__call__") is not None
     binds = issubclass(kind, (types.MethodType, functools.partial, nn.Module))
-    return is_callable and is_library(kind) and not binds
+    return is_callable and not is_followed(kind) and not binds
 
 
 def _needs_no_watching(value: object) -> bool:
     if isinstance(value, type) and issubclass(value, BaseException | enum.Enum | tuple):
         return True
+    if type(value) is object:
+        return True
     if isinstance(value, types.ModuleType) or hasattr(type(value), "cache_info"):
         return False
-    is_users = isinstance(value, type | types.FunctionType) and not is_library(value)
+    is_users = isinstance(value, type | types.FunctionType) and is_followed(value)
     return not is_users and is_harmless(value)
 
 

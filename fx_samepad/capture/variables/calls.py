@@ -1,4 +1,4 @@
-"""How captured code calls a proxy.
+"""How proved code calls a proxy.
 
 A function of the user's runs as a clone, whose globals, closure and defaults are wrapped like any
 other value. A call that cannot be followed in that way refuses.
@@ -7,21 +7,25 @@ other value. A call that cannot be followed in that way refuses.
 from __future__ import annotations
 
 import builtins
+import contextlib
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
-from .. import refusals
-from ..guards.sources import Source, then
-from ..introspection.bytecode import CapturedGlobals
-from ..introspection.library import home_of, is_library
-from ..introspection.references import own_attributes
+from ...introspection.library import home_of, is_library
+from ...introspection.references import own_attributes
+from .. import frames, refusals
+from ..allowed import is_followed, switch_name
 from .base import Builder
 from .children import Children
 from .objects import ProxyTarget, class_attribute, proxy_for
+from .reads import Source, then
+
+_SWITCH_OPTIONS = (type(None), bool, str, torch.dtype)
 
 
 class Calls:
@@ -40,23 +44,40 @@ class Calls:
             return self._children.call(proxy, target, args, kwargs)
         if hasattr(type(real), "cache_info"):  # a cache would need to hash a size
             return self._builder.field(real, target.source, "__wrapped__")(*args, **kwargs)
+        if switch := switch_name(real):
+            return self._switch(switch, args, kwargs)
         if isinstance(real, type) and _can_build(real):
             instance = proxy_for(ProxyTarget(self._builder, object.__new__(real), None))
             if isinstance(class_attribute(real, "__init__"), types.FunctionType):
                 instance.__init__(*args, **kwargs)
             return instance
-        if isinstance(real, types.FunctionType) and not is_library(real):
+        if isinstance(real, types.FunctionType) and is_followed(real):
             return self._clone(real, target.source)(*args, **kwargs)
         if isinstance(class_attribute(type(real), "__call__"), types.FunctionType):
             return self._builder.method(proxy, target, "__call__")(*args, **kwargs)
         return self._refuse_call(real, args, kwargs)
 
+    def _switch(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """Make a context manager such as `torch.no_grad()`, which the graph is to enter."""
+        recorder = self._builder.recorder
+        if not all(type(value) in _SWITCH_OPTIONS for value in (*args, *kwargs.values())):
+            return recorder.unknown(refusals.unfollowed_call(name))
+        options = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+        entered: list[bool] = []
+        # `set_grad_enabled` switches also without a `with`.
+        self._builder.side_effects.expect(lambda: bool(entered))
+
+        @contextlib.contextmanager
+        def switch() -> Iterator[None]:
+            entered.append(True)
+            with recorder.switched(f"{name}({', '.join(options)})"):
+                yield
+
+        return switch()
+
     def _refuse_call(
         self, function: object, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        if hasattr(function, "__wrapped__"):
-            self._builder.recorder.state.refuse(refusals.LIBRARY_DECORATOR)
-            return self._builder.field(function, None, "__wrapped__")(*args, **kwargs)
         name = getattr(function, "__qualname__", type(function).__name__)
         home = home_of(function).partition("._")[0]
         if home not in ("None", "builtins"):
@@ -71,8 +92,10 @@ class Calls:
             is_class = function.__code__.co_freevars[index] == "__class__"
             step = f"{{}}.__closure__[{index}].cell_contents"
             cells.append(self._cell(cell, None if is_class else then(source, step)))
-        self._builder.identity_watch.expect(function.__code__)
         scope = _Globals(self._builder, function.__globals__)
+        scope.is_library = is_library(function)
+        if not scope.is_library:
+            self._builder.recorder.state.usage.code.add(function.__code__)
         self._builder.side_effects.expect(lambda: scope.keys() == {"__builtins__"})
         clone = types.FunctionType(function.__code__, scope, closure=tuple(cells))
         if function.__defaults__:
@@ -90,7 +113,7 @@ class Calls:
         return private
 
 
-class _Globals(CapturedGlobals):
+class _Globals(frames.ProofGlobals):
     """It stays empty, so that every read comes to `__missing__` and a write shows."""
 
     def __init__(self, builder: Builder, real: dict[str, Any]) -> None:
@@ -110,14 +133,14 @@ class _Globals(CapturedGlobals):
         module = sys.modules.get(real.get("__name__", ""))
         if module is not None and own_attributes(module) is real:
             return self._builder.wrap(
-                real[name], self._builder.guards.constant(module).attribute(name)
+                real[name], self._builder.reads.constant(module).attribute(name)
             )
         return self._builder.wrap(
-            real[name], self._builder.guards.constant(real).then(f"{{}}[{name!r}]")
+            real[name], self._builder.reads.constant(real).then(f"{{}}[{name!r}]")
         )
 
 
 def _can_build(kind: type) -> bool:
     """Whether the class is the user's, and has no part in C that a proxy would lack."""
     allocator: object = kind.__new__
-    return not is_library(kind) and allocator is object.__new__
+    return is_followed(kind) and allocator is object.__new__

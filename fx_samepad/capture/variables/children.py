@@ -1,4 +1,4 @@
-"""What captured code does with the module's tree: the children that it calls, the tensors it uses.
+"""What proved code does with the module's tree: the children that it calls, the tensors it uses.
 
 A pad module is run, so that its pad is seen, and so is a child that the config inlines. A call of
 any other child is recorded. Of torch's own layers the proof knows what they return; any other child
@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch.nn.utils import parametrize
 
 from ...core.spell import spell_pads
 from ...graph.nodes.dialects import MODULE_SETTINGS, fetch
@@ -23,27 +22,26 @@ from ...graph.nodes.leaves import (
     family,
     is_layer,
     pad_module_mode,
-    plain_class,
+    parametrizations_of,
     planner_of,
     runs_as,
 )
+from ...introspection.library import is_library
+from ...introspection.references import walk
+from ...introspection.user_code import CONVERSION
 from ...nn.hooks import hooks_of, is_intercepted, is_observed, wrapper_of
 from ...nn.pad import Pad
 from ...nn.planner import measure
-from .. import refusals
-from ..guards.checks import is_not_replaced
-from ..guards.sources import Source, expression_for
-from ..guards.tree import STORES, Member, Tree
-from ..introspection import bytecode
-from ..introspection.library import is_library
-from ..introspection.references import walk
-from ..introspection.user_code import user_class
+from ...nn.values import real_tensor
+from .. import frames, refusals
 from ..symbolic.config import MADE_IN_CODE
 from ..symbolic.integers import may_hold_sizes
 from ..symbolic.recorder import Recorder
 from ..symbolic.tensors import Certainty, TensorInfo, TensorProxy
 from .base import Builder
 from .objects import ProxyTarget
+from .reads import Source
+from .tree import STORES, Member, Tree
 
 # The layers that return one tensor and change nothing but their own tensors.
 _KNOWN_FAMILIES = frozenset(
@@ -57,8 +55,9 @@ _SETTINGS = (*MODULE_SETTINGS, "inplace")
 class Children:
     def __init__(self, builder: Builder, tree: Tree) -> None:
         self._builder, self._tree, self._recorder = builder, tree, builder.recorder
-        self._guards, self._side_effects = builder.guards, builder.side_effects
+        self._reads, self._side_effects = builder.reads, builder.side_effects
         self._state = builder.recorder.state
+        self._guarded: set[tuple[Source, bool]] = set()
         self._recorder.integers.on_floats = self._guard_default_dtype
 
     def tensor(self, tensor: torch.Tensor, source: Source | None) -> TensorProxy:
@@ -67,20 +66,24 @@ class Children:
             return self._recorder.proxy(TensorInfo(self._recorder, None, Certainty.TENSOR))
         self._guard_shape(tensor, source)
         if source != place.source:
-            self._guards.add("{0} is {1}", source, place.source)
+            self._reads.require("{0} is {1}", source, place.source)
         info = TensorInfo(self._recorder, place.path, Certainty.TENSOR, place.holder)
         with self._state.paused():
-            holds_sizes = may_hold_sizes(tensor) and not self._is_data(tensor)
-        if holds_sizes:
-            on_use = functools.partial(self._guard_values, tensor, place)
-            return self._recorder.integers.stored(tensor, info, on_use)
-        return self._recorder.proxy(info)
+            if self._state.config.is_exact:
+                info = info._replace(dtype=tensor.dtype, device=tensor.device)
+                self._reads.equal(tensor.dtype, place.source.attribute("dtype"))
+                self._reads.equal(tensor.device, place.source.attribute("device"))
+            real = real_tensor(tensor) if may_hold_sizes(tensor) else None
+            if real is None or real.is_meta or self._is_data(real):
+                return self._recorder.proxy(info)
+        on_use = functools.partial(self._guard_values, real, place)
+        return self._recorder.integers.stored(real, info, on_use)
 
     def _is_data(self, tensor: torch.Tensor) -> bool:
         """Whether the code uses it, or a tensor with the same memory, as more than numbers."""
         paths = self._state.config.as_data - {MADE_IN_CODE}
-        memory = {fetch(self._tree.root, path).untyped_storage().data_ptr() for path in paths}
-        return tensor.untyped_storage().data_ptr() in memory
+        data = filter(torch.is_tensor, (real_tensor(fetch(self._tree.root, p)) for p in paths))
+        return any(_memory_of(other) == _memory_of(tensor) for other in data)
 
     def _guard_values(self, tensor: torch.Tensor, place: Member) -> None:
         self._side_effects.note_read(place.holder, place.path)
@@ -89,28 +92,30 @@ class Children:
         holder, name = place.holder, place.path.rpartition(".")[2]
         is_stored = name not in vars(holder).keys() | holder._non_persistent_buffers_set
         self._state.usage.reads_state_dict |= is_stored
-        if self._guards.is_first_time(("values", place.source)):
-            with self._state.paused():
-                dtype, values = tensor.dtype, tuple(tensor.flatten().tolist())
-            test = f"has_values({{0}}, {self._guards.constants.name(dtype)}, {values}, {is_stored})"
-            self._guards.add(test, place.source)
+        with self._state.paused():
+            dtype, values = self._reads.name(tensor.dtype), tuple(tensor.flatten().tolist())
+        test = f"has_values({{0}}, {dtype}, {values}, {is_stored}, in_call)"
+        self._reads.require(test, place.source)
 
     def _guard_default_dtype(self) -> None:
         """Dividing integer tensors gives floats of that dtype."""
-        source = self._guards.constant(torch.get_default_dtype).then("{}()")
-        self._guards.equal(torch.get_default_dtype(), source)
+        source = self._reads.constant(torch.get_default_dtype).then("{}()")
+        self._reads.equal(torch.get_default_dtype(), source)
 
     def _guard_shape(self, tensor: torch.Tensor, source: Source | None) -> None:
         with self._state.paused():
-            self._guards.add(f"shape_of({{0}}) == {tuple(tensor.shape)}", source)
+            self._reads.require(f"shape_of({{0}}) == {tuple(tensor.shape)}", source)
 
     def attribute(self, module: nn.Module, source: Source, name: str) -> Any:
         """One of the attributes that `nn.Module` adds; NotImplemented for any other."""
         place = self._tree.places.get(id(module))
         if place and name == "training":
             self._builder.wrap(module, place.source)
-            return self._recorder.shape_env.mode(f"{expression_for(place.path)}.training")
-        if place and parametrize.is_parametrized(module, name):
+            mode = f"{place.path}.training".lstrip(".")
+            answer = self._state.usage.modes[mode] = self._state.modes.get(mode, module.training)
+            self._reads.require(f"not in_call or {{0}}.training == {answer}", place.source)
+            return answer
+        if place and name in parametrizations_of(module):
             return self._parametrized(module, place, name)
         if name in vars(module) or hasattr(type(module), name):
             return NotImplemented
@@ -126,14 +131,15 @@ class Children:
         chain = self._guard_parametrization(module, place.source, name)
         path = f"{place.path}.{name}".lstrip(".")
         # weight_norm gives the same tensor at each read. spectral_norm does not, nor may a user's.
-        if all(is_library(type(part)) for part in chain) and next(chain.buffers(), None) is None:
+        is_pure = all(is_library(type(part)) for part in chain) and not list(chain.buffers())
+        if is_pure and not self._recorder.open_switches:
             return self._recorder.proxy(TensorInfo(self._recorder, path, Certainty.TENSOR, module))
         return self._recorder.computed_attribute(path)
 
     def _guard_parametrization(self, module: nn.Module, source: Source, name: str) -> Any:
-        chain = vars(module)["_modules"]["parametrizations"][name]
+        chain = parametrizations_of(module)[name]
         chain_source = source.member("_modules", "parametrizations").member("_modules", name)
-        self._guards.add(f"len({{0}}) == {len(chain)}", chain_source)
+        self._reads.require(f"len({{0}}) == {len(chain)}", chain_source)
         for original, tensor in chain._parameters.items():
             self._guard_shape(tensor, chain_source.member("_parameters", original))
         return chain
@@ -142,13 +148,13 @@ class Children:
         self, proxy: Any, target: ProxyTarget, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         module, place = target.real, self._tree.places.get(id(target.real))
-        if target.source is None:  # the captured code has just made it
+        if target.source is None:  # the proved code has just made it
             return proxy.forward(*args, **kwargs)
         if place is None or module is self._tree.root:
-            # Generated code could not name it, so its code is run here.
+            # A graph could not name it, so its code is run here.
             if hooks_of(module) or type(module).__call__ is not nn.Module.__call__:
                 self._state.refuse(refusals.HOOKED_OUTSIDE_MODULE)
-            self._guards.add("not is_observed({0})", target.source)
+            self._reads.require("not is_observed({0})", target.source)
             return proxy.forward(*args, **kwargs)
 
         self._builder.wrap(module, place.source)
@@ -186,7 +192,7 @@ class Children:
         """Run a child's code here. Where its call must stay, the run still shows what it does."""
         if wrapper_of(module):  # it would run on stand-ins, and may move or cast real weights
             self._state.give_up(refusals.cannot_inline(place.path))
-        is_converted = user_class(module) is not plain_class(module)
+        is_converted = CONVERSION in vars(module)
         has_own_call = type(module).__call__ is not nn.Module.__call__
         if (
             is_converted
@@ -195,28 +201,20 @@ class Children:
             or isinstance(module, fx.GraphModule)
         ):
             self._state.refuse(refusals.cannot_inline(place.path))
-        self._guards.add("not is_intercepted({0})", place.source)
+        self._reads.require("not is_intercepted({0})", place.source)
         with self._state.usage.inside_child(place.path):
-            if is_converted:
-                return self._users_forward(module, place.source)(proxy, *args, **kwargs)
             return proxy.forward(*args, **kwargs)
 
-    def _users_forward(self, converted: nn.Module, source: Source) -> Any:
-        kind = user_class(converted)
-        self._guards.add(f"type({{0}}) is {self._guards.constants.name(type(converted))}", source)
-        self._guards.add(is_not_replaced("forward"), source)
-        return self._builder.field(kind, self._guards.constant(kind), "forward")
-
     def _refuse_shared_containers(self, path: str, operands: list[object]) -> None:
-        """Generated code builds a list or dict anew for each call, so it shares no changes."""
+        """A graph builds a list or dict anew for each call, so it shares no changes."""
         reached = walk(operands, through=(list, tuple, dict))
         passed = {id(value): value for value, _ in reached if type(value) in (list, dict)}
         if not passed:
             return
-        live = [value for position in bytecode.positions() for value in position.live.values()]
+        live = frames.local_values()
         machinery = (ProxyTarget, Children, type(self._builder), Recorder)
         held_by_code = [value for value, _ in walk(live, ends=machinery)]
-        for value in (*self._builder.wrapped_values(), *held_by_code):
+        for value in (*self._builder.shared_containers(), *held_by_code):
             if id(value) in passed:
                 self._state.refuse(refusals.shares_container(type(value), path))
 
@@ -229,21 +227,22 @@ class Children:
 
     def _guard_known(self, module: nn.Module, source: Source) -> None:
         """That the child is still the layer of torch's that it is now, with no hook."""
-        if not self._guards.is_first_time(source):
+        if (source, self._reads.is_late) in self._guarded:
             return
-        self._guards.add("not is_observed({0})", source)
+        self._guarded.add((source, self._reads.is_late))
+        self._reads.require("not is_observed({0})", source)
         for name in CALL_PATH[1:]:
             if hasattr(type(module), name):
-                self._guards.add(is_not_replaced(name), source)
-                method = self._guards.constants.name(getattr(type(module), name))
-                self._guards.add(f"{{0}} is {method}", source.then("type({})").attribute(name))
+                self._reads.not_replaced(name, source)
+                method = self._reads.name(getattr(type(module), name))
+                self._reads.require(f"{{0}} is {method}", source.then("type({})").attribute(name))
         # The graph pass looks into none of our own layers.
         settings = ["return_indices"] if is_layer(module) else list(_SETTINGS)
         if vars(module).get("padding_mode", "zeros") != "zeros":
             settings.append("_reversed_padding_repeated_twice")
         for name in settings:
             if name in vars(module):
-                self._guards.equal(vars(module)[name], source.attribute(name))
+                self._reads.equal(vars(module)[name], source.attribute(name))
         weight = module._parameters.get("weight")
         if weight is not None and isinstance(module, nn.modules.conv._ConvNd):
             self._guard_shape(weight, source.member("_parameters", "weight"))
@@ -251,11 +250,15 @@ class Children:
     def _run_pad_layer(self, layer: nn.Module, place: Member, x: Any) -> object:
         planner = planner_of(layer)
         assert planner is not None
-        self._guards.equal(planner.portable, place.source.attribute("_flat_plan"))
+        self._reads.equal(planner.portable, place.source.attribute("_flat_plan"))
         table = planner.op.table
         self._state.usage.pad_layers.add(place.path)
         amounts = spell_pads(table.axes, functools.partial(measure, x))
         return F.pad(x, amounts, table.mode, table.fill)
+
+
+def _memory_of(tensor: Any) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _is_known(module: nn.Module) -> bool:

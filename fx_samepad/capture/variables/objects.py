@@ -1,4 +1,4 @@
-"""The proxy through which captured code sees an object of the user's."""
+"""The proxy through which proved code sees an object of the user's."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..guards.sources import Source
-from ..introspection.bytecode import caller_is_captured
+from .. import frames
+from .reads import Source
 
 # Python looks these up on the class, so a proxy's class needs those that the real class has.
 _SPECIAL_METHODS = (
@@ -36,10 +36,12 @@ class Handler(Protocol):
 
     def note_write(self, target: ProxyTarget) -> None: ...
 
+    def note_class(self, target: ProxyTarget) -> None: ...
+
 
 @dataclass(frozen=True, eq=False)
 class ProxyTarget:
-    """The object behind a proxy. With no `source` the captured code made it, and may change it."""
+    """The object behind a proxy. With no `source` the proved code made it, and may change it."""
 
     handler: Handler
     real: Any
@@ -50,12 +52,6 @@ class ProxyTarget:
         if issubclass(type(value), _Proxy):
             return object.__getattribute__(value, "target")
         return None
-
-
-def is_guarded(value: object) -> bool:
-    """Whether the value is a proxy, each read of which adds a guard."""
-    target = ProxyTarget.of(value)
-    return target is not None and target.source is not None
 
 
 def real_of(value: Any) -> Any:
@@ -87,7 +83,7 @@ class _Proxy:
             return written
         if name == "__class__":
             # `isinstance` and `super` in torch's own methods need the real class.
-            return target.handler.type_of(self) if caller_is_captured() else type(target.real)
+            return target.handler.type_of(self) if frames.caller_position() else type(target.real)
         return target.handler.read(self, target, name)
 
     def __setattr__(self, name: str, value: object) -> None:

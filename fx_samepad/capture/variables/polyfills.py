@@ -1,4 +1,4 @@
-"""The builtins that captured code gets in place of Python's, which a proxy cannot intercept.
+"""The builtins that proved code gets in place of Python's, which a proxy cannot intercept.
 
 `int()`, `float()` and `len()` must return real numbers, and `isinstance` and `type` ask no object
 for its opinion. Python's own builtins are never patched.
@@ -10,18 +10,15 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ...core.refusal import Location
 from .. import refusals
-from ..introspection.bytecode import IdentityTest
-from ..symbolic.recorder import Recorder
 from ..symbolic.sizes import SymbolicShape, SymbolicSize
 from ..symbolic.tensors import Certainty, MetadataProxy, TensorProxy, known_values
-from .objects import is_guarded, real_of
+from .objects import ProxyTarget, real_of
 
 
 class _NumberType(type):
@@ -95,13 +92,13 @@ def real_type(value: object) -> type:
             recorder.state.refuse(refusals.UNKNOWN_TYPE)
         if isinstance(node, str):  # it may be a Parameter or not
             recorder.state.refuse(refusals.type_of_stored_tensor(node))
-        elif node is not None:
-            recorder.inspected.add(node)
         return torch.Tensor
     if type(value) is MetadataProxy:
         value.refuse()
     if type(value) is SymbolicSize:
         return value.kind
+    if target := ProxyTarget.of(value):
+        target.handler.note_class(target)
     return torch.Size if type(value) is SymbolicShape else type(real_of(value))
 
 
@@ -132,32 +129,3 @@ def _classes_in(kinds: Any) -> Iterator[type]:
         yield kinds.real
     else:
         yield typing.get_origin(kinds) or real_of(kinds)  # `typing.List` stands for `list`
-
-
-def check_identity(recorder: Recorder, test: IdentityTest, variables: Mapping[str, object]) -> None:
-    """Refuse if a proxy may have given an `is` another answer than the real value would."""
-    with_none = test.constant is None
-    for operand in test.operands:
-        value = variables.get(operand.variable)
-        if operand.is_bare:
-            doubtful = _may_be_none(value) if with_none else _is_proxy(value)
-        elif is_guarded(value) and not hasattr(torch.Tensor, operand.attributes[-1]):
-            doubtful = False  # an attribute of the module, whose value is guarded
-        else:
-            # The value cannot be seen. A size is no global, but it may be True or another size.
-            compares_values = isinstance(test.constant, int) or len(test.operands) > 1
-            doubtful = recorder.has_optional_values or compares_values
-        if doubtful:
-            name = ".".join((operand.variable, *operand.attributes)).strip(".") or "a value"
-            location = Location(test.file, test.line) if test.line else None
-            recorder.state.refuse(refusals.identity_test(name).at(location))
-
-
-def _may_be_none(value: object) -> bool:
-    if isinstance(value, TensorProxy):
-        return value.samepad.certainty is Certainty.ANYTHING
-    return type(value) is MetadataProxy
-
-
-def _is_proxy(value: object) -> bool:
-    return issubclass(type(value), TensorProxy | SymbolicSize | SymbolicShape | MetadataProxy)

@@ -1,7 +1,7 @@
-"""What captured code may not change, and what an unseen child may have changed behind its back.
+"""What proved code may not change, and what an unseen child may have changed behind its back.
 
-Guards are checked on entry, and falling back later would run a child twice. So the code may not
-read a value after it has called a child that could reach that value.
+What a proof read is checked on entry, and falling back later would run a child twice. So the code
+may not read a value after it has called a child that could reach that value.
 """
 
 from __future__ import annotations
@@ -11,19 +11,19 @@ from collections.abc import Callable
 from torch import nn
 
 from ...core.refusal import Location
-from .. import refusals
-from ..guards.builder import GuardBuilder
-from ..guards.tree import Tree
-from ..introspection import bytecode
+from ...introspection.references import assigns
+from .. import frames, refusals
 from ..symbolic.state import RunState
 from ..symbolic.tensors import TensorInfo
+from .reads import Reads
+from .tree import Tree
 
 
 class SideEffects:
     """Serves one run."""
 
-    def __init__(self, tree: Tree, state: RunState, guards: GuardBuilder) -> None:
-        self._tree, self._state, self._guards = tree, state, guards
+    def __init__(self, tree: Tree, state: RunState, reads: Reads) -> None:
+        self._tree, self._state, self._reads = tree, state, reads
         self._unchanged: list[Callable[[], bool]] = []
         self._first_write: Location | None = None
         self._exposed: dict[str, set[int]] = {}  # what each unseen call could have changed
@@ -31,14 +31,14 @@ class SideEffects:
         self._late_reads: set[tuple[int, str]] = set()  # holders and names, after an unseen call
         self._refreshed: set[int] = set()  # the layers whose hooks have replaced their weights
 
-    # Writes by the captured code.
+    # Writes by the proved code.
 
     def expect(self, unchanged: Callable[[], bool]) -> None:
         """Ask, once the run has ended, whether a proxy or a copy is still as it was made."""
         self._unchanged.append(unchanged)
 
     def note_write(self) -> None:
-        self._first_write = self._first_write or bytecode.current_location()
+        self._first_write = self._first_write or frames.current_location()
 
     def refuse_writes(self) -> None:
         if not all(unchanged() for unchanged in self._unchanged):
@@ -54,13 +54,13 @@ class SideEffects:
                 self._state.refuse(refusals.read_after_call(name, path))
 
     def note_tensor_use(self, tensor: TensorInfo) -> None:
-        """Generated code fetches a tensor where it is used, which may be long after it was read."""
+        """A graph fetches a tensor where it is used, which may be long after it was read."""
         self.note_read(tensor.holder, str(tensor.node))
         if id(tensor.holder) in self._refreshed:
             self._state.refuse(refusals.replaced_tensor(tensor.node))
 
     def note_container(self, container: object) -> None:
-        """The captured code has a copy, and may read that at any later time."""
+        """The proved code has a copy, and may read that at any later time."""
         self._containers.append(container)
         self.note_read(container, f"a {type(container).__name__}")
 
@@ -69,11 +69,11 @@ class SideEffects:
 
     def note_unseen_call(self, child: nn.Module, path: str) -> None:
         exposed = self._exposed[path] = self._tree.within_reach(child)
-        self._guards.is_late = True
+        self._reads.is_late = True
         for container in self._containers:
             if id(container) in exposed:
                 self._state.refuse(refusals.exposed_container(type(container), path))
         # Those are checked again when the call ends, which is too late if this child sets them.
         for holder, name in self._late_reads:
-            if holder in exposed and name in self._tree.names_assigned(child):
+            if holder in exposed and assigns(child, name):
                 self._state.refuse(refusals.read_between_calls(name, path))

@@ -34,6 +34,8 @@ SIZE_CHECK = "samepad_size_check"  # this assertion stands for a `raise` in the 
 HOLDS_OP = "samepad_holds_op"  # the pad that this module is called with reaches an op inside it
 WITH_SYMBOLS = "samepad_with_symbols"  # its `args`, with symbols for the numbers that are sizes
 
+_STORES = ("_modules", "_parameters", "_buffers")
+
 # The submodule with which `ExportedProgram.module()` checks the sizes of its inputs.
 GUARD_MODULE = "_guards_fn"
 
@@ -175,8 +177,9 @@ def recorded(node: fx.Node) -> Any:
 def fetch(root: nn.Module, path: Target) -> Any:
     value: Any = root
     for name in str(path).split("."):
-        children = vars(value).get("_modules", ())  # quicker than `Module.__getattr__`
-        value = children[name] if name in children else getattr(value, name)
+        state = vars(value)  # `Module.__getattr__` is slow, and a tracer intercepts it
+        stores = [store for store in _STORES if name in state.get(store, ())]
+        value = state[stores[0]][name] if stores else getattr(value, name)
     return value
 
 

@@ -28,6 +28,12 @@ _WRITING_OPERATORS = {
     for name in "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift imatmul "
     "setitem".split()
 }
+IN_PLACE_METHODS = {
+    **{name: f"{name}_" for name in ("add", "sub", "mul", "pow")},
+    **{name: f"bitwise_{name}_" for name in ("and", "or", "xor")},
+    **{"truediv": "div_", "floordiv": "floor_divide_", "mod": "remainder_"},
+    **{"lshift": "bitwise_left_shift_", "rshift": "bitwise_right_shift_"},
+}
 # Ops that return new memory, or no tensor. Any other op may return a view of its operands.
 _FRESH = frozenset(
     "add sub mul div truediv floordiv mod neg pow matmul cat stack clone linear mean sum "

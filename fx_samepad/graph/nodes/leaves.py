@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from ... import nn as layers
 from ...core.geometry import PadTable
@@ -56,9 +55,17 @@ def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     own_class = type(module)
     if not issubclass(own_class, kind) or not vars(module).keys().isdisjoint(CALL_PATH):
         return False
+    if any(_is_patched(getattr(kind, name, None)) for name in CALL_PATH[1:]):
+        return False
     return own_class is kind or all(
         getattr(own_class, name, None) is getattr(kind, name, None) for name in CALL_PATH
     )
+
+
+def _is_patched(method: object) -> bool:
+    """Whether other code has taken the place of a method in torch's class or in ours."""
+    home = getattr(method, "__globals__", {}).get("__name__", "")
+    return method is not None and not home.startswith(("torch.", "fx_samepad."))
 
 
 def window_module(module: nn.Module) -> OpType | None:
@@ -107,7 +114,17 @@ def family(module: nn.Module) -> str | None:
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
-    return parametrize.type_before_parametrizations(module)
+    """Return the class that the module has apart from its parametrizations."""
+    return type(module).__bases__[0] if parametrizations_of(module) else type(module)
+
+
+def parametrizations_of(module: nn.Module) -> dict[str, Any]:
+    """Return them by the name of their tensor. A tracer would intercept torch's own lookup."""
+    holder = vars(module).get("_modules", {})
+    is_there = isinstance(holder, dict) and isinstance(
+        holder.get("parametrizations"), nn.ModuleDict
+    )
+    return vars(holder["parametrizations"])["_modules"] if is_there else {}
 
 
 def subclass(name: str, bases: tuple[type, ...], members: Mapping[str, object]) -> type[nn.Module]:
@@ -116,7 +133,7 @@ def subclass(name: str, bases: tuple[type, ...], members: Mapping[str, object]) 
 
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     """Make the module an instance of `kind`, keeping its parametrizations."""
-    if parametrize.is_parametrized(module):
+    if parametrizations_of(module):
         # torch keeps them as properties of a class that it makes for that one module.
         kind = subclass(f"Parametrized{kind.__name__}", (kind,), vars(type(module)))
     module.__class__ = kind

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.nn.utils import parametrize
 
 from ...nn.hooks import is_observed
 from ..nodes.dialects import LEAST_RANK, WITH_SYMBOLS, fetch, is_aten, op_name, read_call, read_pad
 from ..nodes.effects import is_library_call
-from ..nodes.leaves import family
+from ..nodes.leaves import family, parametrizations_of
 
 _SAME_SHAPE = frozenset(
     "contiguous clone detach to float half double bfloat16 type_as neg abs relu relu6 leaky_relu "
@@ -116,10 +115,10 @@ class Shapes:
         if node.op == "get_attr":
             path, _, name = str(node.target).rpartition(".")
             owner: Any = fetch(self.root, path) if path else self.root
-            if parametrize.is_parametrized(owner, name):
+            if chain := parametrizations_of(owner).get(name):
                 # Reading such a tensor runs code, and spectral_norm's updates its buffers.
-                return copy.deepcopy(owner.parametrizations[name]).to("meta")()
-            value = getattr(owner, name)
+                return copy.deepcopy(chain).to("meta")()
+            value = fetch(owner, name)
             return torch.empty(value.shape, dtype=value.dtype)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._known_value)
         if "device" in kwargs:  # a real device would draw real random numbers

@@ -1,39 +1,39 @@
-"""The guards on arguments, which a generated `forward` checks before it trusts its proof."""
+"""Checking at a call that its sizes are ones that were proved, without narrowing an export."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ..capture.guards.checks import shape_of
+from ..capture.proof import Proof
 from ..nn.dynamo import is_exporting
-from ..nn.state import is_recorded
+from ..nn.values import shape_of
+
+# The arguments of `is_within`, with the index of an input in place of the tensor.
+InputBound = tuple[int, int, int, int | None, str]
 
 
-def is_tensor(value: object) -> bool:
-    """A tensor, or one of torch's proxies for it. A user's subclass may act in any way."""
-    if type(value) is Tensor or isinstance(value, fx.Proxy):
-        return True
-    return isinstance(value, Tensor) and type(value).__module__.startswith("torch.")
+def bounds_of(proof: Proof, class_name: str) -> list[InputBound]:
+    inputs = proof.graph.find_nodes(op="placeholder") if proof.graph else []
+    names = [node.target for node in inputs]
+    bounds = []
+    for bound in proof.bounds:
+        complaint = (
+            f"a trace or export of {class_name} holds only for {bound}; "
+            "the module from fx_samepad.transform takes every size"
+        )
+        bounds.append((names.index(bound.argument), bound.dim, bound.least, bound.most, complaint))
+    return bounds
 
 
-def holds_tensors(value: object) -> bool:
-    if type(value) is dict:
-        return all(map(is_tensor, value.values()))
-    if type(value) is tuple or type(value) is list:
-        return all(map(is_tensor, value))
-    return is_tensor(value)
-
-
-def is_number(value: object, kind: type) -> bool:
-    return type(value) is kind or isinstance(value, fx.Proxy)
-
-
-def is_empty(starred: object) -> bool:
-    """torch.fx passes a root's `*args` as one proxy, which has no truth value."""
-    return not isinstance(starred, fx.Proxy) and not starred
+def require(holds: bool, complaint: str, call_original: Callable[[], object]) -> None:
+    """Make one of the user's checks on sizes. If it fails, the user's code raises its error."""
+    if not passes(holds, complaint):
+        call_original()
+        raise AssertionError(complaint)
 
 
 def is_within(x: Tensor, dim: int, least: int, most: int | None, complaint: str) -> bool:
@@ -83,26 +83,3 @@ def _assert_without_guard(holds: Any, complaint: str) -> None:
 def _comparisons(size: int, least: int, most: int | None) -> list[bool]:
     comparisons = [size >= least] if least else []
     return comparisons if most is None else [*comparisons, size <= most]
-
-
-def is_eager_call(*arguments: object) -> bool:
-    """Whether no tracer of any kind is running the call. Plain tensors get the quickest answer."""
-    if is_recorded():
-        return False
-    for value in arguments:
-        if type(value) is not Tensor:
-            return not is_traced(*arguments)
-    return True
-
-
-def is_traced(*arguments: object) -> bool:
-    """Whether torch.fx is tracing the call."""
-    for value in arguments:
-        if isinstance(value, dict):
-            value = tuple(value.values())
-        if isinstance(value, fx.Proxy):
-            return True
-        # Dynamo in torch 2.9 cannot trace `tuple | list`.
-        if isinstance(value, (tuple, list)) and is_traced(*value):
-            return True
-    return False

@@ -11,6 +11,7 @@ from ..core.cost import Workload, choose
 from ..core.decision import (
     COPIES_IN_MODE,
     Decision,
+    NoTable,
     Subject,
     as_run_eagerly,
     on_op,
@@ -22,7 +23,8 @@ from ..core.refusal import Refusal
 from ..graph.finding.leftovers import padding_mode_decision
 from ..graph.nodes.leaves import native_plan, planner_of
 from ..nn.pad import Pad
-from .generated import conversion_of
+from .conversion import conversion_of
+from .programs import Program, program_of
 
 
 class LayerOrigin(NamedTuple):
@@ -32,8 +34,11 @@ class LayerOrigin(NamedTuple):
 
 
 @dataclass
-class Changes:
+class Results:
+    """What a `Converter` did to each module."""
+
     layers: dict[nn.Module, LayerOrigin] = field(default_factory=dict)
+    programs: dict[nn.Module, list[Program]] = field(default_factory=dict)  # of likely calls
     refused: dict[nn.Module, Refusal] = field(default_factory=dict)
     # Not proved either, but none of their pads was seen to reach a convolution or pool.
     passed_over: dict[nn.Module, Refusal] = field(default_factory=dict)
@@ -44,7 +49,7 @@ class Changes:
     graphs: dict[str, fx.GraphModule] = field(default_factory=dict)  # by path; not yet rewritten
 
     def decisions(self, root: nn.Module) -> list[Decision]:
-        """In the order of the modules. They are made last, once sizes may be known."""
+        """Return them in the order of the modules. They are made last, once sizes may be known."""
         of_layers: list[Decision] = []
         of_code: list[Decision] = []
         ops: set[str] = set()  # those that some module's code has decided on
@@ -73,11 +78,26 @@ class Changes:
 
     def _on_code(self, path: str, module: nn.Module) -> list[Decision]:
         conversion, returned = conversion_of(module), self.returned.get(module, [])
-        if conversion and conversion.recipe.examples:  # specializing has named them in full
-            return conversion.decisions + [each.under(path) for each in returned]
-        own = conversion.decisions if conversion else self.kept.get(module, [])
+        own = self.kept.get(module, [])
+        if conversion and module in self.programs:
+            proofs = [program.proof for program in self.programs[module]]
+            own = decisions_of([program_of(module, proof, conversion) for proof in proofs])
+            if conversion.examples:  # specializing has named them in full
+                return own + [each.under(path) for each in returned]
         placed = [each.under(path) for each in own + returned]
         return [replace(each, name=each.name or type(module).__name__) for each in placed]
+
+
+def decisions_of(programs: list[Program]) -> list[Decision]:
+    """Join those of several calls, which mostly share their sites. The usual call speaks first."""
+    decisions: list[Decision] = []
+    for program in programs:
+        known = {decision.name for decision in decisions}
+        for decision in program.decisions:
+            is_known = decision.name in known or (known and decision.pads is NoTable.COMPUTED)
+            if not is_known or decision.is_refusal:
+                decisions.append(decision)
+    return decisions
 
 
 def _on_layer(name: str, layer: nn.Module, origin: LayerOrigin) -> Decision:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import gc
 import io
 import logging
@@ -13,13 +14,19 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import fx, nn
 
-from .bytecode import summarize
 from .library import is_library
+from .mentions import mentions_of
+
+
+class Cache:
+    """The base of what a model holds only to save work. A walk ends there, and copies share it."""
+
 
 # Through these the whole process can be reached, and they are no part of a model's state.
 _ENDS = (
     *(type, types.ModuleType, types.CodeType, types.FrameType, torch.Tensor, fx.Graph, fx.Node),
     *(logging.Logger, logging.Handler, io.IOBase, threading.Thread, torch.jit.ScriptModule),
+    Cache,
 )
 _ATOMS = (str, int, float, bool, type(None))
 
@@ -65,10 +72,10 @@ def walk(
 
 
 def globals_named(function: types.FunctionType) -> dict[str, object]:
-    """The globals that a function of the user's mentions."""
+    """Return the globals that a function of the user's may read, by their names."""
     if is_library(function):
         return {}
-    names = summarize(function.__code__).globals & function.__globals__.keys()
+    names = mentions_of(function.__code__).names & function.__globals__.keys()
     return {name: function.__globals__[name] for name in names}
 
 
@@ -78,16 +85,24 @@ def methods_in(child: nn.Module) -> list[types.FunctionType]:
     return [value for value in members if type(value) is types.FunctionType]
 
 
-def names_assigned(child: nn.Module) -> set[str]:
-    """The attributes and globals that the user's code in `child` may set once it is built."""
-    names: set[str] = set()
+def assigns(child: nn.Module, name: str) -> bool:
+    """Whether the user's code in `child` may set this attribute or global once it is built."""
     for function in methods_in(child):
-        if function.__name__ != "__init__" and not is_library(function):
-            summary = summarize(function.__code__)
-            names |= summary.own_writes | {access.attribute for access in summary.writes}
-            if summary.writes_globals:
-                names |= set(function.__code__.co_names)
-    return names
+        mentions = mentions_of(function.__code__)
+        if name in mentions.names and function.__name__ != "__init__" and not is_library(function):
+            is_written = any(access.is_write for access in mentions.accesses([name]))
+            if is_written or _may_write_globals(function):
+                return True
+    return False
+
+
+def _may_write_globals(function: types.FunctionType) -> bool:
+    holds_data = not all(map(_is_code, globals_named(function).values()))
+    return holds_data and mentions_of(function.__code__).has(ast.Global)
+
+
+def _is_code(value: object) -> bool:
+    return issubclass(type(value), type | types.ModuleType | types.FunctionType)
 
 
 def within_reach(child: nn.Module) -> set[int]:
@@ -96,6 +111,6 @@ def within_reach(child: nn.Module) -> set[int]:
     functions = [value for value in reached if type(value) is types.FunctionType]
     for function in functions + methods_in(child):
         reached += globals_named(function).values()
-        if not is_library(function) and summarize(function.__code__).writes_globals:
+        if _may_write_globals(function):
             reached.append(function.__globals__)
     return set(map(id, reached))

@@ -1,0 +1,113 @@
+"""What a function mentions, with the functions and comprehensions inside it.
+
+The names come from its code object. How it uses them comes from its source, which is parsed only
+when that is asked. Where there is no source, each answer is "it may".
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from types import CodeType
+from typing import NamedTuple
+
+_FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+
+
+class Access(NamedTuple):
+    """`holder.attribute`. The holder is "self", an attribute's name, or None for anything else."""
+
+    attribute: str
+    holder: str | None
+    is_write: bool
+
+
+class Mentions:
+    def __init__(self, code: CodeType) -> None:
+        codes = list(_codes_in(code))
+        constants = [constant for each in codes for constant in each.co_consts]
+        tuples = [constant for constant in constants if type(constant) is tuple]
+        self.names = {name for each in codes for name in each.co_names}  # attributes and globals
+        self.strings = {constant for constant in constants if type(constant) is str}
+        self.keywords = {name for names in tuples for name in names if type(name) is str}
+        self._code = code
+
+    @functools.cached_property
+    def _nodes(self) -> list[ast.AST] | None:
+        """The function's syntax; None if its source is missing, or is not what was compiled."""
+        functions = _functions_in("".join(linecache.getlines(self._code.co_filename)))
+        nodes = [node for each in functions[self._code.co_firstlineno] for node in ast.walk(each)]
+        words = {word for node in nodes for _, word in ast.iter_fields(node) if type(word) is str}
+        return nodes if nodes and self.names <= words else None
+
+    def accesses(self, attributes: Collection[str]) -> set[Access]:
+        """How it reads and writes the attributes with these names."""
+        named = self.names.intersection(attributes)
+        if not named or self._nodes is None:
+            return {Access(name, None, is_write) for name in named for is_write in (False, True)}
+        return {
+            Access(node.attr, self._holder(node.value), not isinstance(node.ctx, ast.Load))
+            for node in self._nodes
+            if isinstance(node, ast.Attribute) and node.attr in named
+        }
+
+    def _holder(self, node: ast.expr) -> str | None:
+        is_method = "." in self._code.co_qualname.rpartition("<locals>.")[2]
+        if isinstance(node, ast.Name) and is_method and node.id in self._code.co_varnames[:1]:
+            return "self"
+        return node.attr if isinstance(node, ast.Attribute) else None
+
+    def reads_global(self, name: str) -> bool:
+        if name not in self.names or self._nodes is None:
+            return name in self.names
+        return any(isinstance(node, ast.Name) and node.id == name for node in self._nodes)
+
+    def has(self, syntax: type[ast.AST]) -> bool:
+        return self._nodes is None or any(isinstance(node, syntax) for node in self._nodes)
+
+    def has_number_besides(self, numbers: Collection[int]) -> bool:
+        if self._nodes is None or self.has(ast.USub):
+            return True
+        written = [node.value for node in self._nodes if isinstance(node, ast.Constant)]
+        return any(type(number) is int and number not in numbers for number in written)
+
+    @functools.cached_property
+    def identity_tests(self) -> set[str]:
+        """Whether it uses `is` or `match` with "None", and whether with any "other" value."""
+        if self._nodes is None or self.has(ast.Match):
+            return {"None", "other"}
+        return {
+            "None" if ast.unparse(operand) == "None" else "other"
+            for node in self._nodes
+            if isinstance(node, ast.Compare)
+            for op, operand in zip(node.ops, node.comparators, strict=True)
+            if isinstance(op, ast.Is | ast.IsNot)
+        }
+
+
+mentions_of = functools.lru_cache(maxsize=4096)(Mentions)
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
+
+
+@functools.lru_cache(maxsize=32)
+def _functions_in(source: str) -> dict[int, list[ast.AST]]:
+    """Return the functions of a file by their first line, which may be that of a decorator."""
+    functions: dict[int, list[ast.AST]] = defaultdict(list)
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # such as a notebook's cell
+        return functions
+    for node in ast.walk(tree):
+        if isinstance(node, _FUNCTIONS):
+            first = [*getattr(node, "decorator_list", ()), node][0]
+            functions[first.lineno].append(node)
+    return functions

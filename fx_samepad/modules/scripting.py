@@ -1,0 +1,161 @@
+"""A converted module for TorchScript, which makes no call and cannot fall back on the user's code.
+
+So each call that the types of its arguments admit is proved, in training and in evaluation:
+
+    def forward(self, x, mask: Optional[Tensor] = None):
+        if self.training:
+            if mask is None:
+                return self.samepad_case_0(x)
+            ...
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import types
+import typing
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ..capture.arguments import NONE, TENSOR, Argument, annotation_of, call_with, parameters_of
+from ..capture.modes import SCRIPTING, is_training_flag
+from ..capture.proof import Question
+from ..capture.symbolic.recorder import switch
+from ..capture.symbolic.tensors import unpacked
+from ..capture.variables.reads import attribute_of
+from ..core.sizes import Unprovable
+from ..graph.nodes.leaves import change_class, own_copy, subclass
+from ..introspection.user_code import FORWARD_OWNER, USER_CLASS, owner_behind, user_class
+from ..nn.dynamo import define
+from .conversion import Conversion, conversion_of
+from .programs import program_of
+
+_OPTIONAL = "Optional[torch.Tensor]"
+_WRITTEN_OPTIONAL = ("Optional[Tensor]", "Tensor|None", "None|Tensor", "Union[Tensor,NoneType]")
+_NUMBERS = {"int": int, "float": float}
+_MOST_CASES = 32
+_FORWARD = """\
+def forward(self, {signature}):
+    if not torch.jit.is_scripting():
+        return samepad_converted.forward(self, {names})
+{cases}
+"""
+
+
+def scriptable(module: nn.Module, converted: type[nn.Module]) -> nn.Module:
+    """Return a copy with a `forward` to compile. It is the user's if some call has no proof."""
+    forward = owner_behind(vars(converted)["forward"]).forward  # type: ignore[attr-defined]
+    try:
+        members = _Writer(module, forward).members(converted)
+    except Unprovable:
+        members = {"forward": forward}
+    # torch puts the copy into the model itself, so it has to stay right for eager calls.
+    members |= {USER_CLASS: user_class(module), "__module__": converted.__module__}
+    copy = own_copy(module)
+    change_class(copy, subclass(converted.__name__, (converted,), members))
+    return copy
+
+
+class _Writer:
+    """It raises `Unprovable` where a script would need the user's code."""
+
+    def __init__(self, module: nn.Module, forward: types.FunctionType) -> None:
+        conversion = conversion_of(module)
+        if conversion is None or hasattr(forward, "__wrapped__"):
+            raise Unprovable("its signature says too little")
+        self._module, self._forward = module, forward
+        self._conversion: Conversion = conversion
+        self._parameters = parameters_of(forward)
+        self._types = list(map(_script_type, self._parameters))
+        self._cases: dict[str, object] = {}
+
+    def members(self, converted: type[nn.Module]) -> dict[str, object]:
+        signature = [
+            f"{each.name}: {kind}" + ("" if each.default is each.empty else f" = {each.default!r}")
+            for each, kind in zip(self._parameters, self._types, strict=True)
+        ]
+        code = _FORWARD.format(
+            signature=", ".join(signature),
+            names=", ".join(parameter.name for parameter in self._parameters),
+            cases="\n".join(_indented(self._branches([], {SCRIPTING: True}))),
+        )
+        names = {"torch": torch, "Optional": typing.Optional, "samepad_converted": converted}
+        forward = define("forward", code, names)
+        setattr(forward, FORWARD_OWNER, owner_behind(converted.forward))
+        return {"forward": forward, **self._cases}
+
+    def _branches(self, chosen: list[Argument], modes: dict[str, bool]) -> list[str]:
+        """Write the code that tells the next argument's cases apart, and in the end the modes."""
+        if len(chosen) == len(self._parameters):
+            return self._case(chosen, modes)
+        name, kind = self._parameters[len(chosen)].name, self._types[len(chosen)]
+        if kind == "bool":
+            test, sides = name, [("constant", "bool", True), ("constant", "bool", False)]
+        elif kind == _OPTIONAL:
+            test, sides = f"{name} is None", [NONE, TENSOR]
+        else:
+            return self._branches(
+                [*chosen, ("number", kind) if kind in _NUMBERS else TENSOR], modes
+            )
+        return _if_else(test, *(self._branches([*chosen, side], modes) for side in sides))
+
+    def _case(self, arguments: list[Argument], modes: dict[str, bool]) -> list[str]:
+        module, conversion = self._module, self._conversion
+        call = call_with(self._forward, arguments)
+        question = Question(self._forward, call, pad_returners=conversion.pad_returners)
+        proof = conversion.proofs.proof_of(module, question, modes)
+        for mode in sorted(proof.usage.modes.keys() - modes.keys()):
+            sides = [self._case(arguments, modes | {mode: value}) for value in (True, False)]
+            if sides[0] == sides[1]:
+                return sides[0]
+            if not is_training_flag(mode):
+                raise Unprovable("a script cannot ask for this mode")
+            return _if_else(functools.reduce(attribute_of, mode.split("."), "self"), *sides)
+        program = program_of(module, proof, conversion)
+        if program.refusal or proof.bounds or proof.usage.reads_state_dict:
+            raise Unprovable("it holds only for some inputs")
+        graph = program.spelled(module)
+        inputs = graph.find_nodes(op="placeholder")
+        passed = ", ".join(str(node.target) for node in inputs)
+        kinds = dict(zip((each.name for each in self._parameters), self._types, strict=True))
+        for node in inputs:
+            node.type = _NUMBERS.get(kinds[str(node.target)])
+        return [f"return self.{self._method_for(graph)}({passed})"]
+
+    def _method_for(self, graph: torch.fx.Graph) -> str:
+        if any(node.target in (switch, unpacked) for node in graph.nodes):
+            raise Unprovable("TorchScript cannot compile its graph")
+        code = graph.python_code("self")
+        name = f"samepad_case_{hashlib.sha256(code.src.encode()).hexdigest()[:8]}"
+        source = code.src.strip().replace("def forward(", f"def {name}(", 1)
+        self._cases[name] = define(name, source, code.globals)
+        if len(self._cases) > _MOST_CASES:
+            raise Unprovable("it has too many cases")
+        return name
+
+
+def _script_type(parameter: inspect.Parameter) -> str:
+    """Return the annotation that TorchScript is to see."""
+    written, default = annotation_of(parameter), parameter.default
+    is_literal = default is parameter.empty or type(default) in (type(None), bool, int, float)
+    if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and is_literal:
+        if written in _WRITTEN_OPTIONAL or (default is None and written in ("", "Tensor")):
+            return _OPTIONAL
+        if default is parameter.empty and written in ("", "Tensor"):
+            return "torch.Tensor"
+        kind = written or type(default).__name__
+        if kind in ("bool", *_NUMBERS) and default is not None:
+            return kind
+    raise Unprovable(f"TorchScript has no type for {parameter.name}")
+
+
+def _if_else(test: str, then: Sequence[str], otherwise: Sequence[str]) -> list[str]:
+    return [f"if {test}:", *_indented(then), "else:", *_indented(otherwise)]
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
