@@ -19,6 +19,17 @@ def check_uneven(uneven: object) -> None:
         raise ValueError(f"uneven must be 'pad', 'crop' or 'auto', not {uneven!r}")
 
 
+def check_example_inputs(name: str, value: object) -> None:
+    if not isinstance(value, tuple):
+        kind = type(value).__name__
+        raise TypeError(f"{name} must be a tuple of example inputs such as (x,), not {kind}")
+
+
+def refusals_by_cause(decisions: Iterable[Decision]) -> list[tuple[str, str]]:
+    """The names of the modules that were refused for each reason, with that reason."""
+    return by_cause((each.name, str(each.reason)) for each in decisions if each.is_refusal)
+
+
 def in_graphs(uneven: str | None) -> str:
     """By default a graph has plain pads."""
     return uneven or "pad"
@@ -42,11 +53,8 @@ class Options:
         for name in ("strict", "inplace", "mirror"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
-        if not isinstance(self.specialize_for, tuple | None):
-            raise TypeError(
-                "specialize_for must be a tuple of example inputs such as (x,), "
-                f"not {type(self.specialize_for).__name__}"
-            )
+        if self.specialize_for is not None:
+            check_example_inputs("specialize_for", self.specialize_for)
 
     @staticmethod
     def of(keywords: dict[str, Any]) -> Options:
@@ -55,27 +63,21 @@ class Options:
             raise TypeError(f"unknown option {name!r}; choose from {', '.join(known)}")
         return Options(**keywords)
 
-    def announce(self, decisions: Iterable[Decision], depth: int = 1) -> None:
-        """Raise or warn, once, about padding code that stays as it was.
+    def announce(
+        self, decisions: Iterable[Decision], depth: int = 1, notes: Iterable[str] = ()
+    ) -> None:
+        """Raise or warn about refused padding code, and then about what a runtime will reject.
 
         `depth` counts the frames of this package between here and the user's call.
         """
-        refused = [(each.name, str(each.reason)) for each in decisions if each.is_refusal]
-        if not refused:
-            return
-        listing = "".join(f"\n  {names}: {reason}" for names, reason in by_cause(refused))
-        if self.strict:
+        listing = "".join(f"\n  {names}: {why}" for names, why in refusals_by_cause(decisions))
+        if listing and self.strict:
             raise SamePadError(
                 f"padding code could not be converted:{listing}\n"
                 "With strict=False it is kept as it is."
             )
-        message = f"padding code was left as it is:{listing}"
-        warnings.warn(message, SamePadWarning, stacklevel=depth + 2)
-
-    def caution(self, notes: Iterable[str]) -> None:
-        """Raise or warn, once, about what a runtime will reject."""
-        message = "\n".join(dict.fromkeys(notes))
-        if message and self.strict:
-            raise SamePadError(message)
-        if message:
-            warnings.warn(message, SamePadWarning, stacklevel=3)
+        refused = listing and f"padding code was left as it is:{listing}"
+        for message in filter(None, (refused, "\n".join(dict.fromkeys(notes)))):
+            if self.strict:
+                raise SamePadError(message)
+            warnings.warn(message, SamePadWarning, stacklevel=depth + 2)

@@ -14,7 +14,7 @@ import torch
 from ..capture.introspection.references import walk
 from ..errors import describe, require
 from .old_format import read_old_format
-from .usage import UsageError
+from .usage import UsageError, require_file
 
 State = dict[str, Any]
 
@@ -49,8 +49,7 @@ def _stand_in_for(name: str) -> type:
 
 def read_checkpoint(path: Path) -> object:
     """Tensors, numbers, strings and containers come as they are, other objects as placeholders."""
-    if not path.is_file():
-        raise UsageError(f"{path}: no such file")
+    require_file(path)
     with path.open("rb") as file:  # safetensors begins with a length, and then JSON
         is_safetensors = file.read(10)[8:] == b'{"' or path.suffix == ".safetensors"
     if is_safetensors:

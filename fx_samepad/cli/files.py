@@ -17,8 +17,11 @@ _FATAL = 4
 
 
 @contextlib.contextmanager
-def drafted(output: Path) -> Iterator[Path]:
+def drafted(output: Path | None) -> Iterator[Path | None]:
     """A path to write to. The file appears under its name only if the block ends well."""
+    if output is None:
+        yield None
+        return
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as folder:
         draft = Path(folder, output.name)
         yield draft

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ..trees import leaves_of
+from ..verification.inputs import InputDim, Inputs
 from .usage import UsageError
 
 _INPUT = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<shape>\d+(?:,\d+)*)(?::(?P<dtype>\w+))?")
@@ -28,16 +29,17 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def example(self) -> Tensor:
-        """Zeros and ones suit a mask, and are valid as indices."""
-        if self.dtype.is_floating_point or self.dtype.is_complex:
-            return torch.randn(self.shape).to(self.dtype)
-        return torch.randint(2, self.shape).to(self.dtype)
-
 
 class Opening(NamedTuple):
     name: str | None  # None stands for each input that has the axes
     axes: tuple[str, ...]  # numbers or names
+
+
+def random_input(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Draw normal floats, or else zeros and ones, which suit a mask and are valid as indices."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape).to(dtype)
+    return torch.randint(2, shape).to(dtype)
 
 
 def parse_input(text: str) -> Input:
@@ -81,7 +83,11 @@ class Examples:
     keywords: Sequence[str] = ()
     open_axes: Sequence[set[int]] = ()  # for each input, if any is open
 
-    def split(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    @property
+    def inputs(self) -> Inputs:
+        return self._split(self.values)
+
+    def _split(self, values: Sequence[Any]) -> Inputs:
         count = len(values) - len(self.keywords)
         return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
 
@@ -92,7 +98,7 @@ class Examples:
             return module
 
         def call(*values: Any) -> Any:
-            args, kwargs = self.split(values)
+            args, kwargs = self._split(values)
             return module(*args, **kwargs)
 
         return call
@@ -101,7 +107,7 @@ class Examples:
         """`leaf` counts the flattened inputs."""
         return _axis_names(leaves_of(self.values)[leaf].dim()).get(dim, f"size{leaf}_{dim}")
 
-    def axis_noun(self, place: tuple[int, int]) -> str:
+    def axis_noun(self, place: InputDim) -> str:
         """For a sentence, as in "batch size" or "length in mask"."""
         (leaf, dim), leaves = place, leaves_of(self.values)
         noun = _axis_names(leaves[leaf].dim()).get(dim, f"size on axis {dim}")
@@ -162,7 +168,7 @@ def examples_for(model: nn.Module | ExportedProgram, inputs: Sequence[Input]) ->
         if parameters[str(spec.name)] in range(count):
             raise UsageError(f"--input: {spec.name} is given by name and by position")
     ordered = [*inputs[:count], *by_keyword]
-    values = tuple(spec.example() for spec in ordered)
+    values = tuple(random_input(spec.shape, spec.dtype) for spec in ordered)
     return Examples(values, [spec.name for spec in ordered], [str(s.name) for s in by_keyword])
 
 

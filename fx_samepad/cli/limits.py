@@ -6,18 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
-import sympy
 from torch import Tensor
 
 from ..errors import SamePadError
-from ..integrations.sizes.declared import Inputs
-from ..integrations.sizes.guards import Sizes
+from ..integrations.sizes.guards import Sizes, holds
 from ..integrations.sizes.limits import Limits
 from ..integrations.sizes.rejected import rejected_by
-from ..integrations.sizes.trials import holds, takes
+from ..integrations.sizes.trials import takes
 from ..trees import leaves_of
-from ..verification.variations import Axis
-from ..verification.verify import Cause, Coverage
+from ..verification.inputs import InputDim, Inputs
+from ..verification.verify import Coverage
 from .inputs import Examples
 
 _MOST_SAMPLES = 16  # for one limit, since each runs the model
@@ -27,10 +25,10 @@ _WAY_OUT = (
 )
 
 
-def fixed_sizes_in_words(examples: Examples, open_axes: Collection[Axis]) -> str:
+def fixed_sizes_in_words(examples: Examples, open_axes: Collection[InputDim]) -> str:
     shapes = [
         ", ".join(
-            examples.axis_name(leaf, dim) if Axis(leaf, dim) in open_axes else str(size)
+            examples.axis_name(leaf, dim) if InputDim(leaf, dim) in open_axes else str(size)
             for dim, size in enumerate(x.shape)
         )
         for leaf, x in enumerate(leaves_of(examples.values))
@@ -54,7 +52,7 @@ def check_limits(
     for words, samples in found:
         if lost := next(filter(is_a_loss, samples[:_MOST_SAMPLES]), None):
             changed = " with ".join(
-                f"a {examples.axis_noun(axis.place)} of {int(lost[size]):,}"
+                f"a {examples.axis_noun(axis.place)} of {lost[size]:,}"
                 for size, axis in limits.axes.items()
                 if lost[size] != axis.example
             )
@@ -66,7 +64,7 @@ def check_limits(
 
 def check_rejected_trials(coverage: Coverage, limits: Limits) -> list[str]:
     """As `check_limits`, from the sizes that were tried: a runtime has limits of its own."""
-    rejected = [skip for skip in coverage.skipped if skip.cause is Cause.LIMITS]
+    rejected = coverage.rejected
     unforeseen = defaultdict(list)  # by the one dim that was varied
     for skip in rejected:
         dim, *more = {axis.dim for axis in skip.axes}
@@ -88,9 +86,6 @@ def check_rejected_trials(coverage: Coverage, limits: Limits) -> list[str]:
     ]
 
 
-def _admits(limits: Limits, varied: Collection[Axis], size: int) -> bool:
-    sizes = {
-        symbol: sympy.Integer(size if axis.place in varied else axis.example)
-        for symbol, axis in limits.axes.items()
-    }
-    return all(holds(condition, sizes) for condition in limits.conditions)
+def _admits(limits: Limits, varied: Collection[InputDim], size: int) -> bool:
+    sizes = {name: size if a.place in varied else a.example for name, a in limits.axes.items()}
+    return holds(limits.conditions, sizes)

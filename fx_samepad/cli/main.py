@@ -21,13 +21,15 @@ from ..api import explain
 from ..copying.copies import sandbox
 from ..copying.rehearsal import run_example
 from ..errors import SamePadError, describe
+from ..explaining.explain import Model
 from ..integrations.export.target import Target
 from ..integrations.export.targets import TARGETS
 from ..options import UNEVEN, Options
-from ..verification.variations import open_axes_of
-from ..verification.verify import Cause, Coverage
+from ..report import Report
+from ..verification.inputs import dynamic_sizes
+from ..verification.verify import Coverage
 from . import demo
-from .convert import Command, Model, Result
+from .convert import Command
 from .inputs import Examples, Input, examples_for, parse_input, parse_opening
 from .models import build_model, files_named, load_program
 from .progress import Progress, showing_progress
@@ -128,13 +130,13 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progres
         _run_stream(steps, options, outcome)
         return
     if isinstance(model, ExportedProgram):
-        if options.open or (options.dynamic and not open_axes_of(model)):
+        if options.open or (options.dynamic and not dynamic_sizes(model)):
             raise UsageError("a .pt2 keeps the sizes that it was exported with")
     elif examples and (options.dynamic or options.open):
         examples = examples.opened(options.open, options.dynamic)
 
-    def keep(result: Result) -> None:
-        outcome.update(report=result.report, warnings=list(result.notes))
+    def keep(report: Report, notes: Sequence[str]) -> None:
+        outcome.update(report=report, warnings=list(notes))
 
     settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
     command = Command(model, examples, settings, _target(options), options.opset, progress)
@@ -147,9 +149,7 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progres
     outcome["verified"] = coverage.compared
     if coverage.compared:
         outcome["verified_in"] = _runtime(options)
-        outcome["rejected"] = [
-            skip.shape for skip in coverage.skipped if skip.cause is Cause.LIMITS
-        ]
+        outcome["rejected"] = [skip.shape for skip in coverage.rejected]
         outcome["warnings"] += _gaps(coverage)
     if limits:
         outcome["limits"] = limits
@@ -180,8 +180,7 @@ def _runtime(options: argparse.Namespace) -> str:
 def _gaps(coverage: Coverage) -> list[str]:
     """What the count of verified sizes does not tell."""
     gaps = []
-    rejected = [skip for skip in coverage.skipped if skip.cause is Cause.LIMITS]
-    if rejected:
+    if rejected := coverage.rejected:
         gaps.append(
             f"The result raises an error at {len(rejected)} of the sizes that the model takes, "
             f"such as {rejected[0].shape}: {rejected[0].detail}"

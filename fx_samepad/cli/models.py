@@ -17,12 +17,11 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from ..errors import describe
-from .usage import UsageError
+from .usage import UsageError, require_file
 
 
 def load_program(path: Path) -> ExportedProgram:
-    if not path.is_file():
-        raise UsageError(f"{path}: no such file")
+    require_file(path)
     try:
         return torch.export.load(path)
     except Exception as error:

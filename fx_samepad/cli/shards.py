@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from .checkpoint import State, read_checkpoint
-from .usage import UsageError
+from .usage import UsageError, require_file
 
 # A variant's name, such as fp16, stands in front of the last suffix.
 _INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
@@ -59,8 +59,7 @@ def _entry(path: Path) -> Path:
 
 def _shards(index: Path) -> dict[Path, list[str]]:
     """Each shard with the keys that it holds."""
-    if not index.is_file():
-        raise UsageError(f"{index}: no such file")
+    require_file(index)
     shards: dict[Path, list[str]] = {}
     try:
         for key, name in json.loads(index.read_bytes())["weight_map"].items():

@@ -19,9 +19,10 @@ from ..integrations.export.driver import export
 from ..integrations.onnx.export import export_onnx
 from ..streams.stream import Stream
 from ..trees import leaves_of
+from ..verification.inputs import tensors_in
 from ..verification.outputs import Leaf, difference, nothing_to_compare
 from .files import drafted, in_onnxruntime
-from .inputs import Examples
+from .inputs import Examples, random_input
 from .progress import Progress
 from .usage import UsageError
 
@@ -43,7 +44,7 @@ class StreamCommand:
     @functools.cached_property
     def stream(self) -> Stream:
         self.progress.show("making the stream")
-        args, kwargs = self.examples.split(self.examples.values)
+        args, kwargs = self.examples.inputs
         if not args:
             raise UsageError("with --stream, the first --input must be the model's first argument")
         try:
@@ -63,10 +64,8 @@ class StreamCommand:
 
     def run(self, output: Path | None) -> int:
         """Returns the number of chunks that were compared."""
-        if output is None:
-            return self._verify(_flat(self.stream.step))
         with drafted(output) as draft:
-            return self._verify(self._written(draft))
+            return self._verify(self._written(draft) if draft else _flat(self.stream.step))
 
     def _written(self, path: Path) -> FlatStep:
         step, inputs = self.stream.step, (self.examples.values[0], self.stream.initial_state())
@@ -83,7 +82,7 @@ class StreamCommand:
     def _verify(self, step: FlatStep) -> int:
         chunk, *conditions = self.examples.values
         count, delays = self._chunks_to_try(), leaves_of(self.stream.delay)
-        chunks = [_drawn_like(chunk) for _ in range(count)]
+        chunks = [random_input(chunk.shape, chunk.dtype) for _ in range(count)]
         state, steps = list(self.stream.initial_state()), []
         for number, piece in enumerate(chunks, 1):
             self.progress.show(f"verifying chunk {number} of {count}")
@@ -92,18 +91,13 @@ class StreamCommand:
             state = outputs[len(delays) :]
 
         def whole_run(pieces: list[Tensor]) -> list[Tensor]:
-            result = sandbox(self.examples.caller(self.model))(
-                torch.cat(pieces, self.dim), *conditions
-            )
-            return [leaf for leaf in leaves_of(result) if leaf is not None]
+            model = sandbox(self.examples.caller(self.model))
+            return tensors_in(model(torch.cat(pieces, self.dim), *conditions))
 
         expected, actual, others = [], [], []
-        results = zip(
-            whole_run(chunks), whole_run([_drawn_like(chunk) for _ in chunks]), strict=True
-        )
-        for place, ((whole, other), dim) in enumerate(
-            zip(results, self._result_dims(), strict=True)
-        ):
+        redrawn = [random_input(chunk.shape, chunk.dtype) for _ in chunks]
+        results = zip(whole_run(chunks), whole_run(redrawn), self._result_dims(), strict=True)
+        for place, (whole, other, dim) in enumerate(results):
             joined = torch.cat([outputs[place] for outputs in steps], dim)
             cells, path = joined.shape[dim] - delays[place], (f"[{place}]",) * (len(delays) > 1)
             actual.append(Leaf(path, joined.narrow(dim, delays[place], cells)))
@@ -128,7 +122,7 @@ class StreamCommand:
 
     def _result_dims(self) -> list[int]:
         nothing = self.stream.copy().push(self.examples.values[0].narrow(self.dim, 0, 0))
-        return [leaf.shape.index(0) for leaf in leaves_of(nothing) if leaf is not None]
+        return [leaf.shape.index(0) for leaf in tensors_in(nothing)]
 
     def in_words(self) -> list[str]:
         """How to call the step."""
@@ -144,9 +138,3 @@ class StreamCommand:
 
 def _flat(step: Callable[..., Any]) -> FlatStep:
     return lambda chunk, *state: leaves_of(step(chunk, state))
-
-
-def _drawn_like(example: Tensor) -> Tensor:
-    if example.is_floating_point():
-        return torch.randn_like(example)
-    return example.flatten()[torch.randint(example.numel(), example.shape)]

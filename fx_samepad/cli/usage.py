@@ -1,5 +1,12 @@
 """The error for a mistake on the command line."""
 
+from pathlib import Path
+
 
 class UsageError(Exception):
-    """The message is one line."""
+    """A mistake in the command, with a message of one line."""
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise UsageError(f"{path}: no such file")

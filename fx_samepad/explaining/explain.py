@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from torch import fx, nn
 from torch.export import ExportedProgram
@@ -23,23 +23,13 @@ from ..errors import Untraced
 from ..integrations.export.driver import transform_program
 from ..options import Options
 from ..report import Report
+from ..verification.inputs import Inputs
 from .watch import Copy, watch
 
 Model = nn.Module | ExportedProgram
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _BY_MIRRORING = "mirror=True removes it, unless the flips cost more"
 _ONLY_EAGERLY = "only an eager call still pads; a trace, an export or a compile does not"
-
-
-class _Converted(NamedTuple):
-    model: Model
-    decisions: list[Decision]
-
-
-class Measured(NamedTuple):
-    decisions: list[Decision]
-    flipped_bytes: int
 
 
 class NamedSite(Protocol):
@@ -51,39 +41,55 @@ class NamedSite(Protocol):
 
 
 def report_on(model: Model, options: Options, inputs: Inputs | None) -> Report:
-    converted, decisions = _convert(model, options)
-    decisions = with_advice(decisions, options)
-    if inputs is None:
-        return Report.of(decisions)
-    return Report.of(*measured(decisions, model, converted, inputs))
+    """Convert a copy and report on it. A model that cannot be traced is explained unmirrored."""
+    try:
+        converted, decisions = convert_copy(model, options, lenient_copy)
+    except Untraced as error:
+        if not _needs_trace(model, options):
+            raise
+        cause = f"mirror=True needs a graph, and {error.cause}"
+        refusal = refused_model(model, Refusal(cause, "Explain an exported program instead"))
+        converted, decisions = convert_copy(model, replace(options, mirror=False), lenient_copy)
+        decisions.append(refusal)
+    return report_of(model, converted, decisions, options, inputs)
 
 
-def _convert(model: Model, options: Options) -> _Converted:
+def convert_copy(
+    model: Model, options: Options, copy: Callable[[nn.Module], nn.Module]
+) -> tuple[Model, list[Decision]]:
+    """Convert as `transform` does, or as `symbolic_trace` does where the mirror needs a graph."""
     if isinstance(model, ExportedProgram):
         exported = transform_program(model, options)
-        return _Converted(exported.program, exported.decisions)
-    refusals = []
-    if options.mirror and not isinstance(model, fx.GraphModule):
-        try:
-            return _Converted(*pipeline.trace(lenient_copy(model), options, None))
-        except Untraced as error:
-            cause = f"mirror=True needs a graph, and {error.cause}"
-            refusals = [refused_model(model, Refusal(cause, "Explain an exported program instead"))]
-            options = replace(options, mirror=False)
-    module = lenient_copy(model)
-    return _Converted(module, pipeline.convert(module, options) + refusals)
+        return exported.program, exported.decisions
+    module = copy(model)
+    if _needs_trace(model, options):
+        return pipeline.trace(module, options, None)
+    return module, pipeline.convert(module, options)
 
 
-def with_advice(decisions: Sequence[Decision], options: Options) -> list[Decision]:
-    """Only the mirror itself tells whether flips are worth it, and that would need a trace."""
-    advised = []
-    for decision in decisions:
-        if advice := _by_specializing(decision):
-            decision = decision.advised(advice)
-        if not options.mirror and _is_even_in_a_mirror(decision):
-            decision = decision.advised(_BY_MIRRORING)
-        advised.append(decision)
-    return advised
+def _needs_trace(model: Model, options: Options) -> bool:
+    return options.mirror and not isinstance(model, fx.GraphModule | ExportedProgram)
+
+
+def report_of(
+    original: Model,
+    converted: Model,
+    decisions: Sequence[Decision],
+    options: Options,
+    inputs: Inputs | None,
+) -> Report:
+    """The report on a conversion, with advice, and with the bytes that it copies on `inputs`."""
+    advised = [_with_advice(decision, options) for decision in decisions]
+    return Report.of(advised) if inputs is None else _measured(advised, original, converted, inputs)
+
+
+def _with_advice(decision: Decision, options: Options) -> Decision:
+    """Add the options that would help. Whether flips are worth it would take a trace to tell."""
+    if advice := _by_specializing(decision):
+        decision = decision.advised(advice)
+    if not options.mirror and _is_even_in_a_mirror(decision):
+        decision = decision.advised(_BY_MIRRORING)
+    return decision
 
 
 def _by_specializing(decision: Decision) -> str:
@@ -113,9 +119,9 @@ def _is_even_in_a_mirror(decision: Decision) -> bool:
     return image is not None and make_plan(image).outer.is_empty
 
 
-def measured(
+def _measured(
     decisions: Sequence[Decision], original: Model, converted: Model, inputs: Inputs
-) -> Measured:
+) -> Report:
     """A copy that no site accounts for becomes a site of its own."""
     before, after = watch(original, *inputs), watch(converted, *inputs)
     root = type(original).__name__
@@ -134,7 +140,7 @@ def measured(
 
     old, new = by_site(before.copies), by_site(after.copies)
     sites = [_with_bytes(site, old[index], new[index]) for index, site in enumerate(sites)]
-    return Measured(sites + flips, max(0, after.flipped - before.flipped) if flips else 0)
+    return Report.of(sites + flips, max(0, after.flipped - before.flipped) if flips else 0)
 
 
 def _with_bytes(site: Decision, before: Sequence[Copy], after: Sequence[Copy]) -> Decision:

@@ -6,58 +6,29 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 
-from ..graph.nodes.dialects import WINDOW_OPS, recorded
+from ..graph.nodes.dialects import WINDOW_OPS
 from ..trees import leaves_of, map_leaves
+from .inputs import Args, InputDim, is_constant_float, resized, sizes_in, tensors_in
 
 Shape = tuple[int, ...]
-Args = tuple[Any, ...]
 
 _MOST_RESIDUES = 64
 _USUAL_MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
-class Axis(NamedTuple):
-    """A dim of one of the flattened inputs. An integer input counts as its own dim 0."""
-
-    input: int
-    dim: int
-
-    def __str__(self) -> str:
-        return f"axis {self.dim} of input {self.input}"
-
-
-Sizes = dict[Axis, int]  # of the axes that differ from the example's
-Group = frozenset[Axis]  # axes that change together
-
-
-def open_axes_of(program: ExportedProgram) -> set[Axis]:
-    nodes = program.graph.find_nodes(op="placeholder")
-    specs = zip(nodes, program.graph_signature.input_specs, strict=True)
-    inputs = [recorded(node) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
-    return {
-        Axis(index, dim)
-        for index, value in enumerate(inputs)
-        for dim, size in enumerate(_sizes_of(value))
-        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
-    }
-
-
-def _sizes_of(leaf: Any) -> Shape:
-    return tuple(leaf.shape) if isinstance(leaf, Tensor) else (leaf,)
+Sizes = dict[InputDim, int]  # of the axes that differ from the example's
+Group = frozenset[InputDim]  # axes that change together
 
 
 def leading_shape(inputs: Args) -> Shape:
     """The shape of the input with the most axes."""
-    tensors = [leaf for leaf in leaves_of(inputs) if isinstance(leaf, Tensor)]
-    return max((tuple(tensor.shape) for tensor in tensors), key=len, default=())
+    return max((tuple(x.shape) for x in tensors_in(inputs)), key=len, default=())
 
 
 class Strides(TorchFunctionMode):
@@ -92,12 +63,20 @@ class Strides(TorchFunctionMode):
 class Variations:
     """Only `open_axes` change. Where that is None, any axis of a tensor may."""
 
-    def __init__(self, args: Args, open_axes: Collection[Axis] | None, strides: Strides) -> None:
-        self._args, self._leaves = args, leaves_of(args)
-        self._offsets = strides.offsets(leading_shape(args))
+    def __init__(
+        self, args: Args, open_axes: Collection[InputDim] | None, strides: Strides
+    ) -> None:
         self._generator = torch.Generator().manual_seed(0)
-        axes = self._tensor_axes() if open_axes is None else sorted(open_axes)
-        self.example: Sizes = {axis: _sizes_of(self._leaves[axis.input])[axis.dim] for axis in axes}
+        self._args = map_leaves(self._noise_if_constant, args)
+        self._offsets = strides.offsets(leading_shape(args))
+        leaves = self._leaves = leaves_of(args)
+        sizes = sizes_in(leaves)
+        if open_axes is None:
+            tensors = {i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.numel()}
+            axes = [axis for axis in sizes if axis.input in tensors]
+        else:
+            axes = sorted(open_axes)
+        self.example: Sizes = {axis: sizes[axis] for axis in axes}
 
         has_batch = len(leading_shape(args)) > 1
         batch = [axis for axis in axes if axis.dim == 0 and has_batch]
@@ -111,26 +90,18 @@ class Variations:
         ]
 
     @property
-    def spatial_axes(self) -> set[Axis]:
+    def spatial_axes(self) -> set[InputDim]:
         return {axis for group in self._spatial for axis in group}
 
-    def _tensor_axes(self) -> list[Axis]:
-        return [
-            Axis(index, dim)
-            for index, leaf in enumerate(self._leaves)
-            if isinstance(leaf, Tensor) and leaf.numel()
-            for dim in range(leaf.dim())
-        ]
-
-    def _grouped(self, axes: Iterable[Axis]) -> list[Group]:
+    def _grouped(self, axes: Iterable[InputDim]) -> list[Group]:
         """Axes of one size that would broadcast together, as an image's do with its mask's."""
-        groups: dict[tuple[int, int], set[Axis]] = defaultdict(set)
+        groups: dict[tuple[int, int], set[InputDim]] = defaultdict(set)
         for axis in axes:
-            from_end = axis.dim - len(_sizes_of(self._leaves[axis.input])) if axis.dim else 0
+            from_end = axis.dim - self._leaves[axis.input].dim() if axis.dim else 0
             groups[from_end, self.example[axis]].add(axis)
         return list(map(frozenset, groups.values()))
 
-    def _grown(self, axes: Iterable[Axis], offset: int) -> Sizes:
+    def _grown(self, axes: Iterable[InputDim], offset: int) -> Sizes:
         return {axis: self.example[axis] + offset for axis in axes}
 
     def remainders(self) -> Iterator[Sizes]:
@@ -157,7 +128,7 @@ class Variations:
             sizes = {axis: max(size // 2, 1) for axis, size in sizes.items()}
             yield sizes
 
-    def searching(self, axis: Axis) -> Iterator[Sizes]:
+    def searching(self, axis: InputDim) -> Iterator[Sizes]:
         """For an axis that takes only multiples, has limits, or is tied to other axes.
 
         A slightly smaller size is not tried. Strides round it up to the example's feature maps, so
@@ -175,24 +146,10 @@ class Variations:
                 yield self._grown(axes, offset)
 
     def inputs(self, sizes: Sizes, redraw: bool = False) -> Args:
-        """With `redraw`, an input that keeps its size gets other values too."""
-        places = itertools.count()
+        return resized(self._args, sizes, self._generator, redraw)
 
-        def resized(leaf: object) -> object:
-            index = next(places)
-            if not isinstance(leaf, Tensor):
-                return sizes.get(Axis(index, 0), leaf)
-            shape = [sizes.get(Axis(index, dim), size) for dim, size in enumerate(leaf.shape)]
-            return self._drawn(leaf, shape, redraw) if leaf.numel() else leaf.new_ones(shape)
-
-        return map_leaves(resized, self._args)
-
-    def _drawn(self, leaf: Tensor, shape: list[int], redraw: bool) -> Tensor:
-        """From the example's values, unless those are all alike."""
-        values = leaf.detach().flatten()
-        if leaf.is_floating_point() and bool((values == values[0]).all()):
-            return torch.randn(shape, generator=self._generator, device="cpu").to(leaf)
-        if shape == list(leaf.shape) and not redraw:
-            return leaf
-        picks = torch.randint(len(values), shape, generator=self._generator, device="cpu")
-        return values[picks.to(leaf.device)]
+    def _noise_if_constant(self, x: Any) -> Any:
+        """Replace zeros and the like by values of both signs, which a wrong fill shows against."""
+        if not is_constant_float(x):
+            return x
+        return torch.randn(x.shape, generator=self._generator, device="cpu").to(x)

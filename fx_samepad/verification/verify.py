@@ -13,10 +13,12 @@ from torch.export import ExportedProgram
 from ..copying.copies import sandbox
 from ..copying.rehearsal import RandomState, is_only_thread, rehearse, run_example
 from ..errors import SamePadError, describe, failed_a_guard
+from ..options import check_example_inputs
 from ..trees import map_leaves
+from .inputs import Args, InputDim, dynamic_sizes, outputs_on
 from .outputs import Leaf, Noise, capped, difference, leaves_in, noise_among, nothing_to_compare
 from .rounding import FACTORS, Rescaled
-from .variations import Args, Axis, Shape, Sizes, Strides, Variations, leading_shape, open_axes_of
+from .variations import Shape, Sizes, Strides, Variations, leading_shape
 
 
 def verify(original: Any, rewritten: Any, args: Args) -> list[Shape]:
@@ -56,22 +58,19 @@ def verify(original: Any, rewritten: Any, args: Args) -> list[Shape]:
         >>> (1, 3, 33, 32) in fx_samepad.verify(model, fx_samepad.symbolic_trace(model), (x,))
         True
     """
-    if not isinstance(args, tuple):
-        raise TypeError(
-            f"args must be a tuple of example inputs such as (x,), not {type(args).__name__}"
-        )
+    check_example_inputs("args", args)
     terms = Terms()
     if isinstance(rewritten, ExportedProgram):
         # Exporting a module may narrow its sizes, but the pass may not narrow a program's.
         guards = () if isinstance(original, ExportedProgram) else (AssertionError,)
-        terms = Terms(open_axes_of(rewritten), may_raise=guards)
+        terms = Terms(dynamic_sizes(rewritten), may_raise=guards)
     return compare(original, rewritten, args, terms).compared
 
 
 class Terms(NamedTuple):
     """What the rewritten model promises."""
 
-    open_axes: Collection[Axis] | None = None  # None where it does not say
+    open_axes: Collection[InputDim] | None = None  # None where it does not say
     may_raise: tuple[type[Exception], ...] = ()  # at a size outside its limits
     rejects_alike: bool = False  # it takes no larger size that the original rejects
 
@@ -88,16 +87,23 @@ class Skipped(NamedTuple):
     cause: Cause
     shape: Shape
     detail: str
-    axes: frozenset[Axis] = frozenset()  # those that differed from the example's
+    axes: frozenset[InputDim] = frozenset()  # those that differed from the example's
 
 
 @dataclass
 class Coverage:
     compared: list[Shape] = field(default_factory=list)
-    unvaried: list[Axis] = field(default_factory=list)  # open or spatial, and met at one size only
+    unvaried: list[InputDim] = field(
+        default_factory=list
+    )  # open or spatial, and met at one size only
     skipped: list[Skipped] = field(default_factory=list)
 
-    def why_not(self, axis: Axis) -> str:
+    @property
+    def rejected(self) -> list[Skipped]:
+        """The sizes that the original takes and the rewritten model does not."""
+        return [skip for skip in self.skipped if skip.cause is Cause.LIMITS]
+
+    def why_not(self, axis: InputDim) -> str:
         tried = [skip for skip in self.skipped if axis in skip.axes]
         skip = min(tried, key=lambda skip: list(Cause).index(skip.cause))
         return f"{skip.cause.value} (at input shape {skip.shape}, {skip.detail})"
@@ -157,7 +163,7 @@ class _Sweep:
         self._pair, self._variations, self._terms = pair, variations, terms
         self._coverage = Coverage()
         self._tried: list[Sizes] = [{}]
-        self._varied: set[Axis] = set()
+        self._varied: set[InputDim] = set()
 
     def run(self, example: Shape) -> Coverage:
         variations, terms = self._variations, self._terms
@@ -225,7 +231,7 @@ class _Pair:
         try:
             output = rehearse(self._first, inputs)
         except Exception as error:
-            if terms.rejects_alike and self._second_takes(inputs):
+            if terms.rejects_alike and outputs_on(self._second, (inputs, {})) is not None:
                 raise SamePadError(
                     f"{where} the rewritten model gives an output, and the original rejects that "
                     f"input: {describe(error)}"
@@ -271,13 +277,6 @@ class _Pair:
                 return {}
             runs.append(list(leaves_in(output)))
         return noise_among(runs)
-
-    def _second_takes(self, inputs: Args) -> bool:
-        try:
-            rehearse(self._second, inputs)
-        except Exception:
-            return False
-        return True
 
 
 def _runnable(model: object, role: str) -> Callable[..., object]:

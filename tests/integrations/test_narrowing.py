@@ -15,7 +15,7 @@ from torch.utils._sympy.functions import CeilToInt, FloorDiv, IntTrueDiv, Max, M
 import fx_samepad
 from benchmarks import zoo
 from fx_samepad import nn as layers
-from fx_samepad.integrations.onnx.capture import Request, capture_as_exporter
+from fx_samepad.integrations.onnx.capture import capture_as_exporter
 from fx_samepad.integrations.sizes.declared import OpenSizes, Origin
 from fx_samepad.integrations.sizes.limits import find_limits
 from fx_samepad.integrations.sizes.mismatch import mismatch
@@ -43,10 +43,10 @@ def constraints(model, shapes, *args, **kwargs):
     args = args if args or kwargs else (torch.randn(2, 2, 8, 12),)
     sizes = OpenSizes(model, (args, kwargs), shapes)
     program = sizes.capture_without_limits(
-        lambda shapes: capture_as_exporter(model, Request(args, kwargs, shapes))
+        lambda shapes: capture_as_exporter(model, (args, kwargs), shapes)
     )
     origin = Origin(model, sizes, is_as_declared=False)
-    found = find_limits(program, origin).narrowed(origin).lines
+    found = find_limits(program, origin).narrowed(origin)
     return [bare(line.partition(", which")[0]) for line in found]
 
 

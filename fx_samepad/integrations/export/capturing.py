@@ -1,4 +1,9 @@
-"""Capturing a module so that the program's limits are known."""
+"""Capturing a module so that the program's limits are known, and as few as they can be.
+
+Export takes every size on the way to be two or more, and guards on that: a network with a total
+stride of 32 then rejects 32x32. A size-oblivious capture has no such guard. It is taken only where
+it is needed, since its graph has more arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -6,221 +11,174 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import sympy
 from torch import nn
 from torch.export import ExportedProgram
 
-from ...core.decision import Decision
 from ...errors import SamePadError
 from ...graph.sizes.fakes import sizes_may_be_one
 from ..sizes.branches import without_needless_guards
 from ..sizes.declared import OpenSizes, Origin
-from ..sizes.guards import SizeGuards, Sizes, violates_constraints
-from ..sizes.limits import admits_example, narrowed_in_torch, restore_ranges
+from ..sizes.guards import SizeGuards, Sizes, example_sizes, holds, violates_constraints
+from ..sizes.limits import narrowed_in_torch, restore_ranges
 from ..sizes.mismatch import Unchecked
-from ..sizes.trials import differs, holds, takes, with_sizes
+from ..sizes.trials import differs, takes, with_sizes
 from .target import Target
 
-Artefact = TypeVar("Artefact")
+Result = TypeVar("Result")
+Capture = Callable[[Any], ExportedProgram]  # takes `dynamic_shapes`
 
 
-def with_fewest_limits(
-    target: Target,
-    module: nn.Module,
-    sizes: OpenSizes,
-    decisions: Iterable[Decision],
-    capture: Callable[[Any], ExportedProgram],
-    finish: Callable[[ExportedProgram, Origin], Artefact],
-) -> Artefact:
-    """`finish` a capture without the limits of the Dims, or else one as `sizes` declares them.
+class Capturer:
+    """Captures one module as often as it takes. `has_refusal`: some padding code was refused."""
 
-    The first is right at every size that its guards admit. The second needs a check of each limit.
-    """
-    if _gains_without_limits(target, sizes, decisions):
-        program = sizes.capture_without_limits(capture)
-        if program is not None and admits_example(program):
-            origin = Origin(module, sizes, is_as_declared=False)
+    def __init__(
+        self, module: nn.Module, sizes: OpenSizes, capture: Capture, has_refusal: bool
+    ) -> None:
+        self._sizes, self._capture, self._has_refusal = sizes, capture, has_refusal
+        self._origin = Origin(module, sizes, is_as_declared=True)
+        self._oblivious: dict[str, ExportedProgram] = {}  # by the repr of their shapes
+
+    def for_converter(
+        self, target: Target, finish: Callable[[ExportedProgram, Origin], Result]
+    ) -> Result:
+        """`finish` a capture without the limits of the Dims, or else one as they are declared.
+
+        The first is right wherever its guards hold. The second needs a check of each limit.
+        """
+        sizes = self._sizes
+        uses_limits = target.checks.ranges or (sizes.has_multiples and target.forms.multiples)
+        program = (
+            self._without_limits(self._capture) if sizes.declared and not uses_limits else None
+        )
+        if program is not None and _admits_example(program):
+            origin = self._origin._replace(is_as_declared=False)
             # `finish` tries the guards of torch's ops, and drops those that are harmless.
-            program = without_needless_guards(program, origin, capture, only_own=True)
+            program = without_needless_guards(program, origin, self._capture, only_own=True)
             try:
                 return finish(program, origin)
             except Unchecked:
                 if not sizes.has_limits:
                     raise
-    return finish(capture(sizes.shapes), Origin(module, sizes, is_as_declared=True))
+        return finish(self._capture(sizes.shapes), self._origin)
 
+    def for_torch(self) -> tuple[ExportedProgram, list[str]]:
+        """A program, with the limits by which it rejects sizes that were left open."""
+        if not self._sizes.declared:
+            return self._capture(self._sizes.shapes), []
+        program = self._guarded_at_one(self._as_declared())
+        if not (limits := self._narrowed(program)):
+            return program, limits
+        try:
+            oblivious = self._capture_oblivious_once(self._sizes.shapes)
+        except Exception:  # a named Dim tolerates no guard that the first capture did without
+            pass
+        else:
+            fewer = self._narrowed(oblivious)
+            if fewer != limits and len(fewer) <= len(limits):
+                program, limits = self._guarded_at_one(oblivious), fewer
+        if limits and (wide := self._widened):
+            return wide, self._narrowed(wide)
+        return program, limits
 
-def _gains_without_limits(target: Target, sizes: OpenSizes, decisions: Iterable[Decision]) -> bool:
-    if not sizes.declared or target.checks.ranges:
-        return False
-    return not (sizes.has_multiples and (target.forms.multiples or _has_refusal(decisions)))
+    def _as_declared(self) -> ExportedProgram:
+        """Capture with the Dims. If a guard violates them, capture without and restore the ranges.
 
+        A named Dim tolerates no guard, not even one that always holds: torch cannot see that a
+        SAME conv and a 1x1 conv of stride 2 give one size, and guards on that at a residual.
+        """
+        try:
+            return self._capture(self._sizes.shapes)
+        except Exception as error:
+            may_help = violates_constraints(error) and not self._has_refusal
+            program = self._without_limits(self._capture) if may_help else None
+            if program is None:
+                raise
+            if not self._narrowed(self._with_declared_ranges(program)):
+                return program
+            if (wide := self._widened) is None or self._narrowed(wide):
+                raise
+            return wide
 
-def _has_refusal(decisions: Iterable[Decision]) -> bool:
-    """Padding code that was refused can take minutes to export at sizes of any remainder."""
-    return any(decision.is_refusal for decision in decisions)
-
-
-def capture_for_torch(
-    module: nn.Module,
-    sizes: OpenSizes,
-    decisions: Iterable[Decision],
-    capture: Callable[[Any], ExportedProgram],
-) -> tuple[ExportedProgram, list[str]]:
-    """A program, with the limits by which it rejects sizes that were left open.
-
-    Export takes every size on the way to be two or more, and guards on that: a network with a
-    total stride of 32 then rejects 32x32. A wary capture, which does not assume it, has no such
-    guard. It is taken only where it is needed, since its graph has more arithmetic.
-    """
-    if not sizes.declared:
-        return capture(sizes.shapes), []
-    origin = Origin(module, sizes, is_as_declared=True)
-    made: dict[str, ExportedProgram] = {}
-
-    def capture_anew(shapes: Any) -> ExportedProgram:
-        with sizes_may_be_one(True):
-            return capture(shapes)
-
-    def capture_warily(shapes: Any) -> ExportedProgram:
-        if repr(shapes) not in made:
-            made[repr(shapes)] = capture_anew(shapes)
-        return made[repr(shapes)]
-
-    @functools.cache
-    def widened() -> ExportedProgram | None:
-        """A wary capture without the guards that it does not need. None if there are none."""
-        if (narrow := _without_limits(sizes, decisions, capture_warily)) is None:
+    @functools.cached_property
+    def _widened(self) -> ExportedProgram | None:
+        """A size-oblivious capture without its needless guards. None if it has no such guard."""
+        if (narrow := self._without_limits(self._capture_oblivious_once)) is None:
             return None
-        wide = without_needless_guards(narrow, origin, capture_anew, only_own=False)
-        return None if wide is narrow else _with_declared_ranges(wide, sizes)
+        wide = without_needless_guards(
+            narrow, self._origin, self._capture_oblivious, only_own=False
+        )
+        return None if wide is narrow else self._with_declared_ranges(wide)
 
-    program = _as_declared(origin, decisions, capture, widened)
-    program = _right_at_one(program, module, sizes, decisions, capture_warily)
-    limits = narrowed_in_torch(program, origin)
-    if limits and (wary := _wary_with_fewer(limits, origin, capture_warily)):
-        program, limits = _right_at_one(wary[0], module, sizes, decisions, capture_warily), wary[1]
-    if limits and (wide := widened()):
-        return wide, narrowed_in_torch(wide, origin)
-    return program, limits
+    def _guarded_at_one(self, program: ExportedProgram) -> ExportedProgram:
+        """The program, or one with a guard if the model takes another branch where a Dim is 1.
 
-
-def _wary_with_fewer(
-    limits: list[str], origin: Origin, capture_warily: Callable[[Any], ExportedProgram]
-) -> tuple[ExportedProgram, list[str]] | None:
-    """A wary capture with its limits, if those are an improvement."""
-    try:
-        wary = capture_warily(origin.sizes.shapes)
-    except Exception:  # a named Dim tolerates no guard that the first capture did without
-        return None
-    fewer = narrowed_in_torch(wary, origin)
-    return None if fewer == limits or len(fewer) > len(limits) else (wary, fewer)
-
-
-def _without_limits(
-    sizes: OpenSizes, decisions: Iterable[Decision], capture: Callable[[Any], ExportedProgram]
-) -> ExportedProgram | None:
-    """A capture without the limits of the Dims. None if that fails, or could take minutes."""
-    if sizes.has_multiples and _has_refusal(decisions):
-        return None
-    return sizes.capture_without_limits(capture)
-
-
-def _with_declared_ranges(program: ExportedProgram, sizes: OpenSizes) -> ExportedProgram:
-    restore_ranges(program, SizeGuards(program, is_as_declared=False).axes, sizes.declared)
-    return program
-
-
-def _as_declared(
-    origin: Origin,
-    decisions: Iterable[Decision],
-    capture: Callable[[Any], ExportedProgram],
-    widened: Callable[[], ExportedProgram | None],
-) -> ExportedProgram:
-    """A named Dim tolerates no guard, not even one that holds at every size.
-
-    torch cannot see that a SAME conv and a 1x1 conv of stride 2 give one size, and guards on that
-    where a residual adds them. Such a model is captured without its Dims, and gets their ranges.
-    """
-    sizes = origin.sizes
-    try:
-        return capture(sizes.shapes)
-    except Exception as error:
-        may_help = violates_constraints(error) and not _has_refusal(decisions)
-        program = sizes.capture_without_limits(capture) if may_help else None
-        if program is None:
-            raise
-        if not narrowed_in_torch(_with_declared_ranges(program, sizes), origin):
+        `if n > 1` leaves no guard in the usual capture, yet torch runs the program at one.
+        """
+        guards = SizeGuards(program)
+        unchecked = [each for each in _sizes_at_one(guards) if holds(guards.own, each)]
+        if not unchecked:
             return program
-        if (wide := widened()) is None or narrowed_in_torch(wide, origin):
-            raise
-        return wide
+        oblivious = self._without_limits(self._capture_oblivious_once)
+        if oblivious is None:
+            self._require_same_outputs(guards, unchecked)
+            return program
+        own = SizeGuards(oblivious).own
+        is_right = all(holds(own, each) for each in unchecked)
+        return program if is_right else self._with_declared_ranges(oblivious)
 
+    def _require_same_outputs(self, guards: SizeGuards, trials: Iterable[Sizes]) -> None:
+        """Raise if the program takes one of these sizes, and differs from the module there."""
+        program, axes, inputs = guards.program, guards.axes, self._sizes.inputs
+        for trial in trials:
+            if takes(program.module(), inputs, axes, trial) and differs(
+                self._origin.module, program, with_sizes(inputs, axes, trial), is_certain=False
+            ):
+                changed = [f"{size} = {n}" for size, n in trial.items() if n != axes[size].example]
+                raise SamePadError(
+                    f"the model computes something else at {', '.join(changed)}, and torch would "
+                    "not check that. Give that Dim a min of 3 or more, or export at a fixed size."
+                )
 
-def _right_at_one(
-    program: ExportedProgram,
-    module: nn.Module,
-    sizes: OpenSizes,
-    decisions: Iterable[Decision],
-    capture_warily: Callable[[Any], ExportedProgram],
-) -> ExportedProgram:
-    """The program, or one with a guard if the model takes another branch where a Dim is 1.
+    def _capture_oblivious(self, shapes: Any) -> ExportedProgram:
+        with sizes_may_be_one(True):
+            return self._capture(shapes)
 
-    `if n > 1` leaves no guard in the usual capture, yet torch runs the program at one.
-    """
-    guards = SizeGuards(program, is_as_declared=False)
-    unchecked = [each for each in _sizes_at_one(program, guards) if _admits(guards, each)]
-    if not unchecked:
+    def _capture_oblivious_once(self, shapes: Any) -> ExportedProgram:
+        if repr(shapes) not in self._oblivious:
+            self._oblivious[repr(shapes)] = self._capture_oblivious(shapes)
+        return self._oblivious[repr(shapes)]
+
+    def _without_limits(self, capture: Capture) -> ExportedProgram | None:
+        """A capture without the limits of the Dims. None if that fails, or could take minutes."""
+        if self._sizes.has_multiples and self._has_refusal:  # such code is slow at any remainder
+            return None
+        return self._sizes.capture_without_limits(capture)
+
+    def _with_declared_ranges(self, program: ExportedProgram) -> ExportedProgram:
+        restore_ranges(program, SizeGuards(program).axes, self._sizes.declared)
         return program
-    wary = _without_limits(sizes, decisions, capture_warily)
-    if wary is None:
-        _try_each(unchecked, program, module, sizes, guards)
-        return program
-    wary_guards = SizeGuards(wary, is_as_declared=False)
-    if all(_admits(wary_guards, each) for each in unchecked):
-        return program
-    return _with_declared_ranges(wary, sizes)
+
+    def _narrowed(self, program: ExportedProgram) -> list[str]:
+        return narrowed_in_torch(program, self._origin)
 
 
-def _sizes_at_one(program: ExportedProgram, guards: SizeGuards) -> Iterator[Sizes]:
+def _admits_example(program: ExportedProgram) -> bool:
+    """Whether the example passes the guards. A proof's bound is asserted even if it does not."""
+    guards = SizeGuards(program)
+    return holds(guards.conditions, example_sizes(guards.axes))
+
+
+def _sizes_at_one(guards: SizeGuards) -> Iterator[Sizes]:
     """The example's sizes with each Dim at 1, and with all at 1, where their ranges let that by."""
-    one = sympy.Integer(1)
-    example = {size: sympy.Integer(axis.example) for size, axis in guards.axes.items()}
-    changes: dict[sympy.Symbol, Sizes] = {}
+    example = example_sizes(guards.axes)
+    changes: dict[object, Sizes] = {}  # by the Dim's symbol
     for size, axis in guards.axes.items():
         for symbol in axis.exported.free_symbols:
-            least = axis.exported.xreplace(dict.fromkeys(axis.exported.free_symbols, one))
-            stated = program.range_constraints.get(axis.exported)
+            least = int(axis.exported.subs(dict.fromkeys(axis.exported.free_symbols, 1)))
+            stated = guards.program.range_constraints.get(axis.exported)
             # torch checks no lower bound of 2 or less.
             if least >= 1 and (stated is None or stated.lower <= max(least, 2)):
                 changes.setdefault(symbol, {})[size] = least
     yield from (example | change for change in changes.values())
     if len(changes) > 1:
         yield example | {size: n for change in changes.values() for size, n in change.items()}
-
-
-def _admits(guards: SizeGuards, sizes: Sizes) -> bool:
-    """Whether the model's own code goes the example's way at these sizes."""
-    return all(holds(each, sizes) for each, is_own in guards.conditions.items() if is_own)
-
-
-def _try_each(
-    trials: Iterable[Sizes],
-    program: ExportedProgram,
-    module: nn.Module,
-    sizes: OpenSizes,
-    guards: SizeGuards,
-) -> None:
-    """Where there is no second capture, the outputs have to show the branch."""
-    for trial in trials:
-        inputs = with_sizes(sizes.inputs, guards.axes, trial)
-        if takes(program.module(), sizes.inputs, guards.axes, trial) and differs(
-            module, program, inputs, is_certain=False
-        ):
-            changed = [
-                f"{size} = {n}" for size, n in trial.items() if n != guards.axes[size].example
-            ]
-            raise SamePadError(
-                f"the model computes something else at {', '.join(changed)}, and torch would not "
-                "check that. Give that Dim a min of 3 or more, or export at a fixed size."
-            )

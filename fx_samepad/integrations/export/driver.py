@@ -7,8 +7,8 @@ give it.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -19,13 +19,13 @@ from ...copying.copies import blaming_depth, check_convertible, is_compiled, sha
 from ...core.combine import across_export
 from ...core.decision import Decision, refused_model
 from ...core.refusal import Refusal
-from ...core.wording import by_cause
 from ...errors import NotCopied
 from ...graph.sizes.recurrent import open_sequence_lengths
 from ...nn.hooks import wrapper_of
-from ...options import Options
+from ...options import Options, refusals_by_cause
+from ...verification.inputs import Inputs
 from ..optimizers import Original
-from ..sizes.declared import Inputs, OpenSizes, Origin
+from ..sizes.declared import OpenSizes, Origin
 from .memory_formats import compact_examples, compact_weights
 from .stages import STAGES
 from .target import Job, Target
@@ -34,6 +34,7 @@ from .targets import TORCH, target_named
 if TYPE_CHECKING:
     from ..sizes.limits import Limits
 
+Program = TypeVar("Program")
 # Captures a module on example inputs, with `dynamic_shapes`.
 Capture = Callable[[nn.Module, Inputs, Any], ExportedProgram]
 
@@ -46,12 +47,11 @@ _FOR_TORCH = {
 COMPILED = Refusal("it is scripted or compiled already", "Export the original")
 
 
-class Exported(NamedTuple):
-    program: ExportedProgram
+class Exported(NamedTuple, Generic[Program]):
+    program: Program  # in the target's own format, if a stage has translated it
     decisions: list[Decision]
-    notes: list[str]  # on what the runtime will reject
-    translated: object  # as in `Job`
-    limits: Limits | None  # None where the program has only the guards that it came with
+    notes: Sequence[str] = ()  # what the user has to be warned of, besides refusals
+    limits: Limits | None = None  # None where the program has only the guards that it came with
 
 
 def export(
@@ -112,8 +112,7 @@ def export(
 
     exported = export_for(runtime, model, (args, kwargs or {}), dynamic_shapes, settings, capture)
     Original(model).guard_optimizers(exported.program)
-    settings.announce(exported.decisions)
-    settings.caution(exported.notes)
+    settings.announce(exported.decisions, notes=exported.notes)
     return exported.program
 
 
@@ -124,66 +123,54 @@ def export_for(
     shapes: Any,
     options: Options,
     capture: Capture,
-) -> Exported:
-    """A program is captured already, so it needs neither `inputs` nor `capture`."""
+) -> Exported[Any]:
+    """Convert and capture a module, and run the stages. A program needs only the stages."""
+    from ..sizes.limits import limits_in_torch  # these import sympy, which is slow
+    from .capturing import Capturer
+
     with open_sequence_lengths() if target.loops_over_sequences else contextlib.nullcontext():
         if isinstance(model, ExportedProgram):
-            return _exported(_run_stages(Job(target, options, model, None, [])))
-        return _exported(_capture_and_run(target, model, inputs, shapes, options, capture))
+            return _run_stages(Job(target, options, model, None, []))
+        module, decisions = converted_copy(model, pipeline.prepare_export)
+        if options.strict:  # before a capture that may take minutes
+            options.announce(decisions)
+        if not target.checks.keeps_guards:
+            inputs = compact_examples(inputs, keep_channels_last=target.has_dim_order)
+            if module is not model:
+                compact_weights(module)
+
+        def capture_with(shapes: Any) -> ExportedProgram:
+            try:
+                return capture(module, inputs, shapes)
+            except Exception as error:
+                _add_likely_causes(error, module, decisions)
+                raise
+
+        def run(program: ExportedProgram, origin: Origin | None) -> Exported[Any]:
+            return _run_stages(Job(target, options, program, origin, decisions))
+
+        has_refusal = any(decision.is_refusal for decision in decisions)
+        capturer = Capturer(module, OpenSizes(module, inputs, shapes), capture_with, has_refusal)
+        if not target.checks.keeps_guards:
+            return capturer.for_converter(target, run)
+        program, narrowed = capturer.for_torch()
+        exported = run(program, None)
+        notes = [*exported.notes, *target.will_reject(narrowed)]
+        return exported._replace(notes=notes, limits=limits_in_torch(program))
 
 
-def transform_program(program: ExportedProgram, options: Options) -> Exported:
-    """`transform` of a program is its export for torch."""
-    target = TORCH.with_mirror(options.mirror)
-    return _exported(_run_stages(Job(target, options, program, None, [])))
+def transform_program(program: ExportedProgram, options: Options) -> Exported[ExportedProgram]:
+    """Run `transform` on a program, which is to export it for torch."""
+    return _run_stages(Job(TORCH.with_mirror(options.mirror), options, program, None, []))
 
 
-def _capture_and_run(
-    target: Target,
-    model: nn.Module,
-    inputs: Inputs,
-    shapes: Any,
-    options: Options,
-    capture: Capture,
-) -> Job:
-    from ..sizes.limits import Narrowed, limits_in_torch  # these import sympy, which is slow
-    from .capturing import capture_for_torch, with_fewest_limits
-
-    module, decisions = converted_copy(model, pipeline.prepare_export)
-    if options.strict:  # before a capture that may take minutes
-        options.announce(decisions)
-    if not target.checks.keeps_guards:
-        inputs = compact_examples(inputs, keep_channels_last=target.has_dim_order)
-        if module is not model:
-            compact_weights(module)
-    sizes = OpenSizes(module, inputs, shapes)
-
-    def capture_with(shapes: Any) -> ExportedProgram:
-        with _blaming(module, decisions):
-            return capture(module, inputs, shapes)
-
-    def run(program: ExportedProgram, origin: Origin | None) -> Job:
-        return _run_stages(Job(target, options, program, origin, decisions))
-
-    if not target.checks.keeps_guards:
-        return with_fewest_limits(target, module, sizes, decisions, capture_with, run)
-    program, narrowed = capture_for_torch(module, sizes, decisions, capture_with)
-    job = run(program, None)
-    job.narrowed = Narrowed(limits_in_torch(program), narrowed)
-    return job
-
-
-def _run_stages(job: Job) -> Job:
+def _run_stages(job: Job) -> Exported[Any]:
     for stage in STAGES:
         stage(job)
-    return job
-
-
-def _exported(job: Job) -> Exported:
-    decisions = across_export(job.of_module, list(job.decisions.values()))
-    limits, lines = job.narrowed or (None, [])
-    notes = job.inexpressible + job.target.will_reject(lines)
-    return Exported(job.program, decisions, notes, job.translated, limits)
+    decisions, notes = across_export(job.of_module, list(job.decisions.values())), job.inexpressible
+    if job.limits and job.options.specialize_for is None:  # else the user has narrowed the sizes
+        notes += job.target.will_reject(job.limits.narrowed(job.origin))
+    return Exported(job.translated or job.program, decisions, notes, job.limits)
 
 
 def converted_copy(
@@ -202,15 +189,9 @@ def converted_copy(
         return module, convert(module)
 
 
-@contextlib.contextmanager
-def _blaming(module: nn.Module, decisions: Sequence[Decision]) -> Iterator[None]:
-    """Padding code that was refused is the likeliest cause of a failed export."""
-    try:
-        yield
-    except Exception as error:
-        if any(map(wrapper_of, module.modules())):
-            error.add_note("Hooks wrap this model. Export it first, and add offloading after that.")
-        refused = [(each.name, str(each.reason)) for each in decisions if each.is_refusal]
-        for names, reason in by_cause(refused):
-            error.add_note(f"The padding code of {names} was not converted: {reason}")
-        raise
+def _add_likely_causes(error: Exception, module: nn.Module, decisions: Sequence[Decision]) -> None:
+    """Note on the error of a failed capture the hooks and the refused code that may explain it."""
+    if any(map(wrapper_of, module.modules())):
+        error.add_note("Hooks wrap this model. Export it first, and add offloading after that.")
+    for names, reason in refusals_by_cause(decisions):
+        error.add_note(f"The padding code of {names} was not converted: {reason}")

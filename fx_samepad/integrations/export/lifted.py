@@ -9,6 +9,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 
 from ...mirror.kernels import MIRRORED, mirrored_name
 from ...mirror.ownership import copies_of, flipped
+from ...verification.inputs import input_specs
 
 State = dict[str, Any]
 
@@ -18,9 +19,7 @@ def lifted_tensors(program: ExportedProgram, gm: fx.GraphModule) -> dict[fx.Node
     signature, stored = program.graph_signature, program.constants | program.state_dict
     updated = {stored[spec.target] for spec in signature.output_specs if spec.target in stored}
     lifted = {}
-    for node, spec in zip(
-        gm.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
-    ):
+    for node, spec in input_specs(program, gm.graph).items():
         tensor = stored.get(spec.target or "")
         if isinstance(tensor, Tensor) and tensor not in updated:
             lifted[node] = tensor

@@ -5,13 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from ...errors import SamePadError
 from ...graph.nodes.dialects import PAD_OPS, aten, graphs_in, op_name, recorded
 from ...graph.sizes.fakes import refresh
 from ...trees import map_leaves
-from ..sizes.declared import Inputs
+from ...verification.inputs import Inputs, input_specs, user_inputs
 from .programs import with_graph
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -26,8 +25,7 @@ def compact_examples(inputs: Inputs, keep_channels_last: bool) -> Inputs:
             return leaf
         return leaf if keep_channels_last and _channels_last(leaf) else leaf.contiguous()
 
-    compacted: Inputs = map_leaves(compact, inputs)
-    return compacted
+    return map_leaves(compact, inputs)
 
 
 def compact_weights(module: nn.Module) -> None:
@@ -80,17 +78,14 @@ def _clone(x: fx.Node, before: fx.Node, memory_format: torch.memory_format) -> f
 
 
 def _copy_inputs(program: ExportedProgram) -> bool:
-    graph, changed = program.graph, False
-    placeholders = graph.find_nodes(op="placeholder")
-    for x, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-        if spec.kind is InputKind.USER_INPUT and _channels_last(recorded(x)):
-            _require_unwritten(program, x)
-            users = [user for user in x.users if op_name(user) != "sym_size"]
-            dense = _clone(x, placeholders[-1].next, torch.contiguous_format)
-            for user in users:
-                user.replace_input_with(x, dense)
-            changed = True
-    return changed
+    inputs = [x for x in user_inputs(program) if _channels_last(recorded(x))]
+    for x in inputs:
+        _require_unwritten(program, x)
+        users = [user for user in x.users if op_name(user) != "sym_size"]
+        dense = _clone(x, x.graph.find_nodes(op="placeholder")[-1].next, torch.contiguous_format)
+        for user in users:
+            user.replace_input_with(x, dense)
+    return bool(inputs)
 
 
 def _require_unwritten(program: ExportedProgram, x: fx.Node) -> None:
@@ -109,8 +104,7 @@ def _require_unwritten(program: ExportedProgram, x: fx.Node) -> None:
 
 def _copy_weights(program: ExportedProgram) -> bool:
     changed = False
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+    for node, spec in input_specs(program).items():
         for state in (program.state_dict, program.constants):
             if spec.target and _channels_last(tensor := state.get(spec.target)):
                 dense = tensor.detach().clone(memory_format=torch.contiguous_format)

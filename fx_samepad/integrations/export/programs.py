@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import fx
 from torch.export import ExportedProgram, ModuleCallEntry
-from torch.export.graph_signature import ArgumentSpec, InputKind
+from torch.export.graph_signature import ArgumentSpec
 
 from ...copying.aliases import aliases_of
 from ...copying.copies import sandbox
@@ -20,6 +20,7 @@ from ...graph.emitting.emit import STANDS_FOR
 from ...graph.emitting.steps import Example
 from ...graph.nodes.dialects import FIXED, recorded
 from ...trees import leaves_of
+from ...verification.inputs import dynamic_sizes, sizes_in
 from .lifted import mirrored_state
 
 
@@ -33,11 +34,8 @@ def fix_preserved_calls(program: ExportedProgram, gm: fx.GraphModule) -> None:
 
 
 def _arguments_of(calls: list[ModuleCallEntry]) -> list[ArgumentSpec]:
-    arguments = []
-    for entry in calls:
-        if entry.signature:
-            arguments += [*entry.signature.inputs, *entry.signature.outputs]
-    return arguments
+    signatures = [entry.signature for entry in calls if entry.signature]
+    return [argument for each in signatures for argument in (*each.inputs, *each.outputs)]
 
 
 def with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
@@ -75,16 +73,8 @@ def example_for(program: ExportedProgram, args: tuple[object, ...]) -> Example:
 
     _, kwargs = program.example_inputs or ((), {})
     run_example(functools.partial(sandbox(program.module()), **sandbox(kwargs)), args)
-    specs = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    inputs = [recorded(node) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
-    equations = [
-        symbolic.node.expr - actual
-        for fake, real in zip(inputs, leaves_of((args, kwargs)), strict=False)
-        for symbolic, actual in zip(_sizes(fake), _sizes(real), strict=False)
-        if isinstance(symbolic, torch.SymInt) and symbolic.node.expr.free_symbols
-    ]
+    given, symbolic = sizes_in(leaves_of((args, kwargs))), dynamic_sizes(program)
+    equations = [size.node.expr - given[at] for at, size in symbolic.items() if at in given]
     (values,) = sympy.solve(equations, dict=True) or [{}]
 
     def shape(node: fx.Node) -> tuple[int, ...]:
@@ -100,7 +90,3 @@ def example_for(program: ExportedProgram, args: tuple[object, ...]) -> Example:
             ) from None
 
     return shape
-
-
-def _sizes(value: object) -> Sequence[object]:
-    return value.shape if isinstance(value, torch.Tensor) else [value]

@@ -16,23 +16,22 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from ...graph.nodes.dialects import aten, recorded
+from ...verification.inputs import user_inputs
 from ..sizes.declared import Origin
-from ..sizes.guards import Condition, user_inputs, wording
+from ..sizes.guards import Axes, Condition, wording
 from ..sizes.limits import Limits, find_limits, restore_ranges
 from ..sizes.mismatch import Unchecked, mismatch
-from ..sizes.trials import Axes, harmful
+from ..sizes.trials import needed_among
 from .programs import with_graph
 from .target import FixedSizes, Job, Target
 
 
 def add_size_check(job: Job) -> None:
     origin = job.origin
-    limits = find_limits(job.program, origin)
+    limits = job.limits = find_limits(job.program, origin)
     job.program = _with_check(job.program, limits, job.target, origin)
     if origin and not origin.is_as_declared:
         restore_ranges(job.program, limits.axes, origin.sizes.declared)
-    if job.options.specialize_for is None:  # else it is the user who has narrowed the sizes
-        job.narrowed = limits.narrowed(origin)
 
 
 def _with_check(
@@ -69,19 +68,19 @@ def _unchecked_fixed_sizes(
     fixed = {condition: axis for condition, axis in fixed.items() if axis.example > 0}
     if target.checks.fixed_sizes is not FixedSizes.CHECKED_IF_ALL_ARE:
         return list(fixed) if target.checks.fixed_sizes is FixedSizes.UNCHECKED else []
-    open_inputs = {axis.place[0] for axis in axes.values() if axis.exported.free_symbols}
-    loose = [condition for condition, axis in fixed.items() if axis.place[0] in open_inputs]
+    open_inputs = {axis.place.input for axis in axes.values() if axis.exported.free_symbols}
+    loose = [condition for condition, axis in fixed.items() if axis.place.input in open_inputs]
     # Pads follow the spatial sizes. Few programs depend on the batch, and the weights fix channels.
-    if origin is None or any(fixed[condition].place[1] >= 2 for condition in loose):
+    if origin is None or any(fixed[condition].place.dim >= 2 for condition in loose):
         return loose
-    return harmful(loose, limits.conditions, origin.module, program, origin.sizes.inputs, axes)
+    return needed_among(loose, limits.conditions, program, axes, origin)
 
 
 def _add_views(
     program: ExportedProgram, conditions: list[Condition], axes: Axes, target: Target
 ) -> None:
     graph, inputs = program.graph, user_inputs(program)
-    named = {axes[size].place[0] for each in conditions for size in each.free_symbols}
+    named = {axes[size].place.input for each in conditions for size in each.free_symbols}
     users = {x: list(x.users) for x in inputs if x.users and _has_axes(recorded(x))}
     # A view that nothing reads would be dropped.
     carriers = [inputs[leaf] for leaf in sorted(named) if inputs[leaf] in users] or list(users)[:1]

@@ -21,7 +21,7 @@ from ...report import pads_in_words
 from ..sizes.declared import Origin
 
 if TYPE_CHECKING:
-    from ..sizes.limits import Narrowed
+    from ..sizes.limits import Limits
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Job:
     gm: fx.GraphModule = field(init=False)  # the copy of the program's graph that is edited
     decisions: dict[fx.Node, Decision] = field(default_factory=dict)
     inexpressible: list[str] = field(default_factory=list)  # sites that the converter will reject
-    narrowed: Narrowed | None = None  # limits on sizes that were left open
+    limits: Limits | None = None  # those that the last stage has the runtime check
     translated: object = None  # the program in the target's own format, if it is made here
 
     def edit(self, step: Callable[[fx.GraphModule], int]) -> None:

@@ -18,9 +18,8 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from ...trees import leaves_of
+from ...verification.inputs import Args, Inputs
 
-Args = tuple[object, ...]
-Kwargs = dict[str, object]
 Axes = Mapping[int, str] | Sequence[int] | None
 
 _DEFERS_GUARDS = "PREFER_DEFERRED_RUNTIME_ASSERTS_OVER_GUARDS"
@@ -30,8 +29,7 @@ _LOOPS_RNNS = "_patch_dynamic_shape_rnn_decompositions"
 class Request(NamedTuple):
     """What to capture. An axis in `shapes` may be a name."""
 
-    args: Args
-    kwargs: Kwargs
+    inputs: Inputs
     shapes: Any
 
 
@@ -55,39 +53,34 @@ def with_own_examples(
 
 
 def read_request(model: nn.Module, args: Args, options: dict[str, Any]) -> Request:
+    """Read the inputs and their dynamic shapes from the arguments of `torch.onnx.export`."""
     from torch.onnx._internal.exporter._compat import _get_torch_export_args
 
-    signature = inspect.signature(model.forward)
-    given = options.get("kwargs") or {}
-    positional, kwargs = _get_torch_export_args(args, given)
-    # torch reads a trailing dict as keywords. One that `forward` cannot take so is an input.
-    if not _binds(signature, positional, kwargs or {}):
-        positional, kwargs = args, given
-    request = Request(positional, kwargs or {}, options.get("dynamic_shapes"))
-    if request.shapes is None and options.get("dynamic_axes"):
-        return _with_dynamic_axes(model, request, options)
-    return request
-
-
-def _binds(signature: inspect.Signature, args: Args, kwargs: Kwargs) -> bool:
+    signature, given = inspect.signature(model.forward), options.get("kwargs") or {}
+    positional, keywords = _get_torch_export_args(args, given)
+    kwargs = keywords or {}
     try:
-        signature.bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
+        signature.bind(*positional, **kwargs)
+    except TypeError:  # torch read a trailing dict as keywords, and it is an input
+        positional, kwargs = args, given
+    if options.get("dynamic_shapes") is None and options.get("dynamic_axes"):
+        return _with_dynamic_axes(model, positional, kwargs, options)
+    return Request((positional, kwargs), options.get("dynamic_shapes"))
 
 
-def _with_dynamic_axes(model: nn.Module, request: Request, options: dict[str, Any]) -> Request:
+def _with_dynamic_axes(
+    model: nn.Module, args: Args, given: dict[str, Any], options: dict[str, Any]
+) -> Request:
     from torch.onnx._internal.exporter._dynamic_shapes import from_dynamic_axes_to_dynamic_shapes
 
     # The shapes will go by position, so the keywords have to be in the order of the parameters.
-    inputs = inspect.signature(model.forward).bind(*request.args, **request.kwargs).arguments
-    kwargs = {name: request.kwargs[name] for name in inputs if name in request.kwargs}
+    inputs = inspect.signature(model.forward).bind(*args, **given).arguments
+    kwargs = {name: given[name] for name in inputs if name in given}
     output_names = set(options.get("output_names") or ())
     input_names = list(options.get("input_names") or ())
     axes = {
-        name: _named_axes(name, given)
-        for name, given in options["dynamic_axes"].items()
+        name: _named_axes(name, dims)
+        for name, dims in options["dynamic_axes"].items()
         if name not in output_names
     }
     # torch pairs these entries with the inputs in order, whatever their names are.
@@ -96,12 +89,7 @@ def _with_dynamic_axes(model: nn.Module, request: Request, options: dict[str, An
         axes, input_names = {name: axes.get(name) for name in names}, names
     try:
         shapes, _, _ = from_dynamic_axes_to_dynamic_shapes(
-            model,
-            request.args,
-            kwargs,
-            dynamic_axes=axes,
-            input_names=input_names,
-            output_names=set(),
+            model, args, kwargs, dynamic_axes=axes, input_names=input_names, output_names=set()
         )
     except Exception as error:
         raise RuntimeError(
@@ -109,7 +97,7 @@ def _with_dynamic_axes(model: nn.Module, request: Request, options: dict[str, An
             f"and the inputs are {names}. Correct the names, or pass 'dynamic_shapes'."
         ) from error
     # torch also makes the keywords positional, which would misplace one that follows a default.
-    return Request(request.args, kwargs | request.kwargs, shapes)
+    return Request((args, kwargs | given), shapes)
 
 
 def _named_axes(input_name: str, axes: Axes) -> dict[int, str] | None:
@@ -134,19 +122,19 @@ def _names_of_leaves(inputs: Mapping[str, object], input_names: list[str]) -> li
     return names
 
 
-def capture_as_exporter(module: nn.Module, request: Request) -> ExportedProgram:
+def capture_as_exporter(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
     """Try each of the exporter's strategies. If none works, raise the first one's error."""
     from torch.onnx._internal.exporter._capture_strategies import CAPTURE_STRATEGIES
     from torch.onnx._internal.exporter._dynamic_shapes import convert_str_to_export_dim
     from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 
-    shapes, _ = convert_str_to_export_dim(request.shapes)
+    shapes, _ = convert_str_to_export_dim(shapes)
     errors = []
     for strategy in CAPTURE_STRATEGIES:
         # A model may ask `torch.onnx.is_in_onnx_export()`.
         run: Callable[..., Any] = set_onnx_exporting_flag(strategy())
         with _keeping_guards(shapes), _keeping_recurrent_rules():
-            result = run(module, request.args, request.kwargs, shapes)
+            result = run(module, *inputs, shapes)
         if result.exported_program is not None:
             return result.exported_program
         errors.append(result.exception)

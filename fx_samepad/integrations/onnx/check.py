@@ -34,7 +34,7 @@ def add_check(model: ir.Model, limits: Limits, inputs: Mapping[int, ir.Value]) -
     graph, conditions = model.graph, limits.conditions
     if not conditions:
         return
-    named = {limits.axes[size].place[0] for each in conditions for size in each.free_symbols}
+    named = {limits.axes[size].place.input for each in conditions for size in each.free_symbols}
     # A reshape that nothing reads would be dropped.
     read = [leaf for leaf in sorted(named) if leaf in inputs and inputs[leaf].uses()]
     if not read or named - inputs.keys():

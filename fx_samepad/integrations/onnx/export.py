@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,13 +11,12 @@ from torch.export import ExportedProgram
 
 from ... import pipeline
 from ...copying.copies import check_convertible, is_compiled
-from ...core.decision import Decision, refused_model
+from ...core.decision import refused_model
 from ...errors import SamePadError, describe, require
 from ...options import Options
-from ..export.driver import COMPILED, converted_copy, export_for
-from ..sizes.declared import Inputs
+from ...verification.inputs import Args, Inputs
+from ..export.driver import COMPILED, Exported, converted_copy, export_for
 from .capture import (
-    Args,
     Request,
     capture_as_exporter,
     describes_itself,
@@ -29,17 +28,9 @@ from .capture import (
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
-    from ..sizes.limits import Limits
-
 Model = nn.Module | ExportedProgram | torch.jit.ScriptFunction
 File = str | os.PathLike[str] | IO[bytes] | None
-
-
-class Written(NamedTuple):
-    program: ONNXProgram | None  # the TorchScript exporter returns none
-    decisions: list[Decision]
-    notes: list[str]  # what the user has to be warned of, besides refusals
-    limits: Limits | None = None
+Written = Exported["ONNXProgram | None"]  # TorchScript's exporter returns no program
 
 
 class _NotCaptured(SamePadError):
@@ -91,8 +82,7 @@ def export_onnx(
     """
     options = Options(mirror=mirror)
     written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
-    options.announce(written.decisions)
-    options.caution(written.notes)
+    options.announce(written.decisions, notes=written.notes)
     return written.program
 
 
@@ -112,12 +102,11 @@ def write_onnx(
     require("onnx", "onnx", "onnxscript")
     settings = {"verbose": False, **exporter_options}
     if isinstance(model, ExportedProgram):
-        written = _write(
-            model, Request((), {}, settings.get("dynamic_shapes")), f, options, settings
-        )
+        request = Request(((), {}), settings.get("dynamic_shapes"))
+        written = _write(model, request, f, options, settings)
         return _noting_unheeded_axes(written, settings, "the model is an ExportedProgram already")
     if _is_out_of_reach(model):
-        return Written(_write_stock(model, args, f, settings), [refused_model(model, COMPILED)], [])
+        return Exported(_write_stock(model, args, f, settings), [refused_model(model, COMPILED)])
     check_convertible(model)
     assert isinstance(model, nn.Module)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
@@ -138,7 +127,7 @@ def _write_traced(
             "Export symbolic_trace(model, mirror=True), or leave dynamo=False out."
         )
     module, decisions = converted_copy(model, lambda module: pipeline.convert(module, options))
-    return Written(None, decisions, write_traced(module, args, f, settings, decisions))
+    return Exported(None, decisions, write_traced(module, args, f, settings, decisions))
 
 
 def _write_module(
@@ -172,16 +161,14 @@ def _write(
     from .target import onnx_target  # it needs the ONNX packages
 
     target = onnx_target(settings | {"dynamic_shapes": request.shapes}, options.mirror)
-    inputs = request.args, request.kwargs
-    exported = export_for(target, model, inputs, request.shapes, options, _capture)
-    translated = cast("ONNXProgram", exported.translated)
-    _finish(translated, f, settings)
-    return Written(translated, exported.decisions, exported.notes, exported.limits)
+    exported = export_for(target, model, *request, options, _capture)
+    _finish(exported.program, f, settings)
+    return exported
 
 
 def _capture(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
     try:
-        return capture_as_exporter(module, Request(*inputs, shapes))
+        return capture_as_exporter(module, inputs, shapes)
     except Exception as error:
         raise _NotCaptured(module, error) from error
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import sympy
@@ -19,16 +18,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...copying.copies import sandbox
-from ...copying.rehearsal import run_example
 from ...errors import SamePadError
+from ...graph.nodes.dialects import is_model_file
 from ...trees import leaves_of
-from ..sizes.declared import Inputs, OpenSizes
-from ..sizes.guards import Sizes
+from ...verification.inputs import Inputs, outputs_on
+from ..sizes.declared import OpenSizes
+from ..sizes.guards import Sizes, example_sizes, holds
 from ..sizes.limits import Limits
-from ..sizes.trials import holds, with_sizes
+from ..sizes.trials import with_sizes
 
 _READS_A_SIZE = (Tensor.size, Tensor.shape.__get__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
-_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
 def _count_of_chunks(input: Tensor, chunks: Any, dim: int = 0) -> Any:
@@ -118,11 +117,8 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 def _line_of_the_model() -> str:
-    for call in reversed(traceback.extract_stack()):
-        path = Path(call.filename)
-        if not any(map(path.is_relative_to, _NOT_THE_MODEL)):
-            return f"{path}:{call.lineno}"
-    return "an unknown line"
+    frames = [frame for frame in traceback.extract_stack() if is_model_file(frame.filename)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "an unknown line"
 
 
 def refuse_if_they_vary(module: nn.Module, sizes: OpenSizes, limits: Limits) -> None:
@@ -143,11 +139,10 @@ def refuse_if_they_vary(module: nn.Module, sizes: OpenSizes, limits: Limits) -> 
 
 
 def _nearby(sizes: OpenSizes, limits: Limits) -> Iterator[tuple[sympy.Symbol, Sizes]]:
-    example = {size: sympy.Integer(axis.example) for size, axis in limits.axes.items()}
     for size, axis in limits.axes.items():
         for n in (axis.example + 1, axis.example * 2) if axis.place in sizes.declared else ():
-            trial = example | {size: sympy.Integer(n)}
-            if all(holds(condition, trial) for condition in limits.conditions):
+            trial = example_sizes(limits.axes) | {size: n}
+            if holds(limits.conditions, trial):
                 yield size, trial
 
 
@@ -168,12 +163,8 @@ def _frozen_at(module: nn.Module, inputs: Inputs) -> list[Number]:
     """Nothing if the model rejects the inputs."""
     frozen, trial = FrozenSizes(), sandbox(module)
 
-    def trace(*inputs: Any) -> None:
+    def trace(*args: Any, **kwargs: Any) -> None:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), frozen:
-            torch.jit.trace(_Call(trial, inputs), torch.zeros(()), check_trace=False)
+            torch.jit.trace(_Call(trial, (args, kwargs)), torch.zeros(()), check_trace=False)
 
-    try:
-        run_example(trace, inputs)
-    except SamePadError:
-        return []
-    return frozen.numbers
+    return [] if outputs_on(trace, inputs) is None else frozen.numbers

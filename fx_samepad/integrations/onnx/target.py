@@ -55,6 +55,4 @@ def _translate_with_check(settings: Settings, job: Job) -> None:
     inputs = dict(zip(leaves, translated.model.graph.inputs, strict=False))
     declare_fixed_sizes(limits, inputs)
     add_check(translated.model, limits, inputs)
-    job.translated = translated
-    if job.options.specialize_for is None:  # else it is the user who has narrowed the sizes
-        job.narrowed = limits.narrowed(job.origin)
+    job.translated, job.limits = translated, limits

@@ -25,11 +25,12 @@ from ...errors import SamePadError, describe
 from ...graph.sizes.recurrent import open_sequence_lengths
 from ...report import sizes_in_words
 from ...trees import leaves_of, map_leaves
+from ...verification.inputs import Args
 from ..export.divisors import SpellingOutDivisors
 from ..sizes.declared import OpenSizes, Origin
 from ..sizes.guards import axes_of
 from ..sizes.limits import Limits, limits_of_a_trace
-from .capture import Args, capture_as_exporter, read_request
+from .capture import capture_as_exporter, read_request
 from .check import add_check, check_by_last_output
 from .frozen_sizes import FrozenSizes, refuse_if_they_vary
 from .target import onnx_target
@@ -60,7 +61,7 @@ def write_traced(
     if origin is not None:
         add_check(model, limits, _inputs(model, origin, settings))
     onnx.save(ir.to_proto(model), f)
-    return onnx_target(settings).will_reject(limits.narrowed(origin).lines)
+    return onnx_target(settings).will_reject(limits.narrowed(origin))
 
 
 class _RoundingDown(TorchFunctionMode):
@@ -88,12 +89,11 @@ def _limits(
     """There is no origin if only TorchScript's exporter can read the arguments."""
     origin = None
     try:
-        request = read_request(module, args, settings | {"dynamic_shapes": None})
-        shapes = map_leaves(lambda axis: axis and Dim.AUTO, request.shapes)
+        inputs, asked = read_request(module, args, settings | {"dynamic_shapes": None})
+        shapes = map_leaves(lambda axis: axis and Dim.AUTO, asked)
         trial = _as_traced(module, settings)
-        sizes = OpenSizes(module, (request.args, request.kwargs), shapes)
-        origin = Origin(trial, sizes, is_as_declared=False)
-        program = capture_as_exporter(trial, request._replace(shapes=shapes))
+        origin = Origin(trial, OpenSizes(module, inputs, shapes), is_as_declared=False)
+        program = capture_as_exporter(trial, inputs, shapes)
     except Exception as error:
         if bounded := next((decision for decision in decisions if decision.bounds), None):
             raise SamePadError(

@@ -23,7 +23,7 @@ from torch.export import ExportedProgram
 from ...core.sizes import Unprovable
 from ...graph.finding.tables import is_computed
 from ...graph.nodes.dialects import read_pad
-from .cases import follows, sides, verdict
+from .cases import follows, is_provable, sides, verdict
 from .declared import Origin
 from .guards import Condition, SizeGuards, answering
 from .limits import losses
@@ -47,7 +47,7 @@ def without_needless_guards(
     `capture` made the program, without the limits of its Dims. With `only_own`, the guards of
     torch's ops stay.
     """
-    guards = SizeGuards(program, is_as_declared=False)
+    guards = SizeGuards(program)
     branches = _costly_branches(guards, origin, only_own)
     if not 0 < len(branches) <= _MOST_BRANCHES:
         return program
@@ -62,13 +62,11 @@ def without_needless_guards(
 def _costly_branches(guards: SizeGuards, origin: Origin, only_own: bool) -> list[Condition]:
     """Those that the prover can follow, and that rule out an open size which the model takes."""
     model_takes = functools.partial(takes, origin.module, origin.sizes.inputs, guards.axes)
-    costly = []
-    for branch in guards.branches(only_own):
-        if losses([branch], guards.axes, origin.sizes.declared, model_takes):
-            with contextlib.suppress(Unprovable):
-                sides([branch])
-                costly.append(branch)
-    return costly
+    return [
+        branch
+        for branch in guards.branches(only_own)
+        if losses([branch], guards.axes, origin.sizes.declared, model_takes) and is_provable(branch)
+    ]
 
 
 def _can_be_lowered(program: ExportedProgram) -> bool:
@@ -122,7 +120,7 @@ class _Paths:
         if program is None or not all(self._stands_for(program, each) for each in paths):
             return None
         others = [r for other, found in self.regions.items() if other not in paths for r in found]
-        conditions = SizeGuards(program, is_as_declared=False).conditions
+        conditions = SizeGuards(program).conditions
         return program if follows(sympy.false, others, conditions) else None
 
     def _captured(self, path: Path) -> ExportedProgram | None:
@@ -147,11 +145,11 @@ class _Paths:
             return False
         if general is special:
             return True
-        guards = SizeGuards(general, is_as_declared=False)
+        guards = SizeGuards(general)
 
         def proves(claim: Condition) -> bool:
             return follows(guards.on_axes(claim), self.regions[path], guards.conditions)
 
         # The special capture shows what the model does only where its own guards hold.
-        needed = SizeGuards(special, is_as_declared=False).conditions
+        needed = SizeGuards(special).conditions
         return same_results(general, special, proves) and all(map(proves, needed))

@@ -56,6 +56,15 @@ def sides(
     return dict(found)
 
 
+def is_provable(condition: Condition) -> bool:
+    """Whether the prover can tell at which sizes the condition holds."""
+    try:
+        sides([condition])
+    except Unprovable:
+        return False
+    return True
+
+
 def follows(claim: Condition, regions: Iterable[Region], given: Collection[Condition]) -> bool:
     """Whether the claim is proved at all sizes in `regions` at which each of `given` holds."""
     if claim is sympy.true or claim in given:

@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from ...trees import leaves_of, map_leaves
-
-Inputs = tuple[tuple[object, ...], dict[str, object]]
-Place = tuple[int, int]  # the index of an input among the flattened ones, and a dim
+from ...verification.inputs import InputDim, Inputs
 
 
 class Declared(NamedTuple):
@@ -93,7 +91,7 @@ def _declared(request: Any) -> Declared:
     return declared._replace(step=step, remainder=request.fn(0) % step)
 
 
-def _declarations(module: nn.Module, inputs: Inputs, shapes: Any) -> dict[Place, Declared]:
+def _declarations(module: nn.Module, inputs: Inputs, shapes: Any) -> dict[InputDim, Declared]:
     if shapes is None:
         return {}
     # One tensor may be given twice, so each place gets an object of its own.
@@ -104,7 +102,7 @@ def _declarations(module: nn.Module, inputs: Inputs, shapes: Any) -> dict[Place,
     for tensor, axes in _paired(arguments, shapes):
         for dim, request in axes.items() if isinstance(axes, Mapping) else enumerate(axes):
             if _is_open(request) and dim in range(tensor.dim()):
-                declared[leaves[id(tensor)], dim] = _declared(request)
+                declared[InputDim(leaves[id(tensor)], dim)] = _declared(request)
     return declared
 
 

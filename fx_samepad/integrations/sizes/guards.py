@@ -12,17 +12,16 @@ import ast
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from unittest import mock
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import FloorDiv, Mod
@@ -32,25 +31,35 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from ...errors import SamePadError, describe
 from ...graph.nodes.dialects import aten, graphs_in, recorded
 from ...trees import leaves_of
-from .declared import Declared, Inputs, Place
+from ...verification.inputs import InputDim, Inputs, sizes_in, user_inputs
+from .declared import Declared
 
 Condition: TypeAlias = sympy.Basic
-Sizes = dict[sympy.Symbol, sympy.Integer]
+Sizes = dict[sympy.Symbol, int]
 
 _TORCH = Path(torch.__file__).parent
 
 
 class Axis(NamedTuple):
-    place: Place
+    place: InputDim
     exported: sympy.Expr  # in the program's symbols; a number if it is fixed
     example: int
 
 
-def user_inputs(program: ExportedProgram) -> list[fx.Node]:
-    """A placeholder for each of the flattened inputs."""
-    nodes = program.graph.find_nodes(op="placeholder")
-    specs = zip(nodes, program.graph_signature.input_specs, strict=True)
-    return [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+Axes = Mapping[sympy.Symbol, Axis]
+
+
+def example_sizes(axes: Axes) -> Sizes:
+    return {size: axis.example for size, axis in axes.items()}
+
+
+def holds(conditions: Iterable[Condition], sizes: Sizes) -> bool:
+    """Whether all of the conditions are true at these sizes."""
+    numbers = {size: sympy.Integer(n) for size, n in sizes.items()}
+    try:
+        return all(condition.xreplace(numbers) for condition in conditions)
+    except (ArithmeticError, AssertionError, TypeError):  # some size on the way is zero or less
+        return False
 
 
 class SizeGuards:
@@ -60,10 +69,11 @@ class SizeGuards:
     `is_as_declared` says that the program was captured under limits that leave no guard.
     """
 
-    def __init__(self, program: ExportedProgram, is_as_declared: bool) -> None:
-        self._program, self._shape_env = program, _shape_env(program)
+    def __init__(self, program: ExportedProgram, is_as_declared: bool = False) -> None:
+        self.program, self._shape_env = program, _shape_env(program)
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
-        self.axes = _axes(program)
+        inputs = {node.name: recorded(node) for node in user_inputs(program)}
+        self.axes = _axes(inputs, leaves_of(program.example_inputs))
         self.declared = self._declarations()
         self.conditions: dict[Condition, bool] = {}
         self.on_numbers: list[Condition] = []  # the model's own, of inputs that are no tensors
@@ -82,6 +92,11 @@ class SizeGuards:
         for condition, own in guards:
             self._add(condition, own)
 
+    @property
+    def own(self) -> list[Condition]:
+        """The conditions that the model's own code or the user's Dims made."""
+        return [condition for condition, is_own in self.conditions.items() if is_own]
+
     def on_axes(self, term: sympy.Basic) -> sympy.Basic:
         """A size or a condition of the program, with axes in place of its symbols."""
         return term.xreplace(self._solved)
@@ -92,11 +107,11 @@ class SizeGuards:
         found = (self.on_axes(g.expr) for g in guards if not (only_own and _is_from_an_op(g)))
         return [condition for condition in dict.fromkeys(found) if condition in self.conditions]
 
-    def _declarations(self) -> dict[Place, Declared]:
+    def _declarations(self) -> dict[InputDim, Declared]:
         """The open axes, with the ranges and the multiples that the program states."""
         declared = {}
         for axis in self.axes.values():
-            if limits := self._program.range_constraints.get(axis.exported):
+            if limits := self.program.range_constraints.get(axis.exported):
                 most = int(limits.upper) if isinstance(limits.upper, sympy.Integer) else None
                 offset, varying = axis.exported.as_coeff_Add()
                 step = int(varying.as_coeff_Mul()[0])
@@ -108,7 +123,7 @@ class SizeGuards:
         # What depends on data is no matter of sizes.
         if condition.free_symbols and condition.free_symbols <= self.axes.keys():
             self.conditions[condition] = self.conditions.get(condition, False) or is_own
-        elif is_own and condition.free_symbols & _open_numbers(self._program):
+        elif is_own and condition.free_symbols & _open_numbers(self.program):
             self.on_numbers.append(condition)
 
     def _solve_shapes(self) -> Iterator[Condition]:
@@ -127,7 +142,7 @@ class SizeGuards:
 
     def _ranges(self) -> Iterator[tuple[Condition, bool]]:
         """With whether it is only export's habit of taking a size to be two or more."""
-        for size, limits in self._program.range_constraints.items():
+        for size, limits in self.program.range_constraints.items():
             if isinstance(limits.lower, sympy.Integer):
                 yield size >= limits.lower, size not in self._solved or limits.lower <= 2
             if isinstance(limits.upper, sympy.Integer):
@@ -143,13 +158,13 @@ class SizeGuards:
                 yield check.expr.xreplace(self._shape_env.replacements), True
         asserted = [
             recorded(operand)
-            for gm in graphs_in(self._program.graph_module)
+            for gm in graphs_in(self.program.graph_module)
             for node in gm.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
             for operand in node.all_input_nodes
         ]
         # A loaded program's symbols have no sources. It may have guards from an earlier lowering.
         if not (self._shape_env.guards and self._shape_env.var_to_sources):
-            asserted += _stored_guards(self._program)
+            asserted += _stored_guards(self.program)
         for holds in asserted:
             if isinstance(holds, torch.SymBool) and holds.node.expr.free_symbols:
                 yield holds.node.expr, True
@@ -183,11 +198,8 @@ def answering(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
 
 
 def _shape_env(program: ExportedProgram) -> Any:
-    for value in map(recorded, user_inputs(program)):
-        for size in getattr(value, "shape", [value]):
-            if isinstance(size, torch.SymInt):
-                return size.node.shape_env
-    return None
+    sizes = sizes_in(map(recorded, user_inputs(program))).values()
+    return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
 def _open_numbers(program: ExportedProgram) -> set[sympy.Symbol]:
@@ -195,26 +207,23 @@ def _open_numbers(program: ExportedProgram) -> set[sympy.Symbol]:
     return {symbol for number in numbers for symbol in number.node.expr.free_symbols}
 
 
-def _axes(program: ExportedProgram) -> dict[sympy.Symbol, Axis]:
-    axes, examples = {}, leaves_of(program.example_inputs)
-    for leaf, node in enumerate(user_inputs(program)):
-        value = recorded(node)
-        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
+def axes_of(inputs: Inputs) -> Axes:
+    """The axes of inputs that no program was captured from. Each counts as open."""
+    leaves = leaves_of(inputs)
+    axes = _axes({f"inputs[{index}]": x for index, x in enumerate(leaves)}, leaves)
+    return {size: axis._replace(exported=size) for size, axis in axes.items()}
+
+
+def _axes(inputs: Mapping[str, object], examples: Sequence[Any]) -> Axes:
+    """A symbol for each dim of these real or fake inputs, which come flattened and by name."""
+    axes = {}
+    for leaf, (name, x) in enumerate(inputs.items()):
+        for dim, size in enumerate(x.shape if isinstance(x, Tensor) else ()):
             exported, example = size, size
             if isinstance(size, torch.SymInt):
                 exported, example = size.node.expr, size.node.hint or examples[leaf].shape[dim]
-            symbol = sympy.Symbol(f"{node.name}.size({dim})", integer=True, positive=True)
-            axes[symbol] = Axis((leaf, dim), sympy.sympify(exported), int(example))
-    return axes
-
-
-def axes_of(inputs: Inputs) -> dict[sympy.Symbol, Axis]:
-    """The axes of inputs that no program was captured from."""
-    axes = {}
-    for leaf, value in enumerate(leaves_of(inputs)):
-        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
-            symbol = sympy.Symbol(f"inputs[{leaf}].size({dim})", integer=True, positive=True)
-            axes[symbol] = Axis((leaf, dim), symbol, size)
+            symbol = sympy.Symbol(f"{name}.size({dim})", integer=True, positive=True)
+            axes[symbol] = Axis(InputDim(leaf, dim), sympy.sympify(exported), int(example))
     return axes
 
 

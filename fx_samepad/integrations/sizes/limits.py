@@ -7,23 +7,27 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import sympy
 from torch import fx
 from torch.export import ExportedProgram
 
 from ...errors import SamePadError
-from .declared import Declared, Origin, Place
-from .guards import Condition, SizeGuards, Sizes, adopt_ranges, limit_range, truth_over, wording
-from .trials import MOST_TRIES, Axes, harmful, holds, takes, trials
+from ...verification.inputs import InputDim
+from .declared import Declared, Origin
+from .guards import (
+    Axes,
+    Condition,
+    SizeGuards,
+    Sizes,
+    adopt_ranges,
+    limit_range,
+    truth_over,
+    wording,
+)
+from .trials import MOST_TRIES, needed_among, sizes_that_break, takes
 
 ENDLESS = 2**40  # stands for a size with no upper bound
-
-
-class Narrowed(NamedTuple):
-    limits: Limits
-    lines: list[str]  # on those that exclude a size which was left open and which the model takes
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Limits:
     """A condition that only bounds one size is in `ranges`, and any other in `others`."""
 
     axes: Axes
-    exported_with: Mapping[Place, Declared]  # the open axes, as the program itself declares them
+    exported_with: Mapping[InputDim, Declared]  # the open axes, as the program itself declares them
     ranges: dict[sympy.Symbol, tuple[int, int]] = field(default_factory=dict)
     others: list[Condition] = field(default_factory=list)
 
@@ -63,17 +67,16 @@ class Limits:
                 least, most = self.ranges.pop(size)
                 limit_range(program, symbol, least, most if most < ENDLESS else None)
 
-    def narrowed(self, origin: Origin | None) -> Narrowed:
+    def narrowed(self, origin: Origin | None) -> list[str]:
+        """A line on each limit that excludes a size which was left open and the model takes."""
         if origin is not None:
-            model_takes = _model_takes(origin, self.axes)
-            return Narrowed(self, self.ruled_out(origin.sizes.declared, model_takes))
+            return self.ruled_out(origin.sizes.declared, _model_takes(origin, self.axes))
         # Nearly every program takes each size on its way to be more than one.
         others = [c for c in self.others if not (isinstance(c, sympy.Ne) and c.rhs == 1)]
-        lines = replace(self, others=others).ruled_out(self.exported_with, lambda sizes: True)
-        return Narrowed(self, lines)
+        return replace(self, others=others).ruled_out(self.exported_with, lambda sizes: True)
 
     def ruled_out(
-        self, declared: Mapping[Place, Declared], is_a_loss: Callable[[Sizes], bool]
+        self, declared: Mapping[InputDim, Declared], is_a_loss: Callable[[Sizes], bool]
     ) -> list[str]:
         """A line on each limit that excludes some declared sizes for which `is_a_loss` holds."""
         conditions = self.conditions + _fixed_against(declared, self.axes)
@@ -81,10 +84,7 @@ class Limits:
         return [self._describe(each, sizes, declared) for each, sizes in found.items()]
 
     def _describe(
-        self,
-        condition: Condition,
-        sizes: Mapping[sympy.Symbol, int],
-        declared: Mapping[Place, Declared],
+        self, condition: Condition, sizes: Sizes, declared: Mapping[InputDim, Declared]
     ) -> str:
         """In the user's names, as in "h % 2 == 0, which rules out h=9"."""
         names = {size: declared.get(a.place, Declared()).name for size, a in self.axes.items()}
@@ -99,14 +99,14 @@ class Limits:
 def losses(
     conditions: Collection[Condition],
     axes: Axes,
-    declared: Mapping[Place, Declared],
+    declared: Mapping[InputDim, Declared],
     is_a_loss: Callable[[Sizes], bool],
-) -> dict[Condition, dict[sympy.Symbol, int]]:
+) -> dict[Condition, Sizes]:
     """The conditions that exclude declared sizes for which `is_a_loss` holds, each with one."""
-    found: dict[Condition, dict[sympy.Symbol, int]] = {}
+    found: dict[Condition, Sizes] = {}
     tries: Counter[Condition] = Counter()
-    for sizes, broken in trials(conditions, axes):
-        changed = {size: int(n) for size, n in sizes.items() if n != axes[size].example}
+    for sizes, broken in sizes_that_break(conditions, axes):
+        changed = {size: n for size, n in sizes.items() if n != axes[size].example}
         asked = {size: declared.get(axes[size].place) for size in changed}
         if not all(axis and axis.admits(changed[size]) for size, axis in asked.items()):
             continue
@@ -125,14 +125,35 @@ def _model_takes(origin: Origin, axes: Axes) -> Callable[[Sizes], bool]:
 
 
 def find_limits(program: ExportedProgram, origin: Origin | None) -> Limits:
-    """With no module to try it against, a program is held to all that torch would check."""
+    return _needed_limits(read_guards(program, origin), origin)
+
+
+def _needed_limits(guards: SizeGuards, origin: Origin | None) -> Limits:
+    """Keep the model's own conditions, and those of torch's ops that a trial shows to matter.
+
+    With no module to try it against, a program is held to all that torch would check.
+    """
+    own = guards.own
+    of_ops = [each for each, is_own in guards.conditions.items() if not is_own]
+    if origin is None:
+        return _limits_of(own + [each for each in of_ops if not _excludes_only_one(each)], guards)
+    return _limits_of(own + needed_among(of_ops, own, guards.program, guards.axes, origin), guards)
+
+
+def limits_of_a_trace(program: ExportedProgram, origin: Origin) -> Limits:
+    """The program's limits, with the sizes that its branches fixed, which a trace leaves open."""
     guards = read_guards(program, origin)
-    return _limits_of(_needed(guards.conditions, program, guards.axes, origin), guards)
+    limits = _needed_limits(guards, origin)
+    for each in (
+        _fixed_against(origin.sizes.declared, guards.axes) if guards.has_own_equation else ()
+    ):
+        limits.add(each)
+    return limits
 
 
 def limits_in_torch(program: ExportedProgram) -> Limits:
     """torch checks even the guards that only chose a memory layout."""
-    guards = SizeGuards(program, is_as_declared=False)
+    guards = SizeGuards(program)
     return _limits_of([each for each in guards.conditions if not _excludes_only_one(each)], guards)
 
 
@@ -163,32 +184,11 @@ def limits_after_lowering(
     A decomposition that turns a size into a number leaves an equation. No trial may let that off,
     since the sizes that would show it can be far apart.
     """
-    after, conditions = read_guards(lowered, origin), dict(before.conditions)
-    for condition, is_own in after.conditions.items():
+    guards, conditions = read_guards(lowered, origin), dict(before.conditions)
+    for condition, is_own in guards.conditions.items():
         conditions.setdefault(condition, is_own or isinstance(condition, sympy.Eq))
-    limits = _limits_of(_needed(conditions, lowered, after.axes, origin), after)
-    return replace(limits, exported_with=before.declared)
-
-
-def _needed(
-    conditions: Mapping[Condition, bool],
-    program: ExportedProgram,
-    axes: Axes,
-    origin: Origin | None,
-) -> list[Condition]:
-    needed = [condition for condition, is_own in conditions.items() if is_own]
-    suspects = [condition for condition, is_own in conditions.items() if not is_own]
-    if origin is None:
-        return needed + [each for each in suspects if not _excludes_only_one(each)]
-    return needed + harmful(suspects, needed, origin.module, program, origin.sizes.inputs, axes)
-
-
-def limits_of_a_trace(program: ExportedProgram, origin: Origin) -> Limits:
-    """A trace takes the program's branches, and its file leaves open the axes that those fixed."""
-    guards = read_guards(program, origin)
-    needed = _needed(guards.conditions, program, guards.axes, origin)
-    fixed = _fixed_against(origin.sizes.declared, guards.axes) if guards.has_own_equation else []
-    return _limits_of(needed + fixed, guards)
+    guards.conditions, guards.declared = conditions, before.declared
+    return _needed_limits(guards, origin)
 
 
 def _limits_of(conditions: Collection[Condition], guards: SizeGuards) -> Limits:
@@ -203,7 +203,7 @@ def _excludes_only_one(condition: Condition) -> bool:
     return bool(truth_over(condition, dict.fromkeys(condition.free_symbols, (2, ENDLESS))))
 
 
-def _fixed_against(declared: Mapping[Place, Declared], axes: Axes) -> list[Condition]:
+def _fixed_against(declared: Mapping[InputDim, Declared], axes: Axes) -> list[Condition]:
     return [
         sympy.Eq(size, axis.exported)
         for size, axis in axes.items()
@@ -228,15 +228,8 @@ def _as_range(condition: Condition, size: sympy.Symbol, example: int) -> tuple[i
     return (least, most) if all(over(*ends) is False for ends in outside) else None
 
 
-def admits_example(program: ExportedProgram) -> bool:
-    """A proof's bound is asserted at any open size, even if the example is outside it."""
-    guards = SizeGuards(program, is_as_declared=False)
-    example = {size: sympy.Integer(axis.example) for size, axis in guards.axes.items()}
-    return all(holds(condition, example) for condition in guards.conditions)
-
-
 def restore_ranges(
-    program: ExportedProgram, axes: Axes, declared: Mapping[Place, Declared]
+    program: ExportedProgram, axes: Axes, declared: Mapping[InputDim, Declared]
 ) -> None:
     """Give a program that was captured without them the `min` and `max` of its Dims."""
     for axis in axes.values():

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import sympy
 
-from ...core.sizes import Progression, Unprovable, span
-from .cases import sides, variable
-from .declared import Place
-from .guards import Condition, Sizes, wording
+from ...core.sizes import Progression, span
+from ...verification.inputs import InputDim
+from .cases import is_provable, sides, variable
+from .guards import Condition, Sizes, example_sizes, wording
 from .limits import ENDLESS, Limits
-from .trials import MOST_TRIES, trials
+from .trials import MOST_TRIES, sizes_that_break
 
 _MOST_SHOWN = 6
 
@@ -28,25 +28,17 @@ class Rejected(NamedTuple):
     samples: Sequence[Sizes] = ()  # a few of them, if they recur inside the range
 
 
-def rejected_by(limits: Limits, name: Callable[[Place], str]) -> list[Rejected]:
+def rejected_by(limits: Limits, name: Callable[[InputDim], str]) -> list[Rejected]:
     """`name` gives the noun for an axis, such as "height"."""
     by_axis: dict[sympy.Symbol, list[Condition]] = defaultdict(list)
     joint: list[Condition] = []  # on several axes, or beyond the prover
     for condition in limits.others:
         size, *more = condition.free_symbols
-        (joint if more or not _is_provable(condition) else by_axis[size]).append(condition)
+        (joint if more or not is_provable(condition) else by_axis[size]).append(condition)
     found: list[Rejected] = []
     for size, axis in limits.axes.items():
         found += _on_one_axis(size, by_axis[size], limits, name(axis.place))
     return found + list(_by_formula(joint, limits, name))
-
-
-def _is_provable(condition: Condition) -> bool:
-    try:
-        sides([condition])
-    except Unprovable:
-        return False
-    return True
 
 
 def _on_one_axis(
@@ -74,8 +66,8 @@ def _on_one_axis(
     if recurring:
         example = limits.axes[size].example
         later = (gap.member(max(0, (example - gap.start) // gap.step + 1)) for gap in recurring)
-        nearest = [_example(limits) | {size: sympy.Integer(n)} for n in sorted(later)[:MOST_TRIES]]
-        samples = _in_range([*nearest, *_breaking(conditions, limits)], limits)
+        nearest = [example_sizes(limits.axes) | {size: n} for n in sorted(later)[:MOST_TRIES]]
+        samples = _samples(conditions, limits, nearest)
         yield Rejected(f"every {noun} that {_remainders(recurring)}", samples)
 
 
@@ -115,31 +107,27 @@ def _listed(numbers: Collection[int]) -> str:
 
 
 def _by_formula(
-    conditions: Sequence[Condition], limits: Limits, name: Callable[[Place], str]
+    conditions: Sequence[Condition], limits: Limits, name: Callable[[InputDim], str]
 ) -> Iterator[Rejected]:
     """torch leaves many such conditions that hold at every size, so each needs a sample."""
     for condition in conditions:
-        if not (samples := _in_range(_breaking([condition], limits), limits)):
+        if not (samples := _samples([condition], limits)):
             continue
         nouns = {size: name(a.place) for size, a in limits.axes.items() if condition.has(size)}
         if isinstance(condition, sympy.Eq) and set(condition.args) == nouns.keys():
             yield Rejected("a {} that differs from the {}".format(*nouns.values()), samples)
             continue
-        sample = " with ".join(f"a {noun} of {int(samples[0][n]):,}" for n, noun in nouns.items())
+        sample = " with ".join(f"a {noun} of {samples[0][n]:,}" for n, noun in nouns.items())
         named = {size: sympy.Symbol(noun, integer=True) for size, noun in nouns.items()}
         with sympy.evaluate(False):
             formula = wording(condition.xreplace(named))
         yield Rejected(f"{sample}, and all other sizes that break {formula}", samples)
 
 
-def _example(limits: Limits) -> Sizes:
-    return {size: sympy.Integer(axis.example) for size, axis in limits.axes.items()}
-
-
-def _breaking(conditions: Collection[Condition], limits: Limits) -> list[Sizes]:
-    return [sizes for sizes, _ in trials(conditions, limits.axes)]
-
-
-def _in_range(samples: Sequence[Sizes], limits: Limits) -> list[Sizes]:
+def _samples(
+    conditions: Collection[Condition], limits: Limits, first: Sequence[Sizes] = ()
+) -> list[Sizes]:
+    """Sizes inside the ranges that break one of the conditions, starting with those in `first`."""
+    found = [*first, *(sizes for sizes, _ in sizes_that_break(conditions, limits.axes))]
     ranges = limits.ranges.items()
-    return [sizes for sizes in samples if all(a <= sizes[n] <= b for n, (a, b) in ranges)]
+    return [sizes for sizes in found if all(a <= sizes[n] <= b for n, (a, b) in ranges)]

@@ -7,10 +7,8 @@ that the model's own code made is never let off by a trial.
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import sympy
@@ -20,15 +18,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ...copying.copies import sandbox
-from ...copying.rehearsal import run_example
-from ...errors import SamePadError
 from ...graph.nodes.dialects import op_name
-from ...trees import leaves_of, map_leaves
+from ...trees import leaves_of
+from ...verification.inputs import Inputs, accepts, outputs_on, resized
 from ...verification.outputs import difference, leaves_in
-from .declared import Inputs
-from .guards import Axis, Condition, Sizes
-
-Axes = Mapping[sympy.Symbol, Axis]
+from .declared import Origin
+from .guards import Axes, Condition, Sizes, example_sizes, holds
 
 # A layer behind strides that multiply to 32 changes parity when the input grows by 32.
 _STEPS = (1, 2, 3, 4, 8, 9, 16, 32, 64, 128)
@@ -37,36 +32,38 @@ MOST_TRIES = 4  # for one constraint, since each runs the model
 _MOST_GROWTH, _SMALL_INPUT = 8, 2**21
 
 
-def harmful(
-    suspects: Collection[Condition],
+def needed_among(
+    candidates: Collection[Condition],
     checked: Collection[Condition],
-    module: nn.Module,
     program: ExportedProgram,
-    inputs: Inputs,
     axes: Axes,
+    origin: Origin,
 ) -> list[Condition]:
-    """The suspects without which the program differs from the module, at sizes `checked` admits."""
+    """The candidates without which the program is wrong at some size that `checked` admits."""
     found: list[Condition] = []
     tries: Counter[Condition] = Counter()
-    for sizes, broken in trials(suspects, axes):
-        if min(tries[each] for each in broken) >= MOST_TRIES:
-            continue
-        if not all(holds(each, sizes) for each in (*checked, *found)):
+    for sizes, broken in sizes_that_break(candidates, axes):
+        if min(tries[each] for each in broken) >= MOST_TRIES or not holds(
+            [*checked, *found], sizes
+        ):
             continue
         tries.update(broken)
         certain = [each for each in broken if _is_on_remainder(each)]
-        if differs(module, program, with_sizes(inputs, axes, sizes), bool(certain)):
+        inputs = with_sizes(origin.sizes.inputs, axes, sizes)
+        if differs(origin.module, program, inputs, bool(certain)):
             found += certain or broken
     return found
 
 
 def takes(module: Callable[..., object], inputs: Inputs, axes: Axes, sizes: Sizes) -> bool:
-    return _outputs(sandbox(module), with_sizes(inputs, axes, sizes)) is not None
+    return accepts(module, with_sizes(inputs, axes, sizes))
 
 
-def trials(conditions: Collection[Condition], axes: Axes) -> list[tuple[Sizes, list[Condition]]]:
+def sizes_that_break(
+    conditions: Collection[Condition], axes: Axes
+) -> list[tuple[Sizes, list[Condition]]]:
     """Sizes that break a condition, with those that they break: the fewest and nearest first."""
-    example = {size: sympy.Integer(axis.example) for size, axis in axes.items()}
+    example = example_sizes(axes)
     affordable = max(_SMALL_INPUT, _MOST_GROWTH * _cells(axes, example))
     named = {size: example[size] for size in axes if any(c.has(size) for c in conditions)}
     found = []
@@ -75,7 +72,7 @@ def trials(conditions: Collection[Condition], axes: Axes) -> list[tuple[Sizes, l
         if min(change.values()) < 1 or _cells(axes, sizes) > affordable:
             continue
         touched = [each for each in conditions if each.free_symbols & change.keys()]
-        if broken := [each for each in touched if not holds(each, sizes)]:
+        if broken := [each for each in touched if not holds([each], sizes)]:
             found.append((sizes, broken))
     return sorted(found, key=lambda trial: len(trial[1]))
 
@@ -87,7 +84,7 @@ def _changes(example: Sizes, conditions: Collection[Condition]) -> Iterator[Size
         alike[size].append(symbol)
     groups = [[symbol] for symbol in example] + [tied for tied in alike.values() if len(tied) > 1]
     for group in groups:
-        size = int(example[group[0]])
+        size = example[group[0]]
         values = {size + sign * step for step in _STEPS for sign in (1, -1)}
         values |= {1, size // 4, size // 2, size * 2, size * 4}
         for condition in conditions:  # a threshold may be far away
@@ -95,14 +92,7 @@ def _changes(example: Sizes, conditions: Collection[Condition]) -> Iterator[Size
                 numbers = [abs(int(number)) for number in condition.atoms(sympy.Integer)]
                 values |= {number + shift for number in numbers for shift in (-1, 0, 1)}
         for value in sorted(values - {size}, key=lambda value: (abs(value - size), -value)):
-            yield dict.fromkeys(group, sympy.Integer(value))
-
-
-def holds(condition: Condition, sizes: Sizes) -> bool:
-    try:
-        return bool(condition.xreplace(sizes))
-    except (ArithmeticError, AssertionError, TypeError):  # some size on the way is zero or less
-        return False
+            yield dict.fromkeys(group, value)
 
 
 def _is_on_remainder(condition: Condition) -> bool:
@@ -114,28 +104,13 @@ def _is_on_remainder(condition: Condition) -> bool:
 
 def differs(module: nn.Module, program: ExportedProgram, inputs: Inputs, is_certain: bool) -> bool:
     """Whether only one of them takes these inputs, or the program cannot be trusted with them."""
-    expected = _outputs(sandbox(module), inputs)
+    expected = outputs_on(sandbox(module), inputs)
     if expected is not None and is_certain:
         return True
-    actual = _outputs(_Unguarded(program), inputs)
+    actual = outputs_on(_Unguarded(program), inputs)
     if expected is None or actual is None:
         return expected is not actual
     return bool(difference(list(leaves_in(expected)), list(leaves_in(actual))))
-
-
-def _outputs(run: Callable[..., object], inputs: Inputs) -> list[Tensor] | None:
-    """None if it rejects the inputs."""
-    results = []
-
-    def noting(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        results.append(run(*args, **kwargs))
-        return results[-1]
-
-    try:
-        run_example(noting, inputs)
-    except SamePadError:
-        return None
-    return [leaf for leaf in leaves_of(results[0]) if isinstance(leaf, Tensor)]
 
 
 class _Unguarded(fx.Interpreter):
@@ -162,34 +137,13 @@ class _Unguarded(fx.Interpreter):
         return super().run_node(n)
 
 
-def _shapes(axes: Axes, sizes: Sizes) -> dict[int, list[int]]:
-    """By the index of the input."""
-    shapes = defaultdict(list)
-    for size, axis in axes.items():
-        shapes[axis.place[0]].append(int(sizes[size]))
-    return shapes
-
-
 def _cells(axes: Axes, sizes: Sizes) -> int:
-    return sum(map(math.prod, _shapes(axes, sizes).values()))
+    cells: dict[int, int] = defaultdict(lambda: 1)  # by input
+    for size, axis in axes.items():
+        cells[axis.place.input] *= sizes[size]
+    return sum(cells.values())
 
 
 def with_sizes(inputs: Inputs, axes: Axes, sizes: Sizes) -> Inputs:
-    """Inputs of these sizes. Their values are the example's, so that indices stay in range."""
-    by_input = _shapes(axes, sizes)
-    shapes = (by_input[index] for index in itertools.count())
-    generator = torch.Generator().manual_seed(0)
-
-    def resize(leaf: object) -> object:
-        shape = next(shapes)
-        if not isinstance(leaf, Tensor) or shape == list(leaf.shape):
-            return leaf
-        values = leaf.detach().flatten()
-        if len(values) == 0 or (leaf.is_floating_point() and bool((values == values[0]).all())):
-            # Zeros would hide any change.
-            return torch.rand(shape, generator=generator, device="cpu").to(leaf)
-        picks = torch.randint(len(values), shape, generator=generator, device="cpu")
-        return values[picks.to(leaf.device)]
-
-    resized: Inputs = map_leaves(resize, inputs)
-    return resized
+    by_place = {axis.place: sizes[size] for size, axis in axes.items()}
+    return resized(inputs, by_place, torch.Generator().manual_seed(0))
