@@ -31,7 +31,7 @@ def refusals_by_cause(decisions: Iterable[Decision]) -> list[tuple[str, str]]:
 
 
 def in_graphs(uneven: str | None) -> str:
-    """By default a graph has plain pads."""
+    """The value of `uneven` for a graph, which by default has plain pads."""
     return uneven or "pad"
 
 

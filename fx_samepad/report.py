@@ -6,7 +6,7 @@ Nothing in the package reads a row back. It works with `core.decision.Decision`.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -157,19 +157,13 @@ class Report:
     @property
     def copied_bytes(self) -> tuple[int, int] | None:
         """What the sites and flips copy on the example inputs, before and after conversion."""
-        pairs = [row.copied_bytes for row in self.rows if row.copied_bytes]
-        if not pairs:
-            return None
-        before, after = map(sum, zip(*pairs, strict=True))
-        return before, after + self.flipped_bytes
+        total = _total(row.copied_bytes for row in self.rows)
+        return total and (total[0], total[1] + self.flipped_bytes)
 
     @property
     def copied_cells(self) -> tuple[int, int] | None:
         """What pads, crops and flips copy in one call, without and with `mirror=True`."""
-        pairs = [row.copied for row in self.rows + self.flips if row.copied]
-        if not pairs:
-            return None
-        return sum(before for before, _ in pairs), sum(after for _, after in pairs)
+        return _total(row.copied for row in self.rows + self.flips)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -184,9 +178,9 @@ class Report:
         counts = ", ".join(f"{count} {name}" for name, count in self._counts().items() if count)
         sentences = [f"{_counted(len(self), 'site')}: {counts}."]
         if self.copied_cells:
-            mirrored, (before, after) = sum(bool(row.mirrored) for row in self), self.copied_cells
+            mirrored = sum(bool(row.mirrored) for row in self)
             sentences.append(f"{mirrored} mirrored, with {_counted(len(self.flips), 'flip')}.")
-            sentences.append(f"Copied cells: {before:,} -> {after:,}.")
+            sentences.append(f"Copied cells: {_before_and_after(self.copied_cells)}.")
         if self.copied_bytes:
             sentences.append(f"Copied bytes: {_before_and_after(self.copied_bytes)}.")
         return " ".join(sentences)
@@ -222,7 +216,7 @@ class Report:
         return rows if len(rows) > 1 else ()
 
     def _counts(self) -> dict[str, int]:
-        """An ONNX file has outcomes of its own."""
+        """Count the sites by outcome. Those of an ONNX file are listed only where they occur."""
         return dict.fromkeys(_ALWAYS_COUNTED, 0) | Counter(row.becomes for row in self.rows)
 
     def _tables(self, style: str, widest: int | None = None) -> Iterator[str]:
@@ -257,6 +251,11 @@ class Report:
 def _as_dict(row: Row) -> dict[str, object]:
     values = {entry.name: getattr(row, entry.name) for entry in fields(row) if entry.compare}
     return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+
+def _total(pairs: Iterable[tuple[int, int] | None]) -> tuple[int, int] | None:
+    known = [pair for pair in pairs if pair]
+    return (sum(a for a, _ in known), sum(b for _, b in known)) if known else None
 
 
 def _before_and_after(counts: tuple[int, int]) -> str:

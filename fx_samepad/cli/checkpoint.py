@@ -21,7 +21,7 @@ State = dict[str, Any]
 _IS_PLACEHOLDER = "_samepad_placeholder"
 
 
-class _StandIn:
+class _Placeholder:
     """What is built in place of any class or function that `weights_only` does not allow.
 
     It gives an OrderedDict, since torch lets a pickle put both items and attributes into one.
@@ -33,8 +33,8 @@ class _StandIn:
         return placeholder
 
 
-class _NumpyStandIn:
-    """numpy's objects come with a tuple as their state, which an OrderedDict would not take."""
+class _NumpyPlaceholder:
+    """The placeholder for numpy's objects, whose state is a tuple that no OrderedDict takes."""
 
     def __init__(self, *_args: object) -> None:
         setattr(self, _IS_PLACEHOLDER, True)
@@ -43,12 +43,12 @@ class _NumpyStandIn:
         pass
 
 
-def _stand_in_for(name: str) -> type:
-    return _NumpyStandIn if name.startswith("numpy.") else _StandIn
+def _placeholder_for(name: str) -> type:
+    return _NumpyPlaceholder if name.startswith("numpy.") else _Placeholder
 
 
 def read_checkpoint(path: Path) -> object:
-    """Tensors, numbers, strings and containers come as they are, other objects as placeholders."""
+    """Load a file's tensors, numbers, strings and containers, with placeholders for the rest."""
     require_file(path)
     with path.open("rb") as file:  # safetensors begins with a length, and then JSON
         is_safetensors = file.read(10)[8:] == b'{"' or path.suffix == ".safetensors"
@@ -72,14 +72,14 @@ def read_checkpoint(path: Path) -> object:
 def _read_pickle(path: Path) -> object:
     if not zipfile.is_zipfile(path):
         with path.open("rb") as file:
-            return read_old_format(file, _stand_in_for)
+            return read_old_format(file, _placeholder_for)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    placeholders: list[Any] = [(_stand_in_for(name), name) for name in names]
+    placeholders: list[Any] = [(_placeholder_for(name), name) for name in names]
     with torch.serialization.safe_globals(placeholders):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def holds_stand_in(value: object) -> bool:
+def holds_placeholder(value: object) -> bool:
     return any(hasattr(part, _IS_PLACEHOLDER) for part, _ in walk([value]))
 
 

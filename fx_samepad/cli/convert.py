@@ -24,8 +24,8 @@ from ..options import Options
 from ..report import Report
 from ..trees import map_leaves
 from ..verification.inputs import InputDim, Inputs, accepts, dynamic_sizes
-from ..verification.verify import Coverage, Terms, compare
-from .files import drafted, in_onnxruntime
+from ..verification.verify import Contract, Coverage, compare
+from .files import atomic_output, in_onnxruntime
 from .inputs import Examples
 from .progress import Progress
 
@@ -52,7 +52,7 @@ class Command:
         """Convert, hand on the report and the notes, and verify. Only then does the file appear."""
         is_exported = bool(output or self.target)
         self.progress.show("converting and exporting" if is_exported else "converting")
-        with drafted(output) as draft:
+        with atomic_output(output) as draft:
             result, report = self._convert(draft)
             on_report(report, result.notes)
             self.options.announce(result.decisions, notes=result.notes)
@@ -105,14 +105,15 @@ class Command:
         return written._replace(program=in_onnxruntime(path))
 
     def _verify(self, result: Result, examples: Examples, is_exported: bool) -> Checked:
-        model, terms = examples.caller(self.model), self._terms(examples, is_exported)
-        coverage = compare(model, self._counting(sandbox(result.program)), examples.values, terms)
+        model, contract = examples.caller(self.model), self._contract(examples, is_exported)
+        rewritten = self._counting(sandbox(result.program))
+        coverage = compare(model, rewritten, examples.values, contract)
         if result.limits is None:
             return Checked(coverage, [])
         from . import limits  # it imports sympy, which is slow
 
         self.progress.show("checking which sizes the result rejects")
-        sentences = [limits.fixed_sizes_in_words(examples, terms.open_axes or ())]
+        sentences = [limits.fixed_sizes_in_words(examples, contract.open_axes or ())]
         sentences += limits.check_limits(result.limits, examples, model, result.program)
         sentences += limits.check_rejected_trials(coverage, result.limits)
         return Checked(coverage, sentences)
@@ -127,16 +128,16 @@ class Command:
 
         return counted
 
-    def _terms(self, examples: Examples, is_exported: bool) -> Terms:
+    def _contract(self, examples: Examples, is_exported: bool) -> Contract:
         # Each runtime has errors of its own for a size outside a file's limits.
         limits = (Exception,) if is_exported else ()
         if isinstance(self.model, ExportedProgram):
             # What is made of a program may be right at more sizes than its guards allow.
-            return Terms(dynamic_sizes(self.model), limits)
+            return Contract(dynamic_sizes(self.model), limits)
         asked = {
             InputDim(index, dim) for index, dims in enumerate(examples.open_axes) for dim in dims
         }
-        return Terms(asked if is_exported else None, limits, rejects_alike=True)
+        return Contract(asked if is_exported else None, limits, rejects_alike=True)
 
 
 def _checked_copy(model: nn.Module) -> nn.Module:
@@ -147,7 +148,7 @@ def _checked_copy(model: nn.Module) -> nn.Module:
 def _capture(
     module: nn.Module, inputs: Inputs, shapes: Any, may_be_one: bool = True
 ) -> ExportedProgram:
-    """An open axis has a name here, as ONNX wants it, and may be 1 long in the example."""
+    """Export with `Dim.DYNAMIC` for each named axis, which may be 1 long in the example."""
     shapes = map_leaves(lambda axis: Dim.DYNAMIC if isinstance(axis, str) else axis, shapes)
     with sizes_may_be_one(may_be_one):
         return torch.export.export(module, *inputs, dynamic_shapes=shapes)

@@ -17,8 +17,8 @@ _FATAL = 4
 
 
 @contextlib.contextmanager
-def drafted(output: Path | None) -> Iterator[Path | None]:
-    """A path to write to. The file appears under its name only if the block ends well."""
+def atomic_output(output: Path | None) -> Iterator[Path | None]:
+    """Give a temporary path, whose file becomes `output` only if the block ends well."""
     if output is None:
         yield None
         return

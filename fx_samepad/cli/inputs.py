@@ -76,7 +76,7 @@ def _dim_of(axis: str, rank: int) -> int | None:
 
 @dataclass(frozen=True)
 class Examples:
-    """The last of `values` go to the model by keyword, one for each of `keywords`."""
+    """The example inputs. The last of `values` go by keyword, one for each of `keywords`."""
 
     values: tuple[Any, ...]
     names: Sequence[str | None] = ()
@@ -104,11 +104,11 @@ class Examples:
         return call
 
     def axis_name(self, leaf: int, dim: int) -> str:
-        """`leaf` counts the flattened inputs."""
+        """The name of a dim of one of the flattened inputs, such as `height`."""
         return _axis_names(leaves_of(self.values)[leaf].dim()).get(dim, f"size{leaf}_{dim}")
 
     def axis_noun(self, place: InputDim) -> str:
-        """For a sentence, as in "batch size" or "length in mask"."""
+        """An axis in a sentence, as in "batch size" or "length in mask"."""
         (leaf, dim), leaves = place, leaves_of(self.values)
         noun = _axis_names(leaves[leaf].dim()).get(dim, f"size on axis {dim}")
         noun = "batch size" if noun == "batch" else noun
@@ -117,7 +117,7 @@ class Examples:
         return f"{noun} in {dict(enumerate(self.names)).get(leaf) or f'input {leaf}'}"
 
     def dynamic_shapes(self) -> tuple[dict[int, str], ...] | None:
-        """All inputs share the batch. Their other axes may differ, so each has its own name."""
+        """Name each open axis. All inputs share the batch, and their other axes may differ."""
         taken: set[str] = set()
         shapes = []
         for index, dims in enumerate(self.open_axes):
@@ -131,6 +131,7 @@ class Examples:
         return tuple(shapes) or None
 
     def opened(self, openings: Sequence[Opening], is_dynamic: bool) -> Examples:
+        """The examples with the axes that `--open` and `--dynamic` leave open."""
         open_axes = [{0, *range(2, x.dim())} if is_dynamic else set() for x in self.values]
         for name, axes in openings:
             chosen = [index for index, own in enumerate(self.names) if name in (None, own)]
@@ -147,7 +148,7 @@ class Examples:
 
 
 def examples_for(model: nn.Module | ExportedProgram, inputs: Sequence[Input]) -> Examples:
-    """An input that is named after a parameter goes to it. The others go in their order."""
+    """Draw the examples. One that is named after a parameter goes to it, the others in order."""
     given = [name for name, _, _ in inputs if name]
     if len(set(given)) < len(given):
         raise UsageError("--input: each input needs a name of its own")

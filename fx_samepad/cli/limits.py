@@ -19,7 +19,7 @@ from ..verification.verify import Coverage
 from .inputs import Examples
 
 _MOST_SAMPLES = 16  # for one limit, since each runs the model
-_WAY_OUT = (
+_REMEDY = (
     "Leave that axis fixed, take the branch on the size out of the model, or call "
     "fx_samepad.export with a Dim that admits only the sizes that you need."
 )
@@ -44,26 +44,29 @@ def check_limits(
     """A sentence on each limit. Raises if one rules out recurring sizes that the model takes."""
     inputs: Inputs = examples.values, {}
 
-    def is_a_loss(sizes: Sizes) -> bool:
+    def is_wanted(sizes: Sizes) -> bool:
         trial = inputs, limits.axes, sizes
         return takes(model, *trial) and not takes(result, *trial)
 
     found = rejected_by(limits, examples.axis_noun)
     for words, samples in found:
-        if lost := next(filter(is_a_loss, samples[:_MOST_SAMPLES]), None):
+        if lost := next(filter(is_wanted, samples[:_MOST_SAMPLES]), None):
             changed = " with ".join(
                 f"a {examples.axis_noun(axis.place)} of {lost[size]:,}"
                 for size, axis in limits.axes.items()
                 if lost[size] != axis.example
             )
             raise SamePadError(
-                f"the result rejects {words}, though the model takes {changed}. {_WAY_OUT}"
+                f"the result rejects {words}, though the model takes {changed}. {_REMEDY}"
             )
     return [f"It rejects {words}." for words, _ in found]
 
 
 def check_rejected_trials(coverage: Coverage, limits: Limits) -> list[str]:
-    """As `check_limits`, from the sizes that were tried: a runtime has limits of its own."""
+    """Describe the sizes that the runtime rejected in the trials, and raise if those recur.
+
+    A runtime may have limits beyond the program's.
+    """
     rejected = coverage.rejected
     unforeseen = defaultdict(list)  # by the one dim that was varied
     for skip in rejected:
@@ -76,7 +79,7 @@ def check_rejected_trials(coverage: Coverage, limits: Limits) -> list[str]:
         if len(later) > 1 and any(skip.shape[dim] < max(taken) for skip in later):
             raise SamePadError(
                 f"inside its range the result rejects input shapes such as {later[0].shape} and "
-                f"{later[1].shape}, which the model takes ({later[0].detail}). {_WAY_OUT}"
+                f"{later[1].shape}, which the model takes ({later[0].detail}). {_REMEDY}"
             )
     if not rejected:
         return []

@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ from .steps import StreamCommand
 from .usage import UsageError
 from .weights import load_weights
 
+Outcome = dict[str, Any]  # what is printed at the end, under the keys of --json
+
 _TRUST = "loading a .pt2 file can run code, so it must come from a trusted source"
 _NO_WEIGHTS = "The file has the weights that the factory gave. Pass --weights to load your own."
 _EPILOG = f"""\
@@ -55,7 +58,7 @@ exit status: 0 done; 1 a check, --strict or the export failed; 2 a mistake in th
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_intermixed_args(argv)
-    outcome: dict[str, Any] = {}
+    outcome: Outcome = {}
     status = 0
     try:
         with _quiet(), showing_progress() as progress:
@@ -114,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progress) -> None:
+def _run(options: Namespace, outcome: Outcome, progress: Progress) -> None:
     _check_flags(options)
     progress.show("loading the model")
     if options.output:
@@ -128,23 +131,35 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progres
         dim = -1 if options.dim is None else options.dim
         steps = StreamCommand(model, examples, dim, options.target, options.opset, progress)
         _run_stream(steps, options, outcome)
-        return
+    else:
+        _run_conversion(_command(model, examples, options, progress), options, outcome)
+    if options.output:
+        outcome["output"] = str(options.output)
+        has_weights = options.weights or isinstance(model, ExportedProgram)
+        outcome.setdefault("warnings", []).extend([] if has_weights else [_NO_WEIGHTS])
+
+
+def _command(
+    model: Model, examples: Examples | None, options: Namespace, progress: Progress
+) -> Command:
     if isinstance(model, ExportedProgram):
         if options.open or (options.dynamic and not dynamic_sizes(model)):
             raise UsageError("a .pt2 keeps the sizes that it was exported with")
     elif examples and (options.dynamic or options.open):
         examples = examples.opened(options.open, options.dynamic)
+    settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
+    return Command(model, examples, settings, _target(options), options.opset, progress)
 
+
+def _run_conversion(command: Command, options: Namespace, outcome: Outcome) -> None:
     def keep(report: Report, notes: Sequence[str]) -> None:
         outcome.update(report=report, warnings=list(notes))
 
-    settings = Options(uneven=options.uneven, strict=options.strict, mirror=bool(options.mirror))
-    command = Command(model, examples, settings, _target(options), options.opset, progress)
     try:
         coverage, limits = command.run(options.output, keep)
     except Exception:
         if "report" not in outcome:  # what can be converted may show why this failed
-            outcome["report"] = explain(model, uneven=options.uneven)
+            outcome["report"] = explain(command.model, uneven=options.uneven)
         raise
     outcome["verified"] = coverage.compared
     if coverage.compared:
@@ -153,27 +168,16 @@ def _run(options: argparse.Namespace, outcome: dict[str, Any], progress: Progres
         outcome["warnings"] += _gaps(coverage)
     if limits:
         outcome["limits"] = limits
-    if options.output:
-        outcome["output"] = str(options.output)
-        if not (options.weights or isinstance(model, ExportedProgram)):
-            outcome["warnings"].append(_NO_WEIGHTS)
 
 
-def _run_stream(
-    command: StreamCommand, options: argparse.Namespace, outcome: dict[str, Any]
-) -> None:
+def _run_stream(command: StreamCommand, options: Namespace, outcome: Outcome) -> None:
     outcome["report"] = command.stream.report
-    outcome["verified_chunks"] = command.run(options.output)
-    outcome["verified_in"] = _runtime(options)
+    outcome.update(verified_chunks=command.run(options.output), verified_in=_runtime(options))
     outcome.update(inputs=command.input_names, outputs=command.output_names)
     outcome.update(delay=command.stream.delay, limits=command.in_words())
-    if options.output:
-        outcome.update(
-            output=str(options.output), warnings=[] if options.weights else [_NO_WEIGHTS]
-        )
 
 
-def _runtime(options: argparse.Namespace) -> str:
+def _runtime(options: Namespace) -> str:
     return "onnxruntime" if options.output and options.output.suffix == ".onnx" else "PyTorch"
 
 
@@ -192,7 +196,7 @@ def _gaps(coverage: Coverage) -> list[str]:
     return gaps
 
 
-def _check_flags(options: argparse.Namespace) -> None:
+def _check_flags(options: Namespace) -> None:
     output = options.output
     is_onnx = bool(output) and output.suffix == ".onnx"
     if output and output.suffix not in (".pt2", ".onnx"):
@@ -218,7 +222,7 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise UsageError("--target is for a .pt2 file. An .onnx file has one form for all runtimes")
 
 
-def _check_output_is_no_input(options: argparse.Namespace) -> None:
+def _check_output_is_no_input(options: Namespace) -> None:
     written = [options.output]
     if options.output.suffix == ".onnx":  # where the weights of a large model go
         written.append(Path(f"{options.output}.data"))
@@ -231,16 +235,14 @@ def _check_output_is_no_input(options: argparse.Namespace) -> None:
             )
 
 
-def _target(options: argparse.Namespace) -> Target | None:
+def _target(options: Namespace) -> Target | None:
     if not (options.target or (options.output and options.output.suffix == ".pt2")):
         return None
     target = TARGETS[options.target or "torch"]
     return target if options.mirror is None else target.with_mirror(options.mirror)
 
 
-def _model_and_examples(
-    options: argparse.Namespace, progress: Progress
-) -> tuple[Model, Examples | None]:
+def _model_and_examples(options: Namespace, progress: Progress) -> tuple[Model, Examples | None]:
     torch.manual_seed(0)
     model, inputs = _model(options, progress), options.input
     if options.model is None:
@@ -262,14 +264,14 @@ def _model_and_examples(
 
 
 def _root_cause(error: BaseException) -> str:
-    """torch's exporters wrap the error that matters, and give its details on the next lines."""
+    """One line on the error that torch's exporter wrapped, with the first of its details."""
     while isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ is not None:
         error = error.__cause__
     details = [line.strip() for line in str(error).splitlines() if line.lstrip()[:2] == "- "]
     return " ".join([describe(error), *details[:1]])
 
 
-def _model(options: argparse.Namespace, progress: Progress) -> Model:
+def _model(options: Namespace, progress: Progress) -> Model:
     if options.model and options.model.endswith(".pt2"):
         if options.args or options.weights:
             raise UsageError("a .pt2 file takes no ARG and no --weights")
@@ -295,8 +297,8 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _show(outcome: dict[str, Any], as_json: bool) -> None:
-    """What matters most comes last, where a long table does not push it off the screen."""
+def _show(outcome: Outcome, as_json: bool) -> None:
+    """Print the outcome. What matters most comes last, where no long table hides it."""
     if (report := outcome.pop("report", None)) is not None:
         for warning in outcome.get("warnings", ()):
             print(f"fx-samepad: warning: {warning}", file=sys.stderr)
@@ -308,7 +310,7 @@ def _show(outcome: dict[str, Any], as_json: bool) -> None:
         print(f"fx-samepad: error: {outcome['error']}", file=sys.stderr)
 
 
-def _last_lines(outcome: dict[str, Any]) -> Iterator[str]:
+def _last_lines(outcome: Outcome) -> Iterator[str]:
     if count := len(outcome.get("verified", ())):
         sizes = f"{count} input size{'s' if count > 1 else ''}"
         yield f"Verified: the outputs match at {sizes}, in {outcome['verified_in']}."

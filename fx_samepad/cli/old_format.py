@@ -37,16 +37,16 @@ _KNOWN: dict[str, object] = {
 
 
 class _Reader(pickle.Unpickler):
-    """It builds tensors and containers, and gets a stand-in for any other name."""
+    """Unpickles tensors and containers, and builds a placeholder for any other name."""
 
-    def __init__(self, file: IO[bytes], stand_in_for: Callable[[str], type]) -> None:
+    def __init__(self, file: IO[bytes], placeholder_for: Callable[[str], type]) -> None:
         super().__init__(file, encoding="latin1")
-        self._stand_in_for = stand_in_for
+        self._placeholder_for = placeholder_for
         self.storages: dict[str, Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}"
-        return _KNOWN.get(path) or self._stand_in_for(path)
+        return _KNOWN.get(path) or self._placeholder_for(path)
 
     def persistent_load(self, pid: Any) -> object:
         if pid[0] == "module":  # a class, beside its source
@@ -59,13 +59,13 @@ class _Reader(pickle.Unpickler):
         return self.storages[key]
 
 
-def read_old_format(file: IO[bytes], stand_in_for: Callable[[str], type]) -> object:
-    magic, *_ = [_Reader(file, stand_in_for).load() for _ in range(_HEADERS)]
+def read_old_format(file: IO[bytes], placeholder_for: Callable[[str], type]) -> object:
+    magic, *_ = [_Reader(file, placeholder_for).load() for _ in range(_HEADERS)]
     if magic != torch.serialization.MAGIC_NUMBER:
         raise pickle.UnpicklingError("it is no file of torch.save")
-    reader = _Reader(file, stand_in_for)
+    reader = _Reader(file, placeholder_for)
     stored = reader.load()
-    for key in _Reader(file, stand_in_for).load():
+    for key in _Reader(file, placeholder_for).load():
         memory = reader.storages.pop(key).view(torch.uint8).numpy()
         file.read(_LENGTH_BYTES)
         if file.readinto(memory) != memory.nbytes:  # type: ignore[attr-defined]

@@ -31,7 +31,7 @@ class Progress:
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """A thread keeps the clock going, since one call of torch's exporter can take minutes."""
+    """Show a progress line. A thread keeps its clock going, since one export can take minutes."""
     interval = _INTERVAL_ON_A_TERMINAL if sys.stderr.isatty() else _INTERVAL_IN_A_LOG
     layout = "fx-samepad: {desc} [{elapsed}]"
     done = threading.Event()

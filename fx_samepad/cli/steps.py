@@ -21,7 +21,7 @@ from ..streams.stream import Stream
 from ..trees import leaves_of
 from ..verification.inputs import tensors_in
 from ..verification.outputs import Leaf, difference, nothing_to_compare
-from .files import drafted, in_onnxruntime
+from .files import atomic_output, in_onnxruntime
 from .inputs import Examples, random_input
 from .progress import Progress
 from .usage import UsageError
@@ -63,8 +63,8 @@ class StreamCommand:
         return results + [f"next_{name}" for name in self.stream.state_names]
 
     def run(self, output: Path | None) -> int:
-        """Returns the number of chunks that were compared."""
-        with drafted(output) as draft:
+        """Write the step if asked to, verify it, and return the number of chunks compared."""
+        with atomic_output(output) as draft:
             return self._verify(self._written(draft) if draft else _flat(self.stream.step))
 
     def _written(self, path: Path) -> FlatStep:
@@ -115,7 +115,7 @@ class StreamCommand:
         return count
 
     def _chunks_to_try(self) -> int:
-        """Enough for the start to pass through every layer, twice."""
+        """Enough chunks for the start to pass through every layer, twice."""
         report = self.stream.report
         field = report.receptive_field if math.isfinite(report.receptive_field) else 0
         return max(_LEAST_CHUNKS, math.ceil(2 * (field + (report.latency or 0)) / report.chunk))

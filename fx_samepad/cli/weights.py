@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .checkpoint import State, dicts_in, holds_stand_in
+from .checkpoint import State, dicts_in, holds_placeholder
 from .shards import read_weights
 from .usage import UsageError
 
@@ -37,9 +37,9 @@ class _Weights(NamedTuple):
 
 
 def load_weights(model: nn.Module, path: Path, key: str | None) -> str:
-    """`key` picks among several sets of weights. Returns a sentence on what was loaded."""
+    """Load the weights, and return a sentence on them. `key` picks among several sets."""
     wanted = model.state_dict(keep_vars=True)
-    found = list(_weights_in(_under_present_keys(read_weights(path), model), wanted))
+    found = list(_weights_in(_with_current_keys(read_weights(path), model), wanted))
     if not found:
         raise UsageError(f"{path} has no state_dict with the model's keys: {_listed([*wanted])}")
     chosen = _choose(found, key, path)
@@ -51,8 +51,8 @@ def load_weights(model: nn.Module, path: Path, key: str | None) -> str:
     return f"Loaded {where}" + (f", and left out {_listed(left_out)}." if left_out else ".")
 
 
-def _under_present_keys(stored: object, model: Any) -> object:
-    """transformers saves some models under the keys of an older release, which only it can map.
+def _with_current_keys(stored: object, model: Any) -> object:
+    """Have transformers map the keys of its older releases, under which it saves some models.
 
     Unless that gives a perfect fit, the checkpoint stays as it is, for the usual error.
     """
@@ -109,7 +109,7 @@ def _score(keys: dict[str, str], holder: State, wanted: State) -> int:
 
 
 def _fitting(found: Sequence[_Weights]) -> list[_Weights]:
-    """The best, and any that comes near it: an average may leave out the frozen layers."""
+    """The sets that fit best, or nearly: an average may leave out the frozen layers."""
     best = max(found, key=lambda weights: (weights.score, len(weights.matches)))
     near = [w for w in found if 2 * w.score > best.score and not w.is_part_of(best)]
     return near or [best]
@@ -168,8 +168,8 @@ def _versions(weights: _Weights) -> State:
 
 
 def _load(model: nn.Module, state: State, wanted: State) -> str:
-    """What is wrong with the state; empty if the model has it now."""
-    unread = [key for key, value in state.items() if holds_stand_in(value)]
+    """Load the state, and return what is wrong with it; empty if the model has it now."""
+    unread = [key for key, value in state.items() if holds_placeholder(value)]
     if unread:
         return f"loading {_listed(unread)} could run code"
     try:

@@ -93,6 +93,7 @@ def _with_advice(decision: Decision, options: Options) -> Decision:
 
 
 def _by_specializing(decision: Decision) -> str:
+    """Advice on what `specialize_for` would do to a size-dependent pad, if anything."""
     op = decision.padded_op
     if op is None or decision.outcome is not Outcome.VARYING_PAD:
         return ""
@@ -122,7 +123,7 @@ def _is_even_in_a_mirror(decision: Decision) -> bool:
 def _measured(
     decisions: Sequence[Decision], original: Model, converted: Model, inputs: Inputs
 ) -> Report:
-    """A copy that no site accounts for becomes a site of its own."""
+    """Report the bytes that each site copies. A copy of no known site becomes a site itself."""
     before, after = watch(original, *inputs), watch(converted, *inputs)
     root = type(original).__name__
     sites = [decision for decision in decisions if not decision.is_flip]

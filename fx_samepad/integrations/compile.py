@@ -34,7 +34,10 @@ class Announcer:
 
 @dataclass(unsafe_hash=True)  # not frozen: registering a backend sets an attribute on it
 class Backend:
-    """Dynamo compares backends to decide whether to recompile, so equal settings are equal."""
+    """A backend that rewrites the padding, and hands the graph to `inner`.
+
+    Dynamo compares backends to decide whether to recompile, so equal settings are equal.
+    """
 
     inner: str | Callable[..., Any]
     settings: Options
@@ -72,7 +75,7 @@ class Backend:
             return inner(gm, example_inputs)
 
     def reset(self) -> None:
-        """`torch.compiler.reset()` calls this."""
+        """Reset the inner backends. `torch.compiler.reset()` calls this."""
         while self._used:
             self._used.pop().reset()
 
@@ -80,7 +83,7 @@ class Backend:
 def _resolve(
     inner: Any, dynamic: bool | None, mode: str | None = None, options: Any = None
 ) -> Callable[..., Any]:
-    """`torch.compile` wraps a backend in these to hand it `mode`, `options` and `dynamic`."""
+    """Wrap a backend as `torch.compile` does, to hand it `mode`, `options` and `dynamic`."""
     if inner != "inductor":
         return torch._TorchCompileWrapper(inner, mode, options, dynamic)
     from .inductor import with_negative_pads_unfused  # slow to import

@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..graph.nodes.dialects import aten, read_pad, recorded
 
 _HOOK = "post_grad_custom_pre_pass"
-_UNFUSED_PAD = "fx_samepad::unfused_pad"
+_NAME = "fx_samepad::unfused_pad"
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _SOURCE = Path(__file__).read_bytes()
 
@@ -35,9 +35,10 @@ def _pad(x: Tensor, amounts: Sequence[int], fill: float = 0) -> Tensor:
     return torch.constant_pad_nd(x, amounts, fill).contiguous()
 
 
-torch.library.define(_UNFUSED_PAD, "(Tensor x, SymInt[] amounts, Scalar fill=0) -> Tensor")
-torch.library.impl(_UNFUSED_PAD, "default", _pad)
-torch.library.register_fake(_UNFUSED_PAD, _pad)
+torch.library.define(_NAME, "(Tensor x, SymInt[] amounts, Scalar fill=0) -> Tensor")
+torch.library.impl(_NAME, "default", _pad)
+torch.library.register_fake(_NAME, _pad)
+_UNFUSED_PAD = torch.ops.fx_samepad.unfused_pad.default
 
 
 def with_negative_pads_unfused(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -81,9 +82,7 @@ class _UnfuseNegativePads(CustomGraphPass):
             source: Any = node.args[0]
             if _may_be_negative(node.args[1]) and not _is_in_memory(source):
                 with graph.inserting_before(node):
-                    unfused = graph.call_function(
-                        torch.ops.fx_samepad.unfused_pad.default, node.args
-                    )
+                    unfused = graph.call_function(_UNFUSED_PAD, node.args)
                 node.replace_all_uses_with(unfused, propagate_meta=True)
                 graph.erase_node(node)
 

@@ -43,8 +43,8 @@ def register_opacus() -> None:
     register_grad_sampler(convs)(_grad_samples)
     for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
         rule = GradSampleModule.GRAD_SAMPLERS[kind]
-        if getattr(rule, "func", None) is not _mended:
-            register_grad_sampler(kind)(functools.partial(_mended, rule))
+        if getattr(rule, "func", None) is not _patched_rule:
+            register_grad_sampler(kind)(functools.partial(_patched_rule, rule))
 
 
 @functools.cache
@@ -53,10 +53,11 @@ def register_with_opacus_on_import() -> None:
     wrapt.register_post_import_hook(lambda _: register_opacus(), "opacus")
 
 
-def _mended(rule: Rule, conv: Any, inputs: list[Any], backprops: Tensor) -> Samples:
-    """Opacus's rule reads any input as if it were contiguous, and pads with zeros in any mode.
+def _patched_rule(rule: Rule, conv: Any, inputs: list[Any], backprops: Tensor) -> Samples:
+    """Run Opacus's rule for a conv on an input that is padded already and contiguous.
 
-    A wrapper escapes that rule, but the plain conv that it is converted to does not.
+    That rule reads any input as if it were contiguous, and pads with zeros in any mode. A wrapper
+    escapes it, but the plain conv that it is converted to does not.
     """
     x = inputs[0]
     if conv.padding_mode != "zeros" and len(x) > 0:

@@ -49,17 +49,17 @@ class Original(_Model):
         super().__init__(model)
         self.name, parameters = type(model).__name__, list(model.parameters())
         self._first_ids = _ids(parameters)
-        # An optimizer keeps the parameters after their model is gone. Their memory tells them.
-        self.memory = weakref.WeakSet(_memory_of(parameters))
+        # An optimizer keeps the parameters after their model is gone. Storages identify them.
+        self.storages = weakref.WeakSet(_storages_of(parameters))
         self._seen: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
         self._seen = weakref.WeakKeyDictionary()
         self.note_gradients(parameters)
         is_distributed = distributed.is_available() and distributed.is_initialized()
-        wrappers = _all_alive(nn.parallel.DistributedDataParallel) if is_distributed else ()
+        wrappers = _instances_of(nn.parallel.DistributedDataParallel) if is_distributed else ()
         self.wrappers = weakref.WeakSet(wrappers)
 
     def guard_optimizers(self, result: nn.Module | ExportedProgram) -> None:
-        """From now on, a step raises if its optimizer is for the wrong one of the two models."""
+        """Make each later step raise if its optimizer is for the wrong one of the two models."""
         _hook_every_step()
         own = _ids(self.parameters())
         earlier = [pair.original for pair in _PAIRS if own & _ids(pair.result.parameters())]
@@ -69,18 +69,20 @@ class Original(_Model):
 
     def note_gradients(self, parameters: Iterable[Tensor]) -> None:
         for gradient in _gradients_of(parameters):
-            self._seen.update(dict.fromkeys(_memory_of([gradient]), gradient._version))
+            self._seen.update(dict.fromkeys(_storages_of([gradient]), gradient._version))
 
     def got_gradients(self, parameters: Iterable[Tensor]) -> bool:
         """Whether a backward pass has reached these since they were noted or zeroed."""
         for gradient in _gradients_of(parameters):
-            versions = [self._seen.get(memory) for memory in _memory_of([gradient])]
+            versions = [self._seen.get(storage) for storage in _storages_of([gradient])]
             if gradient._version not in versions and (gradient.is_meta or gradient.any()):
                 return True
         return False
 
 
 class _Pair:
+    """An original and a result of it, whose gradients are checked at each step."""
+
     def __init__(self, original: Original, result: _Model) -> None:
         self.original, self.result = original, result
         self._steps = 0
@@ -90,23 +92,23 @@ class _Pair:
         models = self.original.parameters(), self.result.parameters()
         in_original, in_result = map(_ids, models)
         known = in_original | in_result
-        related = [p for p in optimized if id(p) in known or self._has_its_memory(p)]
+        related = [p for p in optimized if id(p) in known or self._shares_storage(p)]
         if related:
             self._check_holders(related, in_result - in_original)
             self._check_gradients(related, models)
 
-    def _has_its_memory(self, parameter: Tensor) -> bool:
-        return not self.original.memory.isdisjoint(_memory_of([parameter]))
+    def _shares_storage(self, parameter: Tensor) -> bool:
+        return not self.original.storages.isdisjoint(_storages_of([parameter]))
 
     def _check_holders(self, related: list[Tensor], new: set[int]) -> None:
-        """Whatever held a parameter from outside the model still has the original's."""
+        """Raise if something outside the model, such as DDP, still holds the original's weights."""
         name = self.original.name
         if any(new & _ids(wrapper.parameters()) for wrapper in self.original.wrappers):
             raise SamePadError(
                 f"DistributedDataParallel does not average the gradients of {name}, which was "
                 f"converted after it was wrapped. Convert it first, or {_IN_PLACE}."
             )
-        old = {p.data_ptr() for p in related if id(p) not in new and self._has_its_memory(p)}
+        old = {p.data_ptr() for p in related if id(p) not in new and self._shares_storage(p)}
         if old and any(p.data_ptr() in old for p in related if id(p) in new and p.numel()):
             raise SamePadError(
                 f"this optimizer steps a weight of {name} twice: it holds both the original's "
@@ -115,7 +117,7 @@ class _Pair:
             )
 
     def _check_gradients(self, related: list[Tensor], models: Iterable[list[Tensor]]) -> None:
-        """One backward pass through the other model may have been a comparison, and is let off."""
+        """Raise if the gradients went to the other model. One such pass may be a comparison."""
         original, held = self.original, _ids(related)
         own: list[Tensor] = list(related)
         others: list[Tensor] = []
@@ -127,7 +129,7 @@ class _Pair:
         self._steps += 1
         if self._steps <= _STEPS_SEARCHED and not original.got_gradients(own):
             # A quantizer puts the result's parameters into modules of its own.
-            strangers = [p for p in _all_alive(nn.Parameter) if self._has_its_memory(p)]
+            strangers = [p for p in _instances_of(nn.Parameter) if self._shares_storage(p)]
             own_ids = _ids(own)
             others += [p for p in strangers if id(p) not in own_ids]
         if not others:
@@ -160,8 +162,8 @@ def _check(optimizer: Optimizer) -> None:
         pair.check(optimized)
 
 
-def _all_alive(kind: type[T]) -> list[T]:
-    """This is slow. `isinstance` would also wake a lazy proxy."""
+def _instances_of(kind: type[T]) -> list[T]:
+    """Search all live objects, which is slow. `isinstance` would also wake a lazy proxy."""
     return [value for value in gc.get_objects() if issubclass(type(value), kind)]
 
 
@@ -173,7 +175,7 @@ def _gradients_of(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
     return (p.grad for p in parameters if p.is_leaf and p.grad is not None)
 
 
-def _memory_of(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
-    """A sparse or a lazy tensor has no memory to name."""
+def _storages_of(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    """The storage of each tensor, but for sparse and lazy ones, which have none."""
     dense = [x for x in tensors if x.layout is torch.strided and not nn.parameter.is_lazy(x)]
     return [tensor.untyped_storage() for tensor in dense]

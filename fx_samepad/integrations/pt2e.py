@@ -14,6 +14,7 @@ from ..nn.provenance import KEY, label
 
 
 def record_origins(gm: fx.GraphModule) -> None:
+    """Correct the module stack and the source function of each converted conv and its pad."""
     for node in gm.graph.nodes:
         stack = node.meta.get("nn_module_stack")
         if not stack or not node.op.startswith("call"):

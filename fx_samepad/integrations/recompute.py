@@ -64,7 +64,7 @@ def _joins_frames(node: fx.Node) -> bool:
 
 
 def _is_no_smaller(node: fx.Node, sources: Sequence[fx.Node]) -> bool:
-    """False for a pad that is known to crop, since its input would take more memory."""
+    """Whether the result may be as large as its sources. A crop's input takes more memory."""
     values = [recorded(each) for each in (node, *sources)]
     if any(value is None for value in values):
         return True

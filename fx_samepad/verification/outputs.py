@@ -38,7 +38,7 @@ Noise = Mapping[tuple[str, ...], float]
 
 
 def leaves_in(output: object, path: tuple[str, ...] = ()) -> Iterator[Leaf]:
-    """Tensors, numbers and arrays come as tensors on the CPU."""
+    """Flatten an output. Tensors, numbers and arrays come as tensors on the CPU."""
     if isinstance(output, Mapping):
         for key, item in output.items():
             yield from leaves_in(item, (*path, f".{key}" if isinstance(key, str) else f".{key!r}"))
@@ -123,7 +123,7 @@ def noise_among(runs: Sequence[list[Leaf]]) -> Noise:
 
 
 def capped(noise: Noise) -> Noise:
-    """No more noise than earns the room that 16 bits have. More could hide a fault."""
+    """Limit the noise to the tolerance of 16 bits, since more could hide a fault."""
     return {path: min(share, _LOW_PRECISION / _NOISE_MARGIN) for path, share in noise.items()}
 
 

@@ -50,7 +50,10 @@ class Strides(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def offsets(self, shape: Shape) -> list[int]:
-        """A site's input grows by one cell when the model's grows by the strides before it."""
+        """The amounts by which to grow the input, so that each site meets each remainder.
+
+        A site's input grows by one cell when the model's grows by the strides before it.
+        """
         steps, offsets = {1}, {1, 2, 3}
         for size in sorted(self._by_size, key=math.prod, reverse=True):
             most = min(max(self._by_size[size]), _MOST_RESIDUES)
@@ -61,7 +64,7 @@ class Strides(TorchFunctionMode):
 
 
 class Variations:
-    """Only `open_axes` change. Where that is None, any axis of a tensor may."""
+    """The sizes to try around an example. Only `open_axes` change, or any axis if that is None."""
 
     def __init__(
         self, args: Args, open_axes: Collection[InputDim] | None, strides: Strides
@@ -128,8 +131,8 @@ class Variations:
             sizes = {axis: max(size // 2, 1) for axis, size in sizes.items()}
             yield sizes
 
-    def searching(self, axis: InputDim) -> Iterator[Sizes]:
-        """For an axis that takes only multiples, has limits, or is tied to other axes.
+    def fallbacks(self, axis: InputDim) -> Iterator[Sizes]:
+        """Further sizes, for an axis that takes only multiples, has limits, or is tied to others.
 
         A slightly smaller size is not tried. Strides round it up to the example's feature maps, so
         even a model with one fixed size may take it.

@@ -59,15 +59,15 @@ def verify(original: Any, rewritten: Any, args: Args) -> list[Shape]:
         True
     """
     check_example_inputs("args", args)
-    terms = Terms()
+    contract = Contract()
     if isinstance(rewritten, ExportedProgram):
         # Exporting a module may narrow its sizes, but the pass may not narrow a program's.
         guards = () if isinstance(original, ExportedProgram) else (AssertionError,)
-        terms = Terms(dynamic_sizes(rewritten), may_raise=guards)
-    return compare(original, rewritten, args, terms).compared
+        contract = Contract(dynamic_sizes(rewritten), may_raise=guards)
+    return compare(original, rewritten, args, contract).compared
 
 
-class Terms(NamedTuple):
+class Contract(NamedTuple):
     """What the rewritten model promises."""
 
     open_axes: Collection[InputDim] | None = None  # None where it does not say
@@ -109,19 +109,20 @@ class Coverage:
         return f"{skip.cause.value} (at input shape {skip.shape}, {skip.detail})"
 
 
-def compare(original: Any, rewritten: Any, args: Args, terms: Terms) -> Coverage:
-    pair = _Pair(original, rewritten)
+def compare(original: Any, rewritten: Any, args: Args, contract: Contract) -> Coverage:
+    """Compare the two at the example and at its variations, and return what that covered."""
+    pair = _ModelPair(original, rewritten)
     with Strides() as strides:  # on a copy of its own, so that the two stay in step
         run_example(_runnable(original, "original"), args)
     start = RandomState.now()
     try:
         # The example goes first, since a program's open axes belong to inputs that it accepts.
         pair.compare_example(args)
-        variations = Variations(args, terms.open_axes, strides)
-        coverage = _Sweep(pair, variations, terms).run(leading_shape(args))
-        if terms.open_axes and coverage.unvaried:
+        variations = Variations(args, contract.open_axes, strides)
+        coverage = _Sweep(pair, variations, contract).run(leading_shape(args))
+        if contract.open_axes and coverage.unvaried:
             raise SamePadError(_unverified(coverage, variations.example))
-        _check_response(original, args, variations)
+        _check_depends_on_input(original, args, variations)
     finally:
         if pair.draws or is_only_thread():
             start.restore()
@@ -136,8 +137,8 @@ def _unverified(coverage: Coverage, example: Sizes) -> str:
     )
 
 
-def _check_response(original: object, args: Args, variations: Variations) -> None:
-    """An output that has faded to the last layer's bias would agree whatever the padding did."""
+def _check_depends_on_input(original: object, args: Args, variations: Variations) -> None:
+    """Raise if the output ignores the input, as one does that has faded to the last bias."""
 
     def output(inputs: Args) -> list[Leaf]:
         return list(leaves_in(rehearse(_runnable(original, "original"), inputs)))
@@ -159,30 +160,30 @@ def _check_response(original: object, args: Args, variations: Variations) -> Non
 
 
 class _Sweep:
-    def __init__(self, pair: _Pair, variations: Variations, terms: Terms) -> None:
-        self._pair, self._variations, self._terms = pair, variations, terms
+    def __init__(self, pair: _ModelPair, variations: Variations, contract: Contract) -> None:
+        self._pair, self._variations, self._contract = pair, variations, contract
         self._coverage = Coverage()
         self._tried: list[Sizes] = [{}]
         self._varied: set[InputDim] = set()
 
     def run(self, example: Shape) -> Coverage:
-        variations, terms = self._variations, self._terms
+        variations, contract = self._variations, self._contract
         self._coverage.compared.append(example)
-        self._try_each(variations.remainders(), terms)
-        if terms.open_axes is None:  # so its batch may be fixed, but must not be wrong
-            self._try_each(variations.batches(), terms._replace(may_raise=(Exception,)))
+        self._try_each(variations.remainders(), contract)
+        if contract.open_axes is None:  # so its batch may be fixed, but must not be wrong
+            self._try_each(variations.batches(), contract._replace(may_raise=(Exception,)))
         else:
-            self._try_each(variations.batches(), terms)
-            self._try_each(variations.smaller(), terms)
-        needed = sorted(terms.open_axes or variations.spatial_axes)
+            self._try_each(variations.batches(), contract)
+            self._try_each(variations.smaller(), contract)
+        needed = sorted(contract.open_axes or variations.spatial_axes)
         for axis in needed:
-            for sizes in variations.searching(axis):
+            for sizes in variations.fallbacks(axis):
                 if axis not in self._varied:
-                    self._try_each([sizes], terms)
+                    self._try_each([sizes], contract)
         self._coverage.unvaried = [axis for axis in needed if axis not in self._varied]
         return self._coverage
 
-    def _try_each(self, candidates: Iterable[Sizes], terms: Terms) -> None:
+    def _try_each(self, candidates: Iterable[Sizes], contract: Contract) -> None:
         example = self._variations.example
         for candidate in candidates:
             sizes = {axis: size for axis, size in candidate.items() if size != example[axis]}
@@ -190,25 +191,28 @@ class _Sweep:
                 continue
             self._tried.append(sizes)
             if any(size < example[axis] for axis, size in sizes.items()):
-                self._try(sizes, _for_smaller_input(terms))
+                self._try(sizes, _for_smaller_input(contract))
             else:
-                self._try(sizes, terms)
+                self._try(sizes, contract)
 
-    def _try(self, sizes: Sizes, terms: Terms) -> None:
+    def _try(self, sizes: Sizes, contract: Contract) -> None:
         inputs = self._variations.inputs(sizes)
-        if skipped := self._pair.compare(inputs, terms):
+        if skipped := self._pair.compare(inputs, contract):
             self._coverage.skipped.append(skipped._replace(axes=frozenset(sizes)))
         else:
             self._coverage.compared.append(leading_shape(inputs))
             self._varied.update(sizes)
 
 
-def _for_smaller_input(terms: Terms) -> Terms:
-    """A proof may have a least size, and runtimes differ on an input shorter than a kernel."""
-    return terms._replace(may_raise=(Exception,), rejects_alike=False)
+def _for_smaller_input(contract: Contract) -> Contract:
+    """Let the rewritten model reject a size below the example's, or take one more.
+
+    A proof may have a least size, and runtimes differ on an input shorter than a kernel.
+    """
+    return contract._replace(may_raise=(Exception,), rejects_alike=False)
 
 
-class _Pair:
+class _ModelPair:
     def __init__(self, original: object, rewritten: object) -> None:
         self._original = original
         self._first = _runnable(original, "original")
@@ -216,7 +220,7 @@ class _Pair:
         self.draws = False  # they draw random numbers, so both have to start from one state
 
     def compare_example(self, args: Args) -> None:
-        if skipped := self.compare(args, Terms()):
+        if skipped := self.compare(args, Contract()):
             problem = {
                 Cause.ORIGINAL: "the model rejects the example inputs",
                 Cause.LIMITS: "the rewritten model fails",
@@ -224,14 +228,14 @@ class _Pair:
             }[skipped.cause]
             raise SamePadError(f"at input shape {skipped.shape} {problem}: {skipped.detail}")
 
-    def compare(self, inputs: Args, terms: Terms) -> Skipped | None:
-        """Returns None if the two agree, and raises if they differ."""
+    def compare(self, inputs: Args, contract: Contract) -> Skipped | None:
+        """Run both, and raise if they differ. Returns None, or why they could not be compared."""
         shape, before = leading_shape(inputs), RandomState.now()
         where = f"at input shape {shape}"
         try:
             output = rehearse(self._first, inputs)
         except Exception as error:
-            if terms.rejects_alike and outputs_on(self._second, (inputs, {})) is not None:
+            if contract.rejects_alike and outputs_on(self._second, (inputs, {})) is not None:
                 raise SamePadError(
                     f"{where} the rewritten model gives an output, and the original rejects that "
                     f"input: {describe(error)}"
@@ -243,7 +247,7 @@ class _Pair:
         try:
             output = rehearse(self._second, inputs)
         except Exception as error:
-            if failed_a_guard(error) or isinstance(error, terms.may_raise):
+            if failed_a_guard(error) or isinstance(error, contract.may_raise):
                 return Skipped(Cause.LIMITS, shape, describe(error))
             raise SamePadError(f"{where} the rewritten model fails: {describe(error)}") from error
         actual = list(leaves_in(output))
@@ -252,7 +256,7 @@ class _Pair:
         problem = difference(expected, actual)
         if problem and not self.draws and RandomState.now() != before:
             self.draws = True
-            return self.compare(inputs, terms)
+            return self.compare(inputs, contract)
         if not problem:
             return None
         noise = self._rounding_noise(inputs, before)

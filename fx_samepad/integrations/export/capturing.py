@@ -20,7 +20,7 @@ from ..sizes.branches import without_needless_guards
 from ..sizes.declared import OpenSizes, Origin
 from ..sizes.guards import SizeGuards, Sizes, example_sizes, holds, violates_constraints
 from ..sizes.limits import narrowed_in_torch, restore_ranges
-from ..sizes.mismatch import Unchecked
+from ..sizes.mismatch import UncheckableLimit
 from ..sizes.trials import differs, takes, with_sizes
 from .target import Target
 
@@ -56,7 +56,7 @@ class Capturer:
             program = without_needless_guards(program, origin, self._capture, only_own=True)
             try:
                 return finish(program, origin)
-            except Unchecked:
+            except UncheckableLimit:
                 if not sizes.has_limits:
                     raise
         return finish(self._capture(sizes.shapes), self._origin)

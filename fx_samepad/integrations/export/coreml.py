@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
+from ...core.geometry import PadTable
 from ...core.spell import both_sides
 from ...graph.emitting.emit import erase_orphans
 from ...graph.nodes.dialects import (
@@ -22,7 +23,7 @@ from ...graph.nodes.dialects import (
     write_call,
 )
 from ...graph.sizes.fakes import refresh
-from .spelling import spell_out_remainders
+from .spelling import same_padding, spell_out_remainders
 from .target import Job
 
 _AS_SAME = "uneven; written as padding='same', which Core ML runs as one op"
@@ -31,6 +32,7 @@ _WITH_STRING = {op.default: op.padding for op in (aten.conv1d, aten.conv2d, aten
 
 
 def spell(job: Job) -> None:
+    """Write uneven pads as `padding='same'`, and slices and remainders as Core ML takes them."""
     refresh(job.gm)  # what follows reads the sizes of the new nodes
     for part in graphs_in(job.gm):
         for node in [node for node in part.graph.nodes if node in job.decisions]:
@@ -42,7 +44,7 @@ def spell(job: Job) -> None:
 
 
 def _write_as_same(gm: fx.GraphModule, call: Call) -> bool:
-    """Core ML takes an uneven pad into a convolution only by this name.
+    """Fold a pad into its conv as "same", the only uneven pad that Core ML takes there.
 
     conv1d(pad(x, [0, 1]), w4, padding=1)   ->   conv1d(x, w4, padding="same")
     """
@@ -57,7 +59,7 @@ def _write_as_same(gm: fx.GraphModule, call: Call) -> bool:
         return False
     own = both_sides(call.per_axis("padding") or ())
     total = list(map(sum, itertools.zip_longest(own, pad.amounts, fillvalue=0)))
-    if total != _amounts_of_same(call):
+    if PadTable.of_amounts(total) != same_padding(call):
         return False
     set_input(node, pad.input)
     write_call(node, {"padding": (0,) * call.rank})  # which puts each argument in its place
@@ -67,18 +69,8 @@ def _write_as_same(gm: fx.GraphModule, call: Call) -> bool:
     return True
 
 
-def _amounts_of_same(call: Call) -> list[int]:
-    """In the order of `F.pad`."""
-    kernel = recorded(call.arguments["weight"]).shape[2:]
-    amounts: list[int] = []
-    for size, dilation in zip(kernel, call.per_axis("dilation") or (), strict=True):
-        total = dilation * (size - 1)
-        amounts = [total // 2, total - total // 2, *amounts]
-    return amounts
-
-
 def _count_from_the_end(gm: fx.GraphModule) -> None:
-    """Core ML takes no computed end of a slice.
+    """Count the end of a slice from the back, since Core ML takes no computed end.
 
     y[..., : y.size(-1) - 1]   ->   y[..., :-1]
     """

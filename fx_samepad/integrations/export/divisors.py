@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from ...graph.emitting.emit import Emitter, redirect
 from ...graph.nodes.dialects import WINDOW_OPS, aten, read_call, set_input, write_call
 from ...graph.nodes.leaves import Settings
+from ...nn.arguments import per_axis
 
 
-class _Plain(NamedTuple):
+class _PlainPool(NamedTuple):
     """Pad with zeros by `amounts`, pool with `settings`, and multiply by `factor`."""
 
     amounts: list[int]
@@ -25,15 +26,14 @@ class _Plain(NamedTuple):
     factor: float
 
 
-def _without_divisor(arguments: Settings, rank: int) -> _Plain:
-    """Each window has to count all of its cells, so the zeros that `ceil_mode` adds are a pad."""
+def _without_divisor(arguments: Settings, rank: int) -> _PlainPool:
+    """The pad, pool and factor that equal an average with a divisor.
+
+    Each window has to count all of its cells, so the zeros that `ceil_mode` adds are a pad.
+    """
+    arguments = arguments | {"stride": arguments["stride"] or arguments["kernel_size"]}
     kernel, stride, padding = (
-        _per_axis(value, rank)
-        for value in (
-            arguments["kernel_size"],
-            arguments["stride"] or arguments["kernel_size"],
-            arguments["padding"],
-        )
+        list(per_axis(arguments[name], rank, name)) for name in ("kernel_size", "stride", "padding")
     )
     amounts = []
     for size, step, cells in reversed(list(zip(kernel, stride, padding, strict=True))):
@@ -42,16 +42,11 @@ def _without_divisor(arguments: Settings, rank: int) -> _Plain:
     settings = {"kernel_size": kernel, "stride": stride, "padding": [0] * rank}
     settings_of_count = {"ceil_mode": False, "count_include_pad": True, "divisor_override": None}
     factor = math.prod(kernel) / arguments["divisor_override"]
-    return _Plain(amounts, {**settings, **settings_of_count}, factor)
-
-
-def _per_axis(value: Any, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, tuple | list) else [value]
-    return values * (rank // len(values))
+    return _PlainPool(amounts, {**settings, **settings_of_count}, factor)
 
 
 def spell_out_divisors(gm: fx.GraphModule) -> bool:
-    """Returns whether there were any."""
+    """Replace each `divisor_override` by a factor, and return whether there was any."""
     found = False
     for node in list(gm.graph.nodes):
         pool = read_call(gm, node)
@@ -71,8 +66,8 @@ def spell_out_divisors(gm: fx.GraphModule) -> bool:
     return found
 
 
-class SpellingOutDivisors(TorchFunctionMode):
-    """The same for TorchScript's exporter, which traces the model's calls."""
+class DivisorOverrideMode(TorchFunctionMode):
+    """Replaces each `divisor_override` for TorchScript's exporter, which traces the calls."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = WINDOW_OPS.get(func), kwargs or {}

@@ -48,6 +48,8 @@ COMPILED = Refusal("it is scripted or compiled already", "Export the original")
 
 
 class Exported(NamedTuple, Generic[Program]):
+    """The result of an export, with all that there is to tell the user about it."""
+
     program: Program  # in the target's own format, if a stage has translated it
     decisions: list[Decision]
     notes: Sequence[str] = ()  # what the user has to be warned of, besides refusals
@@ -176,7 +178,7 @@ def _run_stages(job: Job) -> Exported[Any]:
 def converted_copy(
     model: nn.Module, convert: Callable[[nn.Module], list[Decision]]
 ) -> tuple[nn.Module, list[Decision]]:
-    """Where no copy can be made, the model itself and a refusal: torch can still export it."""
+    """Convert a copy. Without one, return the model and a refusal: torch can still export it."""
     if isinstance(model, nn.Module) and is_compiled(model):
         return model, [refused_model(model, COMPILED)]
     check_convertible(model)

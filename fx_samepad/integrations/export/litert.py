@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from ...core.geometry import own_sizes
 from ...core.ops import WindowOp
 from ...core.plan import make_plan
 from ...errors import SamePadError
@@ -22,9 +23,11 @@ from ...graph.nodes.dialects import (
     recorded,
     site_name,
 )
+from ...verification.inputs import is_dynamic
+from .spelling import same_padding
 
 # Besides the pointwise ops, convolutions, pools and pads, these take nothing from a size.
-_FOLLOW_THE_SIZE = frozenset(
+_SIZE_AGNOSTIC = frozenset(
     """alias amax amin batch_norm _native_batch_norm_legit_no_training cat clone contiguous detach
     dropout feature_dropout flip hardsigmoid hardswish hardtanh leaky_relu linear
     mean mish movedim permute prelu relu6 silu softmax _softmax softplus elu gelu relu
@@ -35,7 +38,7 @@ _RESHAPES = frozenset("flatten reshape view _unsafe_view unflatten".split())
 
 
 def rejects(op: WindowOp) -> bool:
-    """It takes a transposed convolution whole, or with TensorFlow's SAME."""
+    """Whether LiteRT rejects a transposed conv. It takes one whole, or with TensorFlow's SAME."""
     pairs = [axis.values[0] for axis in op.table.axes]
     totals = [window.extent - window.stride for window in op.windows]
     is_same = pairs == [(total // 2, total - total // 2) for total in totals]
@@ -43,7 +46,8 @@ def rejects(op: WindowOp) -> bool:
     return any(make_plan(op).inner) and not is_same and not appends_cells
 
 
-def refuse_what_it_fixes(program: ExportedProgram) -> None:
+def refuse_specialized_sizes(program: ExportedProgram) -> None:
+    """Raise if the converter would specialize an op to the example's sizes."""
     for gm in graphs_in(program.graph_module):
         for node in gm.graph.nodes:
             if problem := _problem(gm, node):
@@ -59,18 +63,18 @@ def _problem(gm: fx.GraphModule, node: fx.Node) -> str | None:
     if x is None or node.op != "call_function" or op_name(node).startswith("wrap_with"):
         return None
     shape = tuple(map(_example, x.shape))
-    way_out = f"Export at a fixed size, such as the example's, which is {shape} there."
+    remedy = f"Export at a fixed size, such as the example's, which is {shape} there."
     call = read_call(gm, node)
     if call is None:
-        fixes = f"it fixes the sizes of {op_name(node)} at the example's. {way_out}"
-        return None if _follows_the_size(gm, node) else fixes
+        fixes = f"it fixes the sizes of {op_name(node)} at the example's. {remedy}"
+        return None if _is_size_agnostic(gm, node) else fixes
     if call.kind.is_transposed:
         return None
     axes = zip(x.shape[-call.rank :], call.per_axis("stride") or (), strict=True)
-    if not any(_is_open(size) and stride > 1 for size, stride in axes):
+    if not any(is_dynamic(size) and stride > 1 for size, stride in axes):
         return None
     if call.arguments.get("ceil_mode"):
-        return f"it fixes the padding that ceil_mode stands for. {way_out}"
+        return f"it fixes the padding that ceil_mode stands for. {remedy}"
     # It writes an average that counts its padding with a pad in front.
     if not call.arguments.get("count_include_pad") and _looks_like_same(gm, call):
         return (
@@ -81,24 +85,23 @@ def _problem(gm: fx.GraphModule, node: fx.Node) -> str | None:
     return None
 
 
-def _is_open(size: int | torch.SymInt) -> bool:
-    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
-
-
 def _example(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
 def _count_open(value: object) -> int:
-    return sum(map(_is_open, value.shape)) if isinstance(value, torch.Tensor) else 0
+    return sum(map(is_dynamic, value.shape)) if isinstance(value, torch.Tensor) else 0
 
 
 def _may_take_sizes(gm: fx.GraphModule, node: fx.Node) -> bool:
-    """The converter rejects a pad that varies, which export warns of."""
+    """Whether an op fails, and is not silently wrong, if its size operand is specialized.
+
+    The converter rejects a pad that varies, which export warns of.
+    """
     return bool(read_pad(gm, node)) or op_name(node) in _RESHAPES
 
 
-def _follows_the_size(gm: fx.GraphModule, node: fx.Node) -> bool:
+def _is_size_agnostic(gm: fx.GraphModule, node: fx.Node) -> bool:
     name = op_name(node).removesuffix("_")
     if pad := read_pad(gm, node):
         return not any(isinstance(side, int) and side < 0 for side in pad.amounts)
@@ -108,7 +111,7 @@ def _follows_the_size(gm: fx.GraphModule, node: fx.Node) -> bool:
         return all(size == 1 for size in recorded(node).shape[2:])
     if name in _RESHAPES:
         return _count_open(recorded(node)) < 2
-    return name in _FOLLOW_THE_SIZE or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return name in _SIZE_AGNOSTIC or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _takes_all(start: object = None, end: object = None, step: object = 1) -> bool:
@@ -116,24 +119,14 @@ def _takes_all(start: object = None, end: object = None, step: object = 1) -> bo
 
 
 def _looks_like_same(gm: fx.GraphModule, call: Call) -> bool:
-    unpadded, padding = call.input, call.per_axis("padding") or ()
-    pairs = [[cells, cells] for cells in padding]
+    """Whether the op's padding equals TensorFlow's SAME at the example's size."""
+    unpadded, pairs = call.input, [[cells, cells] for cells in call.per_axis("padding") or ()]
     pad = read_pad(gm, unpadded)
     if pad and pad.mode == "constant" and call.kind.has_weight:
         unpadded = pad.input
         for index, side in enumerate(pad.amounts[: 2 * call.rank]):
-            pairs[-1 - index // 2][index % 2] += side if isinstance(side, int) else _hint(side)
-    kernel = call.per_axis("kernel_size")
-    if call.kind.has_weight:
-        kernel = recorded(call.arguments["weight"]).shape[2:]
+            pairs[-1 - index // 2][index % 2] += _example(fx.map_arg(side, recorded))
     sizes = map(_example, recorded(unpadded).shape[-call.rank :])
-    geometry = (kernel or (), call.per_axis("stride") or (), call.per_axis("dilation") or ())
-    same = []
-    for size, cells, stride, dilation in zip(sizes, *geometry, strict=True):
-        total = max(dilation * (cells - 1) + 1 - (size % stride or stride), 0)
-        same.append([total // 2, total - total // 2])
+    example = dict(zip(own_sizes(call.rank), sizes, strict=True))
+    same = [list(axis.at(example)) for axis in same_padding(call).axes]
     return pairs == same and any(map(any, pairs))
-
-
-def _hint(side: fx.Node) -> int:
-    return _example(recorded(side))

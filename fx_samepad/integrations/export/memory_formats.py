@@ -14,11 +14,11 @@ from ...verification.inputs import Inputs, input_specs, user_inputs
 from .programs import with_graph
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_LAYOUT_BLIND = ("flip", "view", "unflatten")  # besides the pads
+_IGNORE_DIM_ORDER = ("flip", "view", "unflatten")  # besides the pads
 
 
 def compact_examples(inputs: Inputs, keep_channels_last: bool) -> Inputs:
-    """A runtime's inputs are dense, so a program must not be specialized to other strides."""
+    """Make the examples dense, as a runtime's inputs are, so that no other stride is assumed."""
 
     def compact(leaf: object) -> object:
         if not isinstance(leaf, Tensor) or leaf.layout is not torch.strided:
@@ -29,7 +29,7 @@ def compact_examples(inputs: Inputs, keep_channels_last: bool) -> Inputs:
 
 
 def compact_weights(module: nn.Module) -> None:
-    """A weight with other strides would pass them on to results, which a runtime then copies."""
+    """Make the weights dense. Their strides would pass on to results, which a runtime copies."""
     for weight in (*module.parameters(), *module.buffers()):
         if weight.layout is torch.strided and not (
             weight.is_contiguous() or _channels_last(weight)
@@ -38,7 +38,7 @@ def compact_weights(module: nn.Module) -> None:
 
 
 def _channels_last(value: object) -> torch.memory_format | None:
-    """By the example's strides, since a question about a symbolic one would add a guard."""
+    """The channels-last format of a tensor, if it has one. Reading only hints adds no guard."""
     if not isinstance(value, Tensor) or value.dim() not in _CHANNELS_LAST:
         return None
     shape, strides = (
@@ -51,15 +51,15 @@ def _channels_last(value: object) -> torch.memory_format | None:
     return last if example.is_contiguous(memory_format=last) and not is_usual else None
 
 
-def computing_contiguously(program: ExportedProgram) -> ExportedProgram:
-    """ExecuTorch's flip, pad and view read each tensor as contiguous, whatever its dim order.
+def with_contiguous_tensors(program: ExportedProgram) -> ExportedProgram:
+    """Change a program with a flip, pad or view to run on contiguous tensors throughout.
 
-    So a program with one of those runs on contiguous tensors throughout. It is changed, but its
+    ExecuTorch's kernels for those read each tensor as contiguous, whatever its dim order. The
     inputs and outputs keep their memory format.
     """
     gm = program.graph_module
     nodes = [node for part in graphs_in(gm) for node in part.graph.nodes]
-    if not any(node.target in PAD_OPS or op_name(node) in _LAYOUT_BLIND for node in nodes):
+    if not any(node.target in PAD_OPS or op_name(node) in _IGNORE_DIM_ORDER for node in nodes):
         return program
     formats = [_channels_last(recorded(y)) for y in gm.graph.output_node().all_input_nodes]
     changed = [_copy_inputs(program), _copy_weights(program), _ask_for_contiguous(nodes)]

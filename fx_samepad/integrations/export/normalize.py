@@ -12,8 +12,8 @@ from ...graph.nodes.dialects import FIXED, aten, op_name, read_call, recorded
 _GUARDS = ((1, 0), (0, 0))
 
 
-def drop_settled_guards(gm: fx.GraphModule) -> None:
-    """A specialized graph that is exported at its own remainders has checks that cannot fail.
+def drop_static_guards(gm: fx.GraphModule) -> None:
+    """Erase the checks that cannot fail in a specialized graph, exported at its own remainders.
 
     narrow(select(unflatten(x, 0, [b, 1]), 1, 0), 0, 0, b)   ->   x
     """
@@ -39,13 +39,13 @@ def _keeps_every_row(node: fx.Node) -> bool:
 
 
 def _shape(node: fx.Node) -> tuple[object, ...]:
-    """As expressions, which can be compared without adding a guard."""
+    """The node's sizes as expressions, which can be compared without adding a guard."""
     sizes = recorded(node).shape
     return tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes)
 
 
 def move_pads_to_their_ops(gm: fx.GraphModule) -> int:
-    """Decomposing adds a dim between a pad and a 1-D pool or an unbatched conv. Returns a count.
+    """Move pads past the dim that decomposing adds for a 1-D pool or an unbatched conv; count them.
 
     pool2d(unsqueeze(pad(x, [0, 1]), -2))   ->   pool2d(pad(unsqueeze(x, -2), [0, 1]))
     """

@@ -25,7 +25,7 @@ from .lifted import mirrored_state
 
 
 def fix_preserved_calls(program: ExportedProgram, gm: fx.GraphModule) -> None:
-    """Preserved module calls name their inputs and outputs, so those have to stay."""
+    """Mark the inputs and outputs of preserved module calls as `FIXED`: signatures name them."""
     preserved = [entry for entry in program.module_call_graph if entry.fqn]
     named = {argument.name for argument in _arguments_of(preserved)}
     for node in gm.graph.nodes:
@@ -68,7 +68,7 @@ def with_graph(program: ExportedProgram, gm: fx.GraphModule) -> ExportedProgram:
 
 
 def example_for(program: ExportedProgram, args: tuple[object, ...]) -> Example:
-    """Solve for the program's symbols, so that nested graphs get their sizes too."""
+    """The shape of each node at these inputs. Solving for the symbols serves nested graphs too."""
     import sympy
 
     _, kwargs = program.example_inputs or ((), {})

@@ -18,15 +18,16 @@ from torch.export import ExportedProgram
 from ...graph.nodes.dialects import aten, recorded
 from ...verification.inputs import user_inputs
 from ..sizes.declared import Origin
-from ..sizes.guards import Axes, Condition, wording
+from ..sizes.guards import Axes, Condition, as_python, inputs_named
 from ..sizes.limits import Limits, find_limits, restore_ranges
-from ..sizes.mismatch import Unchecked, mismatch
+from ..sizes.mismatch import UncheckableLimit, mismatch
 from ..sizes.trials import needed_among
 from .programs import with_graph
 from .target import FixedSizes, Job, Target
 
 
 def add_size_check(job: Job) -> None:
+    """Find the program's limits, and write a check of them into it."""
     origin = job.origin
     limits = job.limits = find_limits(job.program, origin)
     job.program = _with_check(job.program, limits, job.target, origin)
@@ -46,9 +47,9 @@ def _with_check(
     if not conditions:
         return program
     if not target.checks.takes_view:
-        raise Unchecked(
+        raise UncheckableLimit(
             f"{target.title} checks no sizes, and the program holds only where "
-            f"{' and '.join(map(wording, conditions))}. Export at a fixed size, such as "
+            f"{as_python(*conditions)}. Export at a fixed size, such as "
             f"{_example(conditions, limits.axes)}."
         )
     _add_views(program, conditions, limits.axes, target)
@@ -63,6 +64,7 @@ def _example(conditions: list[Condition], axes: Axes) -> str:
 def _unchecked_fixed_sizes(
     program: ExportedProgram, limits: Limits, target: Target, origin: Origin | None
 ) -> list[Condition]:
+    """A condition for each fixed size that matters, and that the runtime would not check."""
     axes = limits.axes
     fixed = {sympy.Eq(size, a.exported): a for size, a in axes.items() if a.exported.is_Integer}
     fixed = {condition: axis for condition, axis in fixed.items() if axis.example > 0}
@@ -80,12 +82,13 @@ def _add_views(
     program: ExportedProgram, conditions: list[Condition], axes: Axes, target: Target
 ) -> None:
     graph, inputs = program.graph, user_inputs(program)
-    named = {axes[size].place.input for each in conditions for size in each.free_symbols}
-    users = {x: list(x.users) for x in inputs if x.users and _has_axes(recorded(x))}
+    named = [inputs[leaf] for leaf in inputs_named(conditions, axes)]
+    tensors = [x for x in inputs if isinstance(recorded(x), Tensor) and recorded(x).dim() > 0]
+    users = {x: list(x.users) for x in tensors if x.users}
     # A view that nothing reads would be dropped.
-    carriers = [inputs[leaf] for leaf in sorted(named) if inputs[leaf] in users] or list(users)[:1]
-    if not carriers:
-        raise Unchecked("no input is read, so none can be checked. Export at a fixed size.")
+    viewed = [x for x in named if x in users] or list(users)[:1]
+    if not viewed:
+        raise UncheckableLimit("no input is read, so none can be checked. Export at a fixed size.")
     if target.checks.fixed_sizes is FixedSizes.CHECKED_IF_ALL_ARE:
         # ExecuTorch puts a number for each fixed size, so the view's own sizes check those.
         is_open = {size for size, axis in axes.items() if axis.exported.free_symbols}
@@ -104,10 +107,10 @@ def _add_views(
 
     with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next):
         excess = mismatch(conditions, axis_size)
-        for x in carriers:
+        for x in viewed:
             shape = recorded(x).shape
             sizes = [n if isinstance(n, int) else size_of(x, dim) for dim, n in enumerate(shape)]
-            for dim in _dims_to_spoil(x, target) if conditions else ():
+            for dim in _dims_to_offset(x, target) if conditions else ():
                 sizes[dim] = excess + sizes[dim]
             view = tracer.call(aten.view.default, fx.Proxy(x, tracer), sizes, name="size_check")
             for user in users[x]:
@@ -115,18 +118,14 @@ def _add_views(
     program.graph_module.recompile()
 
 
-def _has_axes(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
-
-
-def _dims_to_spoil(x: fx.Node, target: Target) -> list[int]:
-    """Open ones first, and the channels last, so that a converter still knows those."""
+def _dims_to_offset(x: fx.Node, target: Target) -> list[int]:
+    """The dims that get the mismatch: open ones first, and last the channels, which ops need."""
     shape = recorded(x).shape
     dims = sorted(range(len(shape)), key=lambda dim: (isinstance(shape[dim], int), dim == 1, -dim))
     if not target.checks.infers_one_size:
         return dims[:1]
     if len(dims) < 2 and target.checks.ranges:
-        raise Unchecked(
+        raise UncheckableLimit(
             f"{target.title} keeps no check on {x.name}, which has one axis. Export at a fixed "
             "size, or give that input a batch axis."
         )

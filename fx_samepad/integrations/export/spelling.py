@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
 import torch
 from torch import fx
 
+from ...core.geometry import PadTable, table_for, windows_of
 from ...graph.emitting.emit import Emitter, erase_orphans, redirect
-from ...graph.nodes.dialects import FIXED, graphs_in, recorded
+from ...graph.nodes.dialects import FIXED, Call, graphs_in, recorded
 from .target import Job
 
 
+def same_padding(call: Call) -> PadTable:
+    """The table of TensorFlow's SAME for an op of an exported program."""
+    weight = call.arguments.get("weight")
+    kernel = recorded(weight).shape[2:] if weight else call.per_axis("kernel_size") or ()
+    strides, dilations = call.per_axis("stride") or (), call.per_axis("dilation") or ()
+    return table_for("same", windows_of(list(map(int, kernel)), strides, dilations))
+
+
 def spell_ceil_in_integers(gm: fx.GraphModule) -> None:
-    """A program with `math.ceil` cannot be saved, and later sizes may still be computed with it."""
+    """Write `math.ceil(n / s)` with `//`, since a program with `math.ceil` cannot be saved."""
     for node in gm.graph.find_nodes(op="call_function", target=math.ceil):
         ratio = node.args[0]
         if getattr(ratio, "target", None) is not operator.truediv:
@@ -34,34 +42,25 @@ def spell_ceil_in_integers(gm: fx.GraphModule) -> None:
 
 def fold_fixed_sizes(gm: fx.GraphModule) -> None:
     """Put a number for arithmetic on an axis that is not open, which ExecuTorch fails on."""
-    for node in list(gm.graph.nodes):
-        value = recorded(node)
-        if node.op != "call_function" or type(value) is not int or FIXED in node.meta:
-            continue
-        for user in [user for user in node.users if user.op != "output"]:
-            user.args, user.kwargs = _with_number(user, node, value)
+    calls = [node for node in gm.graph.nodes if node.op == "call_function"]
+    numbers = {n: recorded(n) for n in calls if type(recorded(n)) is int and FIXED not in n.meta}
+    for user in [user for node in numbers for user in node.users if user.op != "output"]:
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: numbers.get(x, x))
+    for node in numbers:
         if not node.users:
             gm.graph.erase_node(node)
 
 
-def _with_number(user: fx.Node, node: fx.Node, value: int) -> tuple[Any, Any]:
-    return fx.map_arg((user.args, user.kwargs), lambda x: value if x is node else x)
-
-
 def spell_out_remainders(job: Job) -> None:
-    """For a converter that takes no `%` on sizes.
+    """Write each `%` on sizes with `//`, for a converter that takes no `%`.
 
     n % 2   ->   n - 2 * (n // 2)
     """
     for part in graphs_in(job.gm):
-        _spell_out_remainders(part)
-
-
-def _spell_out_remainders(gm: fx.GraphModule) -> None:
-    for node in gm.graph.find_nodes(op="call_function", target=operator.mod):
-        emitter = Emitter(node, node)
-        with emitter.before(node):
-            size, period = fx.map_arg(node.args, emitter.proxy)
-            spelled = size - period * (size // period)
-        redirect(node, spelled.node)
-        erase_orphans(gm, [node])
+        for node in part.graph.find_nodes(op="call_function", target=operator.mod):
+            emitter = Emitter(node, node)
+            with emitter.before(node):
+                size, period = fx.map_arg(node.args, emitter.proxy)
+                spelled = size - period * (size // period)
+            redirect(node, spelled.node)
+            erase_orphans(part, [node])

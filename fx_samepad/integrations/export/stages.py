@@ -19,11 +19,11 @@ from ...rewrite import prepare, rewrite
 from ..pt2e import record_origins
 from .divisors import spell_out_divisors
 from .lifted import lifted_tensors
-from .normalize import drop_settled_guards, move_pads_to_their_ops
+from .normalize import drop_static_guards, move_pads_to_their_ops
 from .programs import example_for, fix_preserved_calls, with_graph
 from .spelling import fold_fixed_sizes, spell_ceil_in_integers
 from .target import Job, Stage
-from .value_checks import settle_value_checks
+from .value_checks import fold_value_checks
 
 
 def copy_graph(job: Job) -> None:
@@ -35,7 +35,7 @@ def copy_graph(job: Job) -> None:
 
 def replace_what_converters_ignore(job: Job) -> None:
     if not job.target.checks.keeps_guards:
-        settle_value_checks(job.gm, lifted_tensors(job.program, job.gm))
+        fold_value_checks(job.gm, lifted_tensors(job.program, job.gm))
     if not job.target.has_divisor:
         job.edit(spell_out_divisors)
 
@@ -43,13 +43,13 @@ def replace_what_converters_ignore(job: Job) -> None:
 def normalize(job: Job) -> None:
     """Bring each pad next to its op, so that the finder sees a site."""
     for part in graphs_in(job.gm):
-        drop_settled_guards(part)
+        drop_static_guards(part)
     job.edit(move_pads_to_their_ops)
     prepare(job.gm, recorded=True, only_constant_pads=job.target.forms.only_constant_pads)
 
 
 def rewrite_padding(job: Job) -> None:
-    """The pass itself: find, plan in the target's forms, mirror and emit."""
+    """Run the pass itself: find, plan in the target's forms, mirror and emit."""
     args, converted = job.options.specialize_for, _converted_ops(job)
     context = Context(
         in_graphs(job.options.uneven),
@@ -77,7 +77,7 @@ def _other_varying_pads(gm: fx.GraphModule, job: Job) -> Iterator[Decision]:
 
 
 def _varies(side: object) -> bool:
-    """`fold_fixed_sizes` puts a number for any other side that is a node."""
+    """Whether a side of a pad is still a node after `fold_fixed_sizes`."""
     return isinstance(side, fx.Node) and type(recorded(side)) is not int
 
 
@@ -94,13 +94,13 @@ def _converted_ops(job: Job) -> dict[fx.Node, str]:
     converted = {}
     for part in graphs_in(job.gm) if folded else ():
         for call in filter(None, (read_call(part, node) for node in part.graph.nodes)):
-            if names := [decision.name for decision in folded if _is_about(decision, call)]:
+            if names := [decision.name for decision in folded if _is_decision_on(decision, call)]:
                 converted[call.node] = names[0]
     return converted
 
 
-def _is_about(decision: Planned, call: Call) -> bool:
-    """An op that a parent's generated `forward` runs is named after that parent in the program."""
+def _is_decision_on(decision: Planned, call: Call) -> bool:
+    """Whether the decision is on this op, which may bear the name of the parent that runs it."""
     name, parent = site_name(call.node), decision.name.rpartition(".")[0]
     is_in_root = name == call.node.name and not parent
     return decision.op.kind is call.kind and (is_in_root or name in (decision.name, parent))

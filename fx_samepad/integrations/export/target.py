@@ -69,6 +69,8 @@ class Checks:
 
 @dataclass(frozen=True)
 class Target:
+    """A runtime: what its converter takes, and how it is made to check sizes."""
+
     title: str
     forms: Forms  # for the planner
     spell: Stage  # writes the planned graph in the ops that its converter takes
@@ -82,7 +84,7 @@ class Target:
     loops_over_sequences: bool = False  # else its converter unrolls an LSTM at one length
 
     def with_mirror(self, mirror: bool) -> Target:
-        """A user who asks for the mirror wants it in place of constant pads too."""
+        """The target with the user's choice of `mirror`, which then replaces constant pads too."""
         prices = self.forms.prices
         if prices.constant_pad is None:
             prices = prices._replace(constant_pad=prices.flip)
@@ -92,15 +94,15 @@ class Target:
         """A sentence for each kind of pad that its converter will reject."""
         if self.takes_varying_pads:
             return []
-        way_out = "Export at a fixed size"
+        remedy = "Export at a fixed size"
         if self.forms.multiples:
-            way_out += ", or at multiples of the total stride, as in 32 * Dim('blocks')"
+            remedy += ", or at multiples of the total stride, as in 32 * Dim('blocks')"
         if not self.mirror:
-            way_out += ", or try mirror=True"
+            remedy += ", or try mirror=True"
         varying = [each for each in decisions if each.outcome is Outcome.VARYING_PAD]
         return [
             f"{self.title} takes no size-dependent pad, and {names} "
-            f"{'keep' if ', ' in names else 'keeps'} one: {pads}. {way_out}."
+            f"{'keep' if ', ' in names else 'keeps'} one: {pads}. {remedy}."
             for names, pads in by_cause((each.name, pads_in_words(each)) for each in varying)
         ]
 

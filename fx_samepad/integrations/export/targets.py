@@ -9,7 +9,7 @@ from ...core.forms import Forms, Objection, Prices
 from ...core.kinds import Kind
 from ...errors import SamePadError
 from . import coreml, litert
-from .memory_formats import computing_contiguously
+from .memory_formats import with_contiguous_tensors
 from .spelling import spell_out_remainders
 from .target import Checks, FixedSizes, Job, Target
 
@@ -18,7 +18,7 @@ _OP = 2**46
 
 
 def _nothing_to_do(job: Job) -> None:
-    """The runtime takes the program as torch has it."""
+    """Leave the program as torch has it."""
 
 
 def _check_in_program(job: Job) -> None:
@@ -28,16 +28,16 @@ def _check_in_program(job: Job) -> None:
 
 
 def _check_for_executorch(job: Job) -> None:
-    """The check is a view, which ExecuTorch gets wrong on a channels-last tensor."""
+    """Add the size check, and keep its view, like other ops, off channels-last tensors."""
     _check_in_program(job)
-    job.program = computing_contiguously(job.program)
+    job.program = with_contiguous_tensors(job.program)
 
 
 def _check_for_litert(job: Job) -> None:
     if job.inexpressible and job.origin and job.origin.sizes.has_multiples:
         # Its converter is given the multiples again, and would settle the pads by them.
         raise SamePadError("\n".join(["LiteRT checks no multiples.", *job.inexpressible]))
-    litert.refuse_what_it_fixes(job.program)
+    litert.refuse_specialized_sizes(job.program)
     _check_in_program(job)
 
 

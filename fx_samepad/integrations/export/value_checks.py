@@ -16,21 +16,21 @@ _CAST_CHECK = "_assert_tensor_metadata"
 _FOR_SCRIPT = ("logical_not", "to", "_to_copy", "take")
 
 
-def settle_value_checks(gm: fx.GraphModule, stored: Mapping[fx.Node, Tensor]) -> None:
+def fold_value_checks(gm: fx.GraphModule, stored: Mapping[fx.Node, Tensor]) -> None:
     """Run each `_assert_async` that reads only `stored`, and erase it with the ops that feed it."""
     for node in list(gm.graph.nodes):
         if op_name(node).startswith("wrap_with"):  # a graph under `no_grad` or autocast
-            _settle_inside(gm, node, stored)
+            _fold_inside(gm, node, stored)
         elif op_name(node) == "_assert_async" and (steps := _steps_from(stored, node)):
-            _run(steps, stored)
+            _run(gm, steps, stored)
             _erase(sorted({*steps, *_kept_for_script(steps[-1].all_input_nodes[0])}))
 
 
-def _settle_inside(gm: fx.GraphModule, call: fx.Node, stored: Mapping[fx.Node, Tensor]) -> None:
+def _fold_inside(gm: fx.GraphModule, call: fx.Node, stored: Mapping[fx.Node, Tensor]) -> None:
     body = fetch(gm, call.all_input_nodes[0].target)
     inner = body.graph.find_nodes(op="placeholder")
     operands: Any = zip(reversed(inner), reversed(call.args), strict=False)
-    settle_value_checks(body, {node: stored[x] for node, x in operands if x in stored})
+    fold_value_checks(body, {node: stored[x] for node, x in operands if x in stored})
 
 
 def _steps_from(stored: Mapping[fx.Node, Tensor], check: fx.Node) -> list[fx.Node]:
@@ -46,22 +46,17 @@ def _steps_from(stored: Mapping[fx.Node, Tensor], check: fx.Node) -> list[fx.Nod
     return sorted(steps)
 
 
-def _run(steps: list[fx.Node], stored: Mapping[fx.Node, Tensor]) -> None:
+def _run(gm: fx.GraphModule, steps: list[fx.Node], stored: Mapping[fx.Node, Tensor]) -> None:
     check = steps[-1]
-    values: dict[fx.Node, Any] = {}
     names = ", ".join(node.name for node in steps if node in stored)
     where = f"{site_name(check)} checks the values of {names}"
     if any(_writes(user, node) for node in steps for user in node.users):
         raise SamePadError(f"{where}, which the model changes, and no runtime keeps that check")
-    for node in steps[:-1]:
-        if node in stored:
-            values[node] = stored[node]
-            continue
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        assert callable(node.target)
-        with torch.no_grad():
-            values[node] = node.target(*args, **kwargs)
-    if not values[check.all_input_nodes[0]]:
+    interpreter = fx.Interpreter(gm)
+    with torch.no_grad():
+        for node in steps[:-1]:
+            interpreter.env[node] = stored[node] if node in stored else interpreter.run_node(node)
+    if not interpreter.env[check.all_input_nodes[0]]:
         raise SamePadError(f"{where}, and they fail that check. Export the module again.")
 
 

@@ -33,7 +33,7 @@ class Request(NamedTuple):
     shapes: Any
 
 
-def describes_itself(model: object) -> bool:
+def is_exportable_module(model: object) -> bool:
     """Whether it is a `torch.onnx.ExportableModule`, which older releases of torch lack."""
     return isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
 
@@ -41,8 +41,8 @@ def describes_itself(model: object) -> bool:
 def with_own_examples(
     model: Any, args: Args, options: dict[str, Any]
 ) -> tuple[Args, dict[str, Any]]:
-    """An ExportableModule that is given no inputs supplies them, and whatever else is missing."""
-    if not describes_itself(model) or args or options.get("kwargs"):
+    """Fill in the inputs, names and shapes of an ExportableModule that is given no inputs."""
+    if not is_exportable_module(model) or args or options.get("kwargs"):
         return args, options
     args, kwargs = model.example_arguments()
     filled = options | {"kwargs": kwargs}
@@ -142,9 +142,9 @@ def capture_as_exporter(module: nn.Module, inputs: Inputs, shapes: Any) -> Expor
 
 
 def _keeping_guards(shapes: Any) -> contextlib.AbstractContextManager[object]:
-    """The exporter defers guards to assertions, which do not say whose code made them.
+    """Stop the exporter from deferring guards to assertions, which hide whose code made them.
 
-    A named Dim needs that, since it tolerates no guard.
+    With a named Dim they stay deferred, since it tolerates no guard.
     """
     from unittest import mock
 
@@ -165,7 +165,7 @@ def _keeping_recurrent_rules() -> contextlib.AbstractContextManager[object]:
 
 
 def warn_if_training(model: nn.Module, stacklevel: int) -> None:
-    """torch gives this warning for a module, but will see only the program."""
+    """Give torch's warning on a module in training mode, since torch sees only the program."""
     if model.training:
         warnings.warn(
             "Exporting a model while it is in training mode. "

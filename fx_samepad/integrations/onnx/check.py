@@ -16,13 +16,13 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 
-from ..sizes.guards import wording
+from ..sizes.guards import as_python, inputs_named
 from ..sizes.limits import Limits
-from ..sizes.mismatch import Unchecked, mismatch
+from ..sizes.mismatch import UncheckableLimit, mismatch
 
 
 def declare_fixed_sizes(limits: Limits, inputs: Mapping[int, ir.Value]) -> None:
-    """The exporter gives a name to an open axis that it had to fix. Runtimes check only numbers."""
+    """Put a number for the name of each open axis that export fixed: runtimes check only those."""
     for axis in limits.axes.values():
         leaf, dim = axis.place
         if axis.exported.is_Integer and (shape := inputs[leaf].shape) is not None:
@@ -30,16 +30,16 @@ def declare_fixed_sizes(limits: Limits, inputs: Mapping[int, ir.Value]) -> None:
 
 
 def add_check(model: ir.Model, limits: Limits, inputs: Mapping[int, ir.Value]) -> None:
-    """`inputs` has the model's inputs by their index among the flattened ones."""
+    """Make the model fail outside its limits. `inputs` go by their flattened index."""
     graph, conditions = model.graph, limits.conditions
     if not conditions:
         return
-    named = {limits.axes[size].place.input for each in conditions for size in each.free_symbols}
+    named = inputs_named(conditions, limits.axes)
     # A reshape that nothing reads would be dropped.
-    read = [leaf for leaf in sorted(named) if leaf in inputs and inputs[leaf].uses()]
+    read = [leaf for leaf in named if leaf in inputs and inputs[leaf].uses()]
     if not read or named - inputs.keys():
-        raise Unchecked(
-            f"the model holds only where {' and '.join(map(wording, conditions))}, and its ONNX "
+        raise UncheckableLimit(
+            f"the model holds only where {as_python(*conditions)}, and its ONNX "
             "graph does not read that input. Export it at a fixed size."
         )
     uses = {inputs[leaf]: list(inputs[leaf].uses()) for leaf in read}
@@ -73,7 +73,7 @@ def check_by_last_output(model: ir.Model) -> None:
 
 
 class _Writer:
-    """Nodes are named for the check, since a runtime's error gives the name."""
+    """Collects new nodes, which it names for the check, since a runtime's error gives the name."""
 
     def __init__(self, opset: int, name: str = "size_check") -> None:
         self.nodes: list[ir.Node] = []
@@ -88,7 +88,7 @@ class _Writer:
         return result
 
     def checked(self, x: ir.Value, extent: ir.Value, axes: list[int]) -> ir.Value:
-        """`x`, if `extent` is one. `axes` are the two that follow its own."""
+        """Pass `x` through a reshape that fails unless `extent` is 1. `axes` follow its own."""
         # Two sizes are wrong, since a converter would work out a single one from the others.
         shape = self.op("Concat", self.op("Shape", x), extent, extent, axis=0)
         x = self.op("Reshape", x, shape)

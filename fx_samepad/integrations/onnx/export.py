@@ -19,7 +19,7 @@ from ..export.driver import COMPILED, Exported, converted_copy, export_for
 from .capture import (
     Request,
     capture_as_exporter,
-    describes_itself,
+    is_exportable_module,
     read_request,
     warn_if_training,
     with_own_examples,
@@ -104,13 +104,15 @@ def write_onnx(
     if isinstance(model, ExportedProgram):
         request = Request(((), {}), settings.get("dynamic_shapes"))
         written = _write(model, request, f, options, settings)
-        return _noting_unheeded_axes(written, settings, "the model is an ExportedProgram already")
-    if _is_out_of_reach(model):
-        return Exported(_write_stock(model, args, f, settings), [refused_model(model, COMPILED)])
+        return _noting_ignored_axes(written, settings, "the model is an ExportedProgram already")
+    if _is_scripted_or_compiled(model):
+        return Exported(
+            _write_unconverted(model, args, f, settings), [refused_model(model, COMPILED)]
+        )
     check_convertible(model)
     assert isinstance(model, nn.Module)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    if settings.get("dynamo", True) is not True and not describes_itself(model):
+    if settings.get("dynamo", True) is not True and not is_exportable_module(model):
         return _write_traced(model, args, f, options, settings)
     return _write_module(model, args, f, options, settings)
 
@@ -118,7 +120,7 @@ def write_onnx(
 def _write_traced(
     model: nn.Module, args: Args, f: File, options: Options, settings: dict[str, Any]
 ) -> Written:
-    """TorchScript's exporter takes no program, so this way passes the driver by."""
+    """Export with TorchScript's exporter, which takes no program and so bypasses the driver."""
     from .traced import write_traced  # it needs the ONNX packages
 
     if options.mirror and not isinstance(model, torch.fx.GraphModule):
@@ -148,7 +150,7 @@ def _write_module(
     warn_if_training(model, stacklevel=4)
     if settings.get("dynamic_shapes") is None:
         return written
-    return _noting_unheeded_axes(written, settings, "dynamic_shapes is given too")
+    return _noting_ignored_axes(written, settings, "dynamic_shapes is given too")
 
 
 def _write(
@@ -194,14 +196,16 @@ def _finish(translated: ONNXProgram, f: Any, settings: dict[str, Any]) -> None:
     )
 
 
-def _is_out_of_reach(model: object) -> bool:
+def _is_scripted_or_compiled(model: object) -> bool:
     if isinstance(model, nn.Module):
         return is_compiled(model)
     return isinstance(model, torch.jit.ScriptFunction)
 
 
-def _write_stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXProgram | None:
-    """TorchScript's exporter rejects an opset by itself, and returns no program."""
+def _write_unconverted(
+    model: Model, args: Any, f: Any, settings: dict[str, Any]
+) -> ONNXProgram | None:
+    """Export a model as it is. TorchScript's exporter checks the opset and saves by itself."""
     is_traced = settings.get("dynamo", True) is not True
     translated = torch.onnx.export(model, args, f if is_traced else None, **settings)
     if translated is not None:
@@ -209,7 +213,7 @@ def _write_stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> O
     return translated
 
 
-def _noting_unheeded_axes(written: Written, settings: dict[str, Any], why: str) -> Written:
+def _noting_ignored_axes(written: Written, settings: dict[str, Any], why: str) -> Written:
     """Where torch ignores `dynamic_axes`, say which of those axes are fixed in the file."""
     asked = settings.get("dynamic_axes") or {}
     fixed = []

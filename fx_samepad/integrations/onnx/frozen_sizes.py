@@ -80,25 +80,25 @@ class FrozenSizes(TorchFunctionMode):
                 warned = any(each.category is torch.jit.TracerWarning for each in caught)
                 if warned and not isinstance(result, str):  # a message computes nothing
                     for size in sizes:
-                        self._hold(size)
+                        self._freeze(size)
         if func in _COUNTS_OF_PIECES and torch.jit.is_tracing():
-            self._hold_count(_COUNTS_OF_PIECES[func](*args, **kwargs))
+            self._freeze_count(_COUNTS_OF_PIECES[func](*args, **kwargs))
         if sizes or func in _READS_A_SIZE:
             # What has more axes is a feature map that was only shaped by a size.
             self._sizes |= {id(x): x for x in _tensors(result) if x.dim() <= 1}
         return result
 
     def with_mismatch(self, module: nn.Module, args: object, output: object) -> object:
-        """A forward hook. If anything was frozen, one more output counts what differs from it."""
+        """As a forward hook, add an output that counts the sizes which differ from frozen ones."""
         return (output, sum(self._mismatches)) if self.numbers else output
 
-    def _hold_count(self, count: Tensor | None) -> None:
-        """The tracer does not warn that it keeps the length of a list of tensors."""
+    def _freeze_count(self, count: Tensor | None) -> None:
+        """Note the length of a list of tensors, which the tracer freezes with no warning."""
         if count is not None:
             with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-                self._hold(count)
+                self._freeze(count)
 
-    def _hold(self, size: Tensor) -> None:
+    def _freeze(self, size: Tensor) -> None:
         if not size.is_floating_point():
             size = size.long()
         value = size.tolist()
@@ -160,7 +160,7 @@ class _Call(nn.Module):
 
 
 def _frozen_at(module: nn.Module, inputs: Inputs) -> list[Number]:
-    """Nothing if the model rejects the inputs."""
+    """The numbers that a trace on these inputs freezes; none if the model rejects them."""
     frozen, trial = FrozenSizes(), sandbox(module)
 
     def trace(*args: Any, **kwargs: Any) -> None:

@@ -59,7 +59,7 @@ def _window(
     pads: list[int],
     counted: bool,
 ) -> Tensor:
-    """`pads` is in ONNX's order: every front, then every back."""
+    """Run a padded conv or pool. `pads` is in ONNX's order: every front, then every back."""
     rank = len(kernel)
     padding = convention or list(zip(pads[:rank], pads[rank:], strict=True))
     run = getattr(functional, f"{kind}{rank}d")
@@ -88,6 +88,7 @@ def translate(
     pads: list[int],
     counted: bool,
 ) -> Any:
+    """Write a `WINDOW` op as its ONNX node."""
     op: Any = onnxscript.opset18
     attributes: dict[str, Any] = {"kernel_shape": kernel, "strides": stride}
     attributes |= {"auto_pad": _AUTO_PADS[convention]} if convention else {"pads": pads}
@@ -136,7 +137,7 @@ def fuse_sites(job: Job) -> None:
             else:
                 continue
             erase_orphans(gm, replaced, also=replaced)
-        _fuse_shares(gm)
+        _fuse_count_include_pad(gm)
 
 
 def _fusable_sites(gm: fx.GraphModule, job: Job) -> Iterator[_Fusable]:
@@ -195,6 +196,7 @@ def _note_fusion(job: Job, node: fx.Node, padding: _Padding) -> None:
 
 
 def _explicit(op: PaddedOp, planned: Plan) -> _Padding | None:
+    """The site's padding as ONNX's `pads`, if it is constant and onnxruntime takes it."""
     outer = planned.outer
     if not outer.is_constant:
         return None
@@ -212,7 +214,10 @@ def _explicit(op: PaddedOp, planned: Plan) -> _Padding | None:
 
 
 def _automatic(op: PaddedOp, shape: Any) -> _Padding | None:
-    """With dilation, or a kernel below the stride, onnxruntime fails or is silently wrong."""
+    """The `auto_pad` that equals the site's padding, if there is one.
+
+    With dilation, or a kernel below the stride, onnxruntime fails or is silently wrong.
+    """
     if any(window.dilation > 1 or window.kernel < window.stride for window in op.windows):
         return None
     sizes = sizes_by_axis(shape[-len(op.windows) :])
@@ -221,8 +226,8 @@ def _automatic(op: PaddedOp, shape: Any) -> _Padding | None:
     return next(((name, []) for name in names), None)
 
 
-def _fuse_shares(gm: fx.GraphModule) -> None:
-    """`avg(x) / avg(ones)`, which leaves the pad out of an average, is an attribute in ONNX."""
+def _fuse_count_include_pad(gm: fx.GraphModule) -> None:
+    """Write `avg(x) / avg(ones)` as one average that does not count its pad."""
     for node in gm.graph.find_nodes(op="call_function", target=aten.div.Tensor):
         total, share = node.args
         if not all(getattr(part, "target", None) is WINDOW for part in (total, share)):
@@ -230,13 +235,10 @@ def _fuse_shares(gm: fx.GraphModule) -> None:
         ones, x = share.args[0], total.args[0]
         if total.args[1:] != share.args[1:] or total.args[3] != Kind.AVG_POOL.function:
             continue
-        channel = (
-            ones.args[0]
-            if ones.target is aten.ones_like.default and len(total.users) == 1
-            else None
-        )
-        narrowed = (x, -1 - len(total.args[4]), 0, 1)
-        if getattr(channel, "target", None) is aten.narrow.default and channel.args == narrowed:  # type: ignore[union-attr]
+        if ones.target is not aten.ones_like.default or len(total.users) != 1:
+            continue
+        channel, narrowed = ones.args[0], (x, -1 - len(total.args[4]), 0, 1)
+        if channel.target is aten.narrow.default and channel.args == narrowed:
             total.update_arg(len(total.args) - 1, False)
             redirect(node, total)
-            erase_orphans(gm, [node], also=[node, share, ones, channel])  # type: ignore[list-item]
+            erase_orphans(gm, [node], also=[node, share, ones, channel])

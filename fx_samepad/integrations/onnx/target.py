@@ -34,7 +34,7 @@ def onnx_target(settings: Settings, mirror: bool = False) -> Target:
 
 
 def _spell(settings: Settings, job: Job) -> None:
-    """A site that is one op of ours would get past the user's own translation of torch's op."""
+    """Fuse the sites, unless that would bypass the user's own translation of a conv or pool."""
     names = [str(op) for op in settings.get("custom_translation_table") or ()]
     if not any(name.startswith("aten.") and ("conv" in name or "pool" in name) for name in names):
         ops.fuse_sites(job)

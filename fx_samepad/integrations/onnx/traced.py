@@ -26,7 +26,7 @@ from ...graph.sizes.recurrent import open_sequence_lengths
 from ...report import sizes_in_words
 from ...trees import leaves_of, map_leaves
 from ...verification.inputs import Args
-from ..export.divisors import SpellingOutDivisors
+from ..export.divisors import DivisorOverrideMode
 from ..sizes.declared import OpenSizes, Origin
 from ..sizes.guards import axes_of
 from ..sizes.limits import Limits, limits_of_a_trace
@@ -39,7 +39,7 @@ from .target import onnx_target
 def write_traced(
     module: nn.Module, args: Args, f: Any, settings: dict[str, Any], decisions: Sequence[Decision]
 ) -> list[str]:
-    """Returns what the user has to be warned of."""
+    """Trace the module into a file that checks its sizes, and return the warnings on those."""
     if not settings.get("dynamic_axes"):
         _trace(module, args, f, settings)
         return []
@@ -64,8 +64,8 @@ def write_traced(
     return onnx_target(settings).will_reject(limits.narrowed(origin))
 
 
-class _RoundingDown(TorchFunctionMode):
-    """The exporter rounds `//` towards zero, which spoils `-(-n // s)`. It has `div` right."""
+class _FloorDivisionMode(TorchFunctionMode):
+    """Runs `//` as `div`. The exporter rounds `//` towards zero, which spoils `-(-n // s)`."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -79,14 +79,14 @@ class _RoundingDown(TorchFunctionMode):
 
 
 def _trace(module: nn.Module, args: Any, f: Any, settings: dict[str, Any]) -> None:
-    with SpellingOutDivisors(), _RoundingDown():
+    with DivisorOverrideMode(), _FloorDivisionMode():
         torch.onnx.export(module, args, f, **settings)
 
 
 def _limits(
     module: nn.Module, args: Args, settings: dict[str, Any], decisions: Sequence[Decision]
 ) -> tuple[Limits, Origin | None]:
-    """There is no origin if only TorchScript's exporter can read the arguments."""
+    """Find the limits by `torch.export`. There is no origin if it cannot read the arguments."""
     origin = None
     try:
         inputs, asked = read_request(module, args, settings | {"dynamic_shapes": None})
@@ -106,7 +106,7 @@ def _limits(
 
 
 def _as_traced(module: nn.Module, settings: dict[str, Any]) -> nn.Module:
-    """This exporter leaves the model in the mode that it was in, but traces it for inference."""
+    """A copy in the mode that the exporter traces in, which by default is eval."""
     trial = sandbox(module)
     if settings.get("training", torch.onnx.TrainingMode.EVAL) is torch.onnx.TrainingMode.EVAL:
         trial.eval()
@@ -114,7 +114,7 @@ def _as_traced(module: nn.Module, settings: dict[str, Any]) -> nn.Module:
 
 
 def _inputs(model: ir.Model, origin: Origin, settings: dict[str, Any]) -> dict[int, ir.Value]:
-    """By name, since the file lacks an input that nothing reads. Each with open axes has one."""
+    """The file's inputs by flattened index. They are found by name, since it lacks unread ones."""
     leaves = enumerate(leaves_of(origin.sizes.inputs))
     given = [index for index, leaf in leaves if not isinstance(leaf, str | None)]
     named = dict(zip(settings.get("input_names") or (), given, strict=False))

@@ -23,10 +23,10 @@ from torch.export import ExportedProgram
 from ...core.sizes import Unprovable
 from ...graph.finding.tables import is_computed
 from ...graph.nodes.dialects import read_pad
-from .cases import follows, is_provable, sides, verdict
+from .cases import follows, is_provable, regions_by_truth, truth_in
 from .declared import Origin
-from .guards import Condition, SizeGuards, answering
-from .limits import losses
+from .guards import Condition, SizeGuards, evaluating_guards_with
+from .limits import excluded_sizes
 from .same_results import same_results
 from .trials import takes
 
@@ -60,17 +60,18 @@ def without_needless_guards(
 
 
 def _costly_branches(guards: SizeGuards, origin: Origin, only_own: bool) -> list[Condition]:
-    """Those that the prover can follow, and that rule out an open size which the model takes."""
+    """The branches that the prover can follow, and that rule out an open size the model takes."""
     model_takes = functools.partial(takes, origin.module, origin.sizes.inputs, guards.axes)
     return [
         branch
         for branch in guards.branches(only_own)
-        if losses([branch], guards.axes, origin.sizes.declared, model_takes) and is_provable(branch)
+        if excluded_sizes([branch], guards.axes, origin.sizes.declared, model_takes)
+        and is_provable(branch)
     ]
 
 
 def _can_be_lowered(program: ExportedProgram) -> bool:
-    """With fewer guards an op may give up on a size, as a decomposed circular pad does."""
+    """Whether no op gives up on a size for lack of a guard, as a decomposed circular pad does."""
     pads = filter(None, (read_pad(program.graph_module, node) for node in program.graph.nodes))
     if any(pad.mode == "circular" and is_computed(pad.amounts) for pad in pads):
         return False
@@ -87,7 +88,7 @@ class _Paths:
         recapture: Callable[[], ExportedProgram | None],
     ) -> None:
         self._branches, self._guards, self._recapture = branches, guards, recapture
-        self.regions = sides(branches)
+        self.regions = regions_by_truth(branches)
         self._captures: dict[Path, ExportedProgram | None] = {}
         self._stands_for = functools.cache(self._compare)
 
@@ -126,17 +127,17 @@ class _Paths:
     def _captured(self, path: Path) -> ExportedProgram | None:
         if path not in self._captures:
             answer = functools.cache(functools.partial(self._answer, path))
-            with answering(answer), warnings.catch_warnings():
+            with evaluating_guards_with(answer), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the first capture gave them
                 program = self._recapture()
             self._captures[path] = program if program and _can_be_lowered(program) else None
         return self._captures[path]
 
     def _answer(self, path: Path, question: Condition) -> bool | None:
-        """Its value on this path, if it tells paths apart. Ops ask the same in many spellings."""
+        """A question's value on this path, if it tells paths apart. Ops spell one in many ways."""
         question = self._guards.on_axes(question)
-        samples = {verdict(question, regions[:1]) for regions in self.regions.values()}
-        return verdict(question, self.regions[path]) if len(samples) > 1 else None
+        samples = {truth_in(question, regions[:1]) for regions in self.regions.values()}
+        return truth_in(question, self.regions[path]) if len(samples) > 1 else None
 
     def _compare(self, general: ExportedProgram | None, path: Path) -> bool:
         """Whether `general` is right at all the sizes of this path that its guards admit."""

@@ -40,7 +40,7 @@ def variable(size: sympy.Symbol) -> Var:
     return Var(size.name, "symbol")
 
 
-def sides(
+def regions_by_truth(
     conditions: Sequence[Condition], within: Region | None = None
 ) -> dict[tuple[bool, ...], list[Region]]:
     """Each combination of truth values that occurs, with the sizes at which it does.
@@ -59,7 +59,7 @@ def sides(
 def is_provable(condition: Condition) -> bool:
     """Whether the prover can tell at which sizes the condition holds."""
     try:
-        sides([condition])
+        regions_by_truth([condition])
     except Unprovable:
         return False
     return True
@@ -77,8 +77,8 @@ def follows(claim: Condition, regions: Iterable[Region], given: Collection[Condi
     )
 
 
-def verdict(condition: Condition, regions: Iterable[Region]) -> bool | None:
-    """Its value at all sizes in `regions`. None if it varies, or if that is not known."""
+def truth_in(condition: Condition, regions: Iterable[Region]) -> bool | None:
+    """The condition's value at all sizes in `regions`. None if it varies, or is not known."""
     question, found = _for_prover(condition), set()
     for case in (case for region in regions for case in explore(region)):
         found.add(_truth(case, question))
@@ -95,7 +95,7 @@ def _truth(case: Case, question: Size) -> bool | None:
 
 
 def _for_prover(term: sympy.Basic) -> Size:
-    """An operation that the prover lacks stays as it is, and is undecidable there."""
+    """Translate a term for the prover. An operation that it lacks stays, and is undecidable."""
     if term in (sympy.true, sympy.false):
         return int(bool(term))
     if term.is_Integer:

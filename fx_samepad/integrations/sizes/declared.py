@@ -51,7 +51,10 @@ class OpenSizes:
     def capture_without_limits(
         self, capture: Callable[[Any], ExportedProgram]
     ) -> ExportedProgram | None:
-        """None if that fails. The capture as declared then succeeds, or gives torch's own error."""
+        """Capture with `Dim.DYNAMIC` for each Dim. None if that fails, or the example breaks a Dim.
+
+        The capture as declared then succeeds, or gives torch's own error.
+        """
         leaves = leaves_of(self.inputs)
         for (leaf, dim), axis in self.declared.items():
             if not axis.admits(leaves[leaf].shape[dim]):

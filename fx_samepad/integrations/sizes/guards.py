@@ -53,6 +53,11 @@ def example_sizes(axes: Axes) -> Sizes:
     return {size: axis.example for size, axis in axes.items()}
 
 
+def inputs_named(conditions: Iterable[Condition], axes: Axes) -> list[int]:
+    """The indices of the inputs whose sizes stand in these conditions."""
+    return sorted({axes[size].place.input for each in conditions for size in each.free_symbols})
+
+
 def holds(conditions: Iterable[Condition], sizes: Sizes) -> bool:
     """Whether all of the conditions are true at these sizes."""
     numbers = {size: sympy.Integer(n) for size, n in sizes.items()}
@@ -63,10 +68,11 @@ def holds(conditions: Iterable[Condition], sizes: Sizes) -> bool:
 
 
 class SizeGuards:
-    """`conditions` maps each to whether the model's own code or the user's `Dim` made it.
+    """A program's guards, ranges and symbolic shapes, as conditions on the axes of its inputs.
 
-    The others arose inside one of torch's ops, which mostly only chose a memory layout.
-    `is_as_declared` says that the program was captured under limits that leave no guard.
+    `conditions` maps each to whether the model's own code or the user's `Dim` made it. The others
+    arose inside one of torch's ops, which mostly only chose a memory layout. `is_as_declared` says
+    that the program was captured under limits that leave no guard.
     """
 
     def __init__(self, program: ExportedProgram, is_as_declared: bool = False) -> None:
@@ -141,7 +147,7 @@ class SizeGuards:
                 yield sympy.Eq(size, axis.exported)
 
     def _ranges(self) -> Iterator[tuple[Condition, bool]]:
-        """With whether it is only export's habit of taking a size to be two or more."""
+        """Each bound, with whether it is only export's habit of taking a size to be two or more."""
         for size, limits in self.program.range_constraints.items():
             if isinstance(limits.lower, sympy.Integer):
                 yield size >= limits.lower, size not in self._solved or limits.lower <= 2
@@ -171,8 +177,8 @@ class SizeGuards:
 
 
 @contextlib.contextmanager
-def answering(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
-    """A capture in here puts each question on sizes to `answer`, and gets no guard for its reply.
+def evaluating_guards_with(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
+    """Have `answer` decide each condition on sizes in a capture, and add no guard for its reply.
 
     Where that is None, torch goes by the example as usual.
     """
@@ -185,7 +191,7 @@ def answering(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
         return evaluate(shape_env, question, *args, **kwargs) if reply is None else sympy.S(reply)
 
     def wrapped(node: Any) -> Any:
-        """`n > 1 and flag` hands on the comparison itself, to ops that take only a bool."""
+        """Decide a comparison that `n > 1 and flag` would hand on to ops that take only a bool."""
         reply = answer(node.expr) if isinstance(node, sym_node.SymNode) and node.is_bool() else None
         return wrap(node) if reply is None else reply
 
@@ -233,8 +239,8 @@ def _is_from_an_op(guard: Any) -> bool:
     return path.is_relative_to(_TORCH) and not path.is_relative_to(_TORCH / "_dynamo")
 
 
-class _WithoutBranches(ast.NodeTransformer):
-    """`and`, `or` and `not` would ask for a truth value, and so settle on one side."""
+class _ToSymbolicLogic(ast.NodeTransformer):
+    """Rewrites `and`, `or` and `not`, which would ask for a truth value and so add a guard."""
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         op = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
@@ -247,7 +253,7 @@ class _WithoutBranches(ast.NodeTransformer):
 
 
 def _stored_guards(program: ExportedProgram) -> Iterator[object]:
-    """A loaded program has its guards only as code. torch runs that on tensors, we on fakes."""
+    """Evaluate on fake inputs the guards of a loaded program, which has them only as code."""
     values = [recorded(node) for node in user_inputs(program)]
     signature = program.module_call_graph[0].signature
     assert signature is not None
@@ -257,7 +263,7 @@ def _stored_guards(program: ExportedProgram) -> Iterator[object]:
     scope = {"L": inputs, "math": math, "torch": torch}
     functions = {"max": torch.sym_max, "min": torch.sym_min, "sym_not": torch.sym_not}
     for code in program._guards_code:
-        tree = ast.fix_missing_locations(_WithoutBranches().visit(ast.parse(code, mode="eval")))
+        tree = ast.fix_missing_locations(_ToSymbolicLogic().visit(ast.parse(code, mode="eval")))
         try:
             yield eval(compile(tree, "<guard>", "eval"), scope | functions)
         except Exception as error:
@@ -268,7 +274,7 @@ def _stored_guards(program: ExportedProgram) -> Iterator[object]:
 
 
 def truth_over(condition: Condition, ranges: Mapping[sympy.Symbol, tuple[int, int]]) -> bool | None:
-    """Its value at all the sizes in these ranges. None if it varies, or if that is not known."""
+    """The condition's value at all sizes in these ranges. None if it varies, or is not known."""
     try:
         bounds = bound_sympy(condition, {size: ValueRanges(*ends) for size, ends in ranges.items()})
     except (ArithmeticError, AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
@@ -292,8 +298,8 @@ def adopt_ranges(program: ExportedProgram) -> None:
             shape_env.constrain_symbol_range(symbol, limits.lower, limits.upper)
 
 
-def wording(condition: Condition) -> str:
-    return str(PythonPrinter().doprint(condition))
+def as_python(*conditions: Condition) -> str:
+    return " and ".join(map(PythonPrinter().doprint, conditions))
 
 
 def violates_constraints(error: BaseException) -> bool:

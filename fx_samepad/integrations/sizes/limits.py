@@ -21,9 +21,9 @@ from .guards import (
     SizeGuards,
     Sizes,
     adopt_ranges,
+    as_python,
     limit_range,
     truth_over,
-    wording,
 )
 from .trials import MOST_TRIES, needed_among, sizes_that_break, takes
 
@@ -32,7 +32,7 @@ ENDLESS = 2**40  # stands for a size with no upper bound
 
 @dataclass
 class Limits:
-    """A condition that only bounds one size is in `ranges`, and any other in `others`."""
+    """The conditions to check. One that only bounds a size is in `ranges`, the rest in `others`."""
 
     axes: Axes
     exported_with: Mapping[InputDim, Declared]  # the open axes, as the program itself declares them
@@ -76,33 +76,33 @@ class Limits:
         return replace(self, others=others).ruled_out(self.exported_with, lambda sizes: True)
 
     def ruled_out(
-        self, declared: Mapping[InputDim, Declared], is_a_loss: Callable[[Sizes], bool]
+        self, declared: Mapping[InputDim, Declared], is_wanted: Callable[[Sizes], bool]
     ) -> list[str]:
-        """A line on each limit that excludes some declared sizes for which `is_a_loss` holds."""
+        """A line on each limit that excludes some declared sizes for which `is_wanted` holds."""
         conditions = self.conditions + _fixed_against(declared, self.axes)
-        found = losses(conditions, self.axes, declared, is_a_loss)
+        found = excluded_sizes(conditions, self.axes, declared, is_wanted)
         return [self._describe(each, sizes, declared) for each, sizes in found.items()]
 
     def _describe(
         self, condition: Condition, sizes: Sizes, declared: Mapping[InputDim, Declared]
     ) -> str:
-        """In the user's names, as in "h % 2 == 0, which rules out h=9"."""
+        """A condition in the user's names, as in "h % 2 == 0, which rules out h=9"."""
         names = {size: declared.get(a.place, Declared()).name for size, a in self.axes.items()}
         own = [size for size in condition.free_symbols if names[size]]
         if len({names[size] for size in own}) < len(own):  # `h == h` would say nothing
             own = []
         renamed = {size: sympy.Symbol(names[size], integer=True, positive=True) for size in own}
         example = ", ".join(f"{renamed.get(size, size)}={n}" for size, n in sizes.items())
-        return f"{wording(condition.xreplace(renamed))}, which rules out {example}"
+        return f"{as_python(condition.xreplace(renamed))}, which rules out {example}"
 
 
-def losses(
+def excluded_sizes(
     conditions: Collection[Condition],
     axes: Axes,
     declared: Mapping[InputDim, Declared],
-    is_a_loss: Callable[[Sizes], bool],
+    is_wanted: Callable[[Sizes], bool],
 ) -> dict[Condition, Sizes]:
-    """The conditions that exclude declared sizes for which `is_a_loss` holds, each with one."""
+    """The conditions that exclude declared sizes for which `is_wanted` holds, each with one."""
     found: dict[Condition, Sizes] = {}
     tries: Counter[Condition] = Counter()
     for sizes, broken in sizes_that_break(conditions, axes):
@@ -113,7 +113,7 @@ def losses(
         if found.keys() & broken or min(tries[each] for each in broken) >= MOST_TRIES:
             continue
         tries.update(broken)
-        if is_a_loss(sizes):
+        if is_wanted(sizes):
             found |= dict.fromkeys(broken, changed)
     return found
 
@@ -152,12 +152,13 @@ def limits_of_a_trace(program: ExportedProgram, origin: Origin) -> Limits:
 
 
 def limits_in_torch(program: ExportedProgram) -> Limits:
-    """torch checks even the guards that only chose a memory layout."""
+    """The limits that torch checks, with even the guards that only chose a memory layout."""
     guards = SizeGuards(program)
     return _limits_of([each for each in guards.conditions if not _excludes_only_one(each)], guards)
 
 
 def narrowed_in_torch(program: ExportedProgram, origin: Origin) -> list[str]:
+    """A line on each limit by which torch rejects an open size that the model takes."""
     limits = limits_in_torch(program)
     model_takes = _model_takes(origin, limits.axes)
     program_takes = functools.partial(takes, program.module(), origin.sizes.inputs, limits.axes)
@@ -167,11 +168,12 @@ def narrowed_in_torch(program: ExportedProgram, origin: Origin) -> list[str]:
 
 
 def read_guards(program: ExportedProgram, origin: Origin | None) -> SizeGuards:
+    """Read the program's guards, and raise on one that no runtime can check."""
     guards = SizeGuards(program, origin is None or origin.is_as_declared)
     if guards.on_numbers:
         raise SamePadError(
-            f"the program needs {wording(guards.on_numbers[0])} of an input that is a number, and "
-            "no runtime checks that. Leave that input out of dynamic_shapes."
+            f"the program needs {as_python(guards.on_numbers[0])} of an input that is a number, "
+            "and no runtime checks that. Leave that input out of dynamic_shapes."
         )
     return guards
 
@@ -179,10 +181,10 @@ def read_guards(program: ExportedProgram, origin: Origin | None) -> SizeGuards:
 def limits_after_lowering(
     before: SizeGuards, lowered: ExportedProgram, origin: Origin | None
 ) -> Limits:
-    """`before` was read from the program that a converter then decomposed into `lowered`.
+    """The limits of `lowered`, which a converter decomposed from the program behind `before`.
 
-    A decomposition that turns a size into a number leaves an equation. No trial may let that off,
-    since the sizes that would show it can be far apart.
+    A decomposition that turns a size into a number leaves an equation. That is always checked,
+    since the sizes at which a trial would show it can be far apart.
     """
     guards, conditions = read_guards(lowered, origin), dict(before.conditions)
     for condition, is_own in guards.conditions.items():
@@ -199,7 +201,7 @@ def _limits_of(conditions: Collection[Condition], guards: SizeGuards) -> Limits:
 
 
 def _excludes_only_one(condition: Condition) -> bool:
-    """Export takes each size to be two or more, but torch runs the program at one as well."""
+    """Whether it holds at all sizes from 2 on. Export assumes that, and torch does not check it."""
     return bool(truth_over(condition, dict.fromkeys(condition.free_symbols, (2, ENDLESS))))
 
 

@@ -15,31 +15,31 @@ from typing import Any, NamedTuple
 import sympy
 
 from ...errors import SamePadError
-from .guards import Condition, wording
+from .guards import Condition, as_python
 
 Value = Any  # an int, or whatever stands for a size in the graph that is written
 
 
-class Unchecked(SamePadError):
+class UncheckableLimit(SamePadError):
     """A program has a limit that its runtime cannot be made to check."""
 
 
 class _Signed(NamedTuple):
-    """`plus - minus`."""
+    """The number `plus - minus`, in two parts that are not negative."""
 
     plus: Value
     minus: Value = 0
 
 
 def mismatch(conditions: Iterable[Condition], size: Callable[[sympy.Symbol], Value]) -> Value:
-    """Zero if every condition holds, and otherwise one."""
+    """Compute from `size` a number that is zero if every condition holds, and otherwise one."""
     spelling, total = _Spelling(functools.cache(size)), 0
     for condition in conditions:
         try:
-            total = _sum(total, spelling.breach(condition))
+            total = _sum(total, spelling.violation(condition))
         except NotImplementedError:
-            raise Unchecked(
-                f"the program holds only where {wording(condition)}, which cannot be checked in "
+            raise UncheckableLimit(
+                f"the program holds only where {as_python(condition)}, which cannot be checked in "
                 "integers. Export at a fixed size, or give each Dim a min and a max that ensure it."
             ) from None
     return 1 - _is_zero(total)
@@ -49,10 +49,10 @@ class _Spelling:
     def __init__(self, size: Callable[[sympy.Symbol], Value]) -> None:
         self._size = size
 
-    def breach(self, condition: Condition) -> Value:
-        """Zero if it holds, and otherwise positive."""
+    def violation(self, condition: Condition) -> Value:
+        """A number that is zero if the condition holds, and otherwise positive."""
         if isinstance(condition, sympy.And):
-            return functools.reduce(_sum, map(self.breach, condition.args))
+            return functools.reduce(_sum, map(self.violation, condition.args))
         if isinstance(condition, sympy.Or):
             return _is_zero(functools.reduce(_sum, map(self._holds, condition.args)))
         if isinstance(condition, sympy.Not):
@@ -70,7 +70,7 @@ class _Spelling:
         return differs if condition.rel_op == "==" else _is_zero(differs)
 
     def _holds(self, condition: Condition) -> Value:
-        return _is_zero(self.breach(condition))
+        return _is_zero(self.violation(condition))
 
     def number(self, term: sympy.Expr) -> _Signed:
         if term.is_Number and term == int(term):
@@ -126,8 +126,8 @@ def _times(a: _Signed, b: _Signed) -> _Signed:
     )
 
 
-def _lifted(a: _Signed, divisor: _Signed) -> tuple[Value, Value]:
-    """`a + a.minus * divisor`, which has the same remainder and no sign; and the divisor."""
+def _nonnegative(a: _Signed, divisor: _Signed) -> tuple[Value, Value]:
+    """Make `a` non-negative by adding `a.minus * divisor`, and return it with the divisor."""
     step = divisor.plus if _is(divisor.minus, 0) else divisor.plus - divisor.minus
     if not isinstance(step, int):
         step = step + _is_zero(step)  # a division by zero would end the runtime's process
@@ -137,13 +137,13 @@ def _lifted(a: _Signed, divisor: _Signed) -> tuple[Value, Value]:
 
 
 def _quotient(a: _Signed, divisor: _Signed) -> _Signed:
-    lifted, step = _lifted(a, divisor)
-    return _Signed(lifted // step, a.minus)
+    dividend, step = _nonnegative(a, divisor)
+    return _Signed(dividend // step, a.minus)
 
 
 def _remainder(a: _Signed, divisor: _Signed) -> _Signed:
-    lifted, step = _lifted(a, divisor)
-    return _Signed(lifted - step * (lifted // step))
+    dividend, step = _nonnegative(a, divisor)
+    return _Signed(dividend - step * (dividend // step))
 
 
 def _ceiling(a: _Signed, divisor: _Signed) -> _Signed:

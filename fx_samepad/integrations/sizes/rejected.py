@@ -15,8 +15,8 @@ import sympy
 
 from ...core.sizes import Progression, span
 from ...verification.inputs import InputDim
-from .cases import is_provable, sides, variable
-from .guards import Condition, Sizes, example_sizes, wording
+from .cases import is_provable, regions_by_truth, variable
+from .guards import Condition, Sizes, as_python, example_sizes
 from .limits import ENDLESS, Limits
 from .trials import MOST_TRIES, sizes_that_break
 
@@ -29,7 +29,7 @@ class Rejected(NamedTuple):
 
 
 def rejected_by(limits: Limits, name: Callable[[InputDim], str]) -> list[Rejected]:
-    """`name` gives the noun for an axis, such as "height"."""
+    """Describe the sizes that the limits rule out. `name` gives an axis a noun, as "height"."""
     by_axis: dict[sympy.Symbol, list[Condition]] = defaultdict(list)
     joint: list[Condition] = []  # on several axes, or beyond the prover
     for condition in limits.others:
@@ -74,7 +74,7 @@ def _on_one_axis(
 def _gaps(size: sympy.Symbol, conditions: Sequence[Condition], least: int) -> list[Progression]:
     """The sizes from `least` on at which some condition fails."""
     within = {variable(size): Progression(least, 1, None)}
-    regions = (sides([condition], within).get((False,), []) for condition in conditions)
+    regions = (regions_by_truth([condition], within).get((False,), []) for condition in conditions)
     return list({span(region, variable(size)): None for region in itertools.chain(*regions)})
 
 
@@ -96,7 +96,7 @@ def _remainders(gaps: Sequence[Progression]) -> str:
 
 
 def _listed(numbers: Collection[int]) -> str:
-    """As in "3, 8 to 11 or 40"."""
+    """The numbers in words, as in "3, 8 to 11 or 40"."""
     runs = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
     parts = []
     for run in ([n for _, n in members] for _, members in runs):
@@ -109,7 +109,7 @@ def _listed(numbers: Collection[int]) -> str:
 def _by_formula(
     conditions: Sequence[Condition], limits: Limits, name: Callable[[InputDim], str]
 ) -> Iterator[Rejected]:
-    """torch leaves many such conditions that hold at every size, so each needs a sample."""
+    """Quote each condition that some sample breaks. torch leaves many that hold at every size."""
     for condition in conditions:
         if not (samples := _samples([condition], limits)):
             continue
@@ -120,7 +120,7 @@ def _by_formula(
         sample = " with ".join(f"a {noun} of {samples[0][n]:,}" for n, noun in nouns.items())
         named = {size: sympy.Symbol(noun, integer=True) for size, noun in nouns.items()}
         with sympy.evaluate(False):
-            formula = wording(condition.xreplace(named))
+            formula = as_python(condition.xreplace(named))
         yield Rejected(f"{sample}, and all other sizes that break {formula}", samples)
 
 

@@ -1,6 +1,6 @@
 """Proving that two captures of one model compute the same, at some of its sizes.
 
-They do if they run the same ops on the same operands, apart from ops that are idle there:
+They do if they run the same ops on the same operands, apart from those that are no-ops there:
 
     y[..., :n]  where n >= y.size(-1)        pad(y, [0, n])  where n == 0
 """
@@ -29,7 +29,7 @@ _ATTENTION |= {"dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa"
 
 
 def same_results(first: ExportedProgram, second: ExportedProgram, proves: Proves) -> bool:
-    """`proves` says whether a condition on the programs' symbols holds at the sizes in question."""
+    """Whether the two compute the same. `proves` decides a condition at the sizes in question."""
     return (
         first.call_spec == second.call_spec
         and _interface(first) == _interface(second)
@@ -54,10 +54,10 @@ class _Comparison:
     def __init__(self, proves: Proves) -> None:
         self._proves = proves
         self._partners: dict[fx.Node, fx.Node] = {}  # from the first graph's nodes to the second's
-        self._idle: dict[fx.Node, fx.Node] = {}  # to the node whose value they pass on
+        self._no_ops: dict[fx.Node, fx.Node] = {}  # to the node whose value they pass on
 
     def graphs(self, first: fx.GraphModule, second: fx.GraphModule) -> bool:
-        """Walk both in step. Where their nodes differ, one of the two has to be idle."""
+        """Whether two graphs agree node by node. Where they differ, one node has to be a no-op."""
         ours, theirs = _steps(first), _steps(second)
         a, b = next(ours), next(theirs)
         while True:
@@ -66,9 +66,9 @@ class _Comparison:
                     return True
                 self._partners[a] = b
                 a, b = next(ours), next(theirs)
-            elif self._pass_over(a):
+            elif self._skip_if_no_op(a):
                 a = next(ours)
-            elif self._pass_over(b):
+            elif self._skip_if_no_op(b):
                 b = next(theirs)
             else:
                 return False
@@ -95,7 +95,7 @@ class _Comparison:
     def _values(self, a: Any, b: Any) -> bool:
         a, b = _operand(a), _operand(b)
         if isinstance(a, fx.Node) and isinstance(b, fx.Node):
-            return self._partners.get(self._idle.get(a, a)) is self._idle.get(b, b)
+            return self._partners.get(self._no_ops.get(a, a)) is self._no_ops.get(b, b)
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return a.dtype == b.dtype and self._values(a.shape, b.shape)
         if isinstance(a, Mapping) and isinstance(b, Mapping):
@@ -107,18 +107,18 @@ class _Comparison:
             return bool(a == b) or self._proves(sympy.Eq(a, b))
         return type(a) is type(b) and repr(a) == repr(b)
 
-    def _pass_over(self, node: fx.Node) -> bool:
-        """Note the node as idle, if it is."""
-        conditions = _idle_if(node)
+    def _skip_if_no_op(self, node: fx.Node) -> bool:
+        """Whether the node is a no-op. If so, its readers are taken to read its input."""
+        conditions = _no_op_conditions(node)
         if conditions is None or not all(map(self._proves, conditions)):
             return False
         for source in node.all_input_nodes[:1]:
-            self._idle[node] = self._idle.get(source, source)
+            self._no_ops[node] = self._no_ops.get(source, source)
         return True
 
 
 def _steps(gm: fx.GraphModule) -> Iterator[fx.Node]:
-    """Arithmetic on sizes is left out. It is compared by its value, where an op reads it."""
+    """The graph's nodes but for arithmetic on sizes, which is compared where an op reads it."""
     for node in gm.graph.nodes:
         if node.op != "call_function" or not _is_on_sizes(node):
             yield node
@@ -145,7 +145,7 @@ def _owner(node: fx.Node) -> fx.GraphModule:
     return node.graph.owning_module
 
 
-def _idle_if(node: fx.Node) -> list[Condition] | None:
+def _no_op_conditions(node: fx.Node) -> list[Condition] | None:
     """The conditions under which the node does nothing. None if there are no such."""
     gm = _owner(node)
     if node.target is aten.alias.default:

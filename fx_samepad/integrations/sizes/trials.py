@@ -2,7 +2,7 @@
 
 torch's own ops leave many guards that are harmless: they say what the op needs anyway, or they only
 picked a memory layout. A check of those would reject sizes at which the program is right. A guard
-that the model's own code made is never let off by a trial.
+that the model's own code made is always checked.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def sizes_that_break(
 
 
 def _changes(example: Sizes, conditions: Collection[Condition]) -> Iterator[Sizes]:
-    """Each size moves alone, and with the sizes that equal it, which the model may tie to it."""
+    """Other sizes to try: for each alone, and with its equals, which the model may tie to it."""
     alike = defaultdict(list)
     for symbol, size in example.items():
         alike[size].append(symbol)
@@ -96,7 +96,7 @@ def _changes(example: Sizes, conditions: Collection[Condition]) -> Iterator[Size
 
 
 def _is_on_remainder(condition: Condition) -> bool:
-    """Equal outputs do not let such a guard off, since a converter builds its shapes on it."""
+    """Whether it tests a remainder, on which a converter builds shapes whatever a trial shows."""
     if not isinstance(condition, sympy.Eq | sympy.Ne):
         return False
     return any(type(side).__name__.endswith("Mod") for side in condition.args)
@@ -107,14 +107,14 @@ def differs(module: nn.Module, program: ExportedProgram, inputs: Inputs, is_cert
     expected = outputs_on(sandbox(module), inputs)
     if expected is not None and is_certain:
         return True
-    actual = outputs_on(_Unguarded(program), inputs)
+    actual = outputs_on(_UnguardedInterpreter(program), inputs)
     if expected is None or actual is None:
         return expected is not actual
     return bool(difference(list(leaves_in(expected)), list(leaves_in(actual))))
 
 
-class _Unguarded(fx.Interpreter):
-    """A program as such a runtime runs it: with no check of its inputs, and no assertions."""
+class _UnguardedInterpreter(fx.Interpreter):
+    """Runs a program as a runtime does: with no check of its inputs, and no assertions."""
 
     def __init__(self, program: ExportedProgram) -> None:
         super().__init__(program.graph_module)
