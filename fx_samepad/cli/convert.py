@@ -119,7 +119,7 @@ class Command:
         return Checked(coverage, sentences)
 
     def _counting(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """`run`, which shows each of its calls as progress."""
+        """Wrap `run` so that each of its calls shows as progress."""
         numbers, show = itertools.count(1), self.progress.show
 
         def counted(*inputs: Any) -> Any:

@@ -182,7 +182,7 @@ def _runtime(options: Namespace) -> str:
 
 
 def _gaps(coverage: Coverage) -> list[str]:
-    """What the count of verified sizes does not tell."""
+    """Warnings on what the count of verified sizes does not tell."""
     gaps = []
     if rejected := coverage.rejected:
         gaps.append(

@@ -38,7 +38,7 @@ def add_size_check(job: Job) -> None:
 def _with_check(
     program: ExportedProgram, limits: Limits, target: Target, origin: Origin | None
 ) -> ExportedProgram:
-    """The program, which is changed, with a check of what the target would not check itself."""
+    """Add to the program a check of what the target would not check itself, and return it."""
     limits = replace(limits, ranges=dict(limits.ranges))
     if target.checks.ranges:
         limits.hand_ranges_to(program)

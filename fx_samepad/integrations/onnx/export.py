@@ -34,7 +34,7 @@ Written = Exported["ONNXProgram | None"]  # TorchScript's exporter returns no pr
 
 
 class _NotCaptured(SamePadError):
-    """None of the exporter's strategies could capture the module."""
+    """The error where none of the exporter's strategies can capture the module."""
 
     def __init__(self, module: nn.Module, error: Exception) -> None:
         super().__init__(describe(error))
@@ -93,7 +93,7 @@ def write_onnx(
     options: Options,
     exporter_options: dict[str, Any],
 ) -> Written:
-    """Convert once and export."""
+    """Convert and export as `export_onnx` does, but leave the warnings to the caller."""
     if not exporter_options.get("dynamo", True) and not hasattr(torch.jit, "trace"):
         raise SamePadError(
             f"dynamo=False needs TorchScript, which torch {torch.__version__} no longer has. "

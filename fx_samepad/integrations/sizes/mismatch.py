@@ -21,7 +21,7 @@ Value = Any  # an int, or whatever stands for a size in the graph that is writte
 
 
 class UncheckableLimit(SamePadError):
-    """A program has a limit that its runtime cannot be made to check."""
+    """The error for a limit of a program that its runtime cannot be made to check."""
 
 
 class _Signed(NamedTuple):
