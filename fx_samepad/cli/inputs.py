@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ..trees import leaves_of
+from ..verification.inputs import InputDim, Inputs
 from .usage import UsageError
 
 _INPUT = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<shape>\d+(?:,\d+)*)(?::(?P<dtype>\w+))?")
@@ -28,16 +29,17 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def example(self) -> Tensor:
-        """Zeros and ones suit a mask, and are valid as indices."""
-        if self.dtype.is_floating_point or self.dtype.is_complex:
-            return torch.randn(self.shape).to(self.dtype)
-        return torch.randint(2, self.shape).to(self.dtype)
-
 
 class Opening(NamedTuple):
     name: str | None  # None stands for each input that has the axes
     axes: tuple[str, ...]  # numbers or names
+
+
+def random_input(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Draw normal floats, or else zeros and ones, which suit a mask and are valid as indices."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape).to(dtype)
+    return torch.randint(2, shape).to(dtype)
 
 
 def parse_input(text: str) -> Input:
@@ -74,14 +76,18 @@ def _dim_of(axis: str, rank: int) -> int | None:
 
 @dataclass(frozen=True)
 class Examples:
-    """The last of `values` go to the model by keyword, one for each of `keywords`."""
+    """The example inputs. The last of `values` go by keyword, one for each of `keywords`."""
 
     values: tuple[Any, ...]
     names: Sequence[str | None] = ()
     keywords: Sequence[str] = ()
     open_axes: Sequence[set[int]] = ()  # for each input, if any is open
 
-    def split(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    @property
+    def inputs(self) -> Inputs:
+        return self._split(self.values)
+
+    def _split(self, values: Sequence[Any]) -> Inputs:
         count = len(values) - len(self.keywords)
         return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
 
@@ -92,17 +98,17 @@ class Examples:
             return module
 
         def call(*values: Any) -> Any:
-            args, kwargs = self.split(values)
+            args, kwargs = self._split(values)
             return module(*args, **kwargs)
 
         return call
 
     def axis_name(self, leaf: int, dim: int) -> str:
-        """`leaf` counts the flattened inputs."""
+        """The name of a dim of one of the flattened inputs, such as `height`."""
         return _axis_names(leaves_of(self.values)[leaf].dim()).get(dim, f"size{leaf}_{dim}")
 
-    def axis_noun(self, place: tuple[int, int]) -> str:
-        """For a sentence, as in "batch size" or "length in mask"."""
+    def axis_noun(self, place: InputDim) -> str:
+        """An axis in a sentence, as in "batch size" or "length in mask"."""
         (leaf, dim), leaves = place, leaves_of(self.values)
         noun = _axis_names(leaves[leaf].dim()).get(dim, f"size on axis {dim}")
         noun = "batch size" if noun == "batch" else noun
@@ -111,7 +117,7 @@ class Examples:
         return f"{noun} in {dict(enumerate(self.names)).get(leaf) or f'input {leaf}'}"
 
     def dynamic_shapes(self) -> tuple[dict[int, str], ...] | None:
-        """All inputs share the batch. Their other axes may differ, so each has its own name."""
+        """Name each open axis. All inputs share the batch, and their other axes may differ."""
         taken: set[str] = set()
         shapes = []
         for index, dims in enumerate(self.open_axes):
@@ -125,6 +131,7 @@ class Examples:
         return tuple(shapes) or None
 
     def opened(self, openings: Sequence[Opening], is_dynamic: bool) -> Examples:
+        """The examples with the axes that `--open` and `--dynamic` leave open."""
         open_axes = [{0, *range(2, x.dim())} if is_dynamic else set() for x in self.values]
         for name, axes in openings:
             chosen = [index for index, own in enumerate(self.names) if name in (None, own)]
@@ -141,7 +148,7 @@ class Examples:
 
 
 def examples_for(model: nn.Module | ExportedProgram, inputs: Sequence[Input]) -> Examples:
-    """An input that is named after a parameter goes to it. The others go in their order."""
+    """Draw the examples. One that is named after a parameter goes to it, the others in order."""
     given = [name for name, _, _ in inputs if name]
     if len(set(given)) < len(given):
         raise UsageError("--input: each input needs a name of its own")
@@ -162,7 +169,7 @@ def examples_for(model: nn.Module | ExportedProgram, inputs: Sequence[Input]) ->
         if parameters[str(spec.name)] in range(count):
             raise UsageError(f"--input: {spec.name} is given by name and by position")
     ordered = [*inputs[:count], *by_keyword]
-    values = tuple(spec.example() for spec in ordered)
+    values = tuple(random_input(spec.shape, spec.dtype) for spec in ordered)
     return Examples(values, [spec.name for spec in ordered], [str(s.name) for s in by_keyword])
 
 

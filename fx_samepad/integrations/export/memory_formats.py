@@ -5,33 +5,31 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from ...errors import SamePadError
 from ...graph.nodes.dialects import PAD_OPS, aten, graphs_in, op_name, recorded
 from ...graph.sizes.fakes import refresh
 from ...trees import map_leaves
-from ..sizes.declared import Inputs
+from ...verification.inputs import Inputs, input_specs, user_inputs
 from .programs import with_graph
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_LAYOUT_BLIND = ("flip", "view", "unflatten")  # besides the pads
+_IGNORE_DIM_ORDER = ("flip", "view", "unflatten")  # besides the pads
 
 
 def compact_examples(inputs: Inputs, keep_channels_last: bool) -> Inputs:
-    """A runtime's inputs are dense, so a program must not be specialized to other strides."""
+    """Make the examples dense, as a runtime's inputs are, so that no other stride is assumed."""
 
     def compact(leaf: object) -> object:
         if not isinstance(leaf, Tensor) or leaf.layout is not torch.strided:
             return leaf
         return leaf if keep_channels_last and _channels_last(leaf) else leaf.contiguous()
 
-    compacted: Inputs = map_leaves(compact, inputs)
-    return compacted
+    return map_leaves(compact, inputs)
 
 
 def compact_weights(module: nn.Module) -> None:
-    """A weight with other strides would pass them on to results, which a runtime then copies."""
+    """Make the weights dense. Their strides would pass on to results, which a runtime copies."""
     for weight in (*module.parameters(), *module.buffers()):
         if weight.layout is torch.strided and not (
             weight.is_contiguous() or _channels_last(weight)
@@ -40,7 +38,7 @@ def compact_weights(module: nn.Module) -> None:
 
 
 def _channels_last(value: object) -> torch.memory_format | None:
-    """By the example's strides, since a question about a symbolic one would add a guard."""
+    """The channels-last format of a tensor, if it has one. Reading only hints adds no guard."""
     if not isinstance(value, Tensor) or value.dim() not in _CHANNELS_LAST:
         return None
     shape, strides = (
@@ -53,15 +51,15 @@ def _channels_last(value: object) -> torch.memory_format | None:
     return last if example.is_contiguous(memory_format=last) and not is_usual else None
 
 
-def computing_contiguously(program: ExportedProgram) -> ExportedProgram:
-    """ExecuTorch's flip, pad and view read each tensor as contiguous, whatever its dim order.
+def with_contiguous_tensors(program: ExportedProgram) -> ExportedProgram:
+    """Change a program with a flip, pad or view to run on contiguous tensors throughout.
 
-    So a program with one of those runs on contiguous tensors throughout. It is changed, but its
+    ExecuTorch's kernels for those read each tensor as contiguous, whatever its dim order. The
     inputs and outputs keep their memory format.
     """
     gm = program.graph_module
     nodes = [node for part in graphs_in(gm) for node in part.graph.nodes]
-    if not any(node.target in PAD_OPS or op_name(node) in _LAYOUT_BLIND for node in nodes):
+    if not any(node.target in PAD_OPS or op_name(node) in _IGNORE_DIM_ORDER for node in nodes):
         return program
     formats = [_channels_last(recorded(y)) for y in gm.graph.output_node().all_input_nodes]
     changed = [_copy_inputs(program), _copy_weights(program), _ask_for_contiguous(nodes)]
@@ -80,17 +78,14 @@ def _clone(x: fx.Node, before: fx.Node, memory_format: torch.memory_format) -> f
 
 
 def _copy_inputs(program: ExportedProgram) -> bool:
-    graph, changed = program.graph, False
-    placeholders = graph.find_nodes(op="placeholder")
-    for x, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-        if spec.kind is InputKind.USER_INPUT and _channels_last(recorded(x)):
-            _require_unwritten(program, x)
-            users = [user for user in x.users if op_name(user) != "sym_size"]
-            dense = _clone(x, placeholders[-1].next, torch.contiguous_format)
-            for user in users:
-                user.replace_input_with(x, dense)
-            changed = True
-    return changed
+    inputs = [x for x in user_inputs(program) if _channels_last(recorded(x))]
+    for x in inputs:
+        _require_unwritten(program, x)
+        users = [user for user in x.users if op_name(user) != "sym_size"]
+        dense = _clone(x, x.graph.find_nodes(op="placeholder")[-1].next, torch.contiguous_format)
+        for user in users:
+            user.replace_input_with(x, dense)
+    return bool(inputs)
 
 
 def _require_unwritten(program: ExportedProgram, x: fx.Node) -> None:
@@ -109,8 +104,7 @@ def _require_unwritten(program: ExportedProgram, x: fx.Node) -> None:
 
 def _copy_weights(program: ExportedProgram) -> bool:
     changed = False
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+    for node, spec in input_specs(program).items():
         for state in (program.state_dict, program.constants):
             if spec.target and _channels_last(tensor := state.get(spec.target)):
                 dense = tensor.detach().clone(memory_format=torch.contiguous_format)

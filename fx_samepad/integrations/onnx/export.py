@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,16 +11,15 @@ from torch.export import ExportedProgram
 
 from ... import pipeline
 from ...copying.copies import check_convertible, is_compiled
-from ...core.decision import Decision, refused_model
+from ...core.decision import refused_model
 from ...errors import SamePadError, describe, require
 from ...options import Options
-from ..export.driver import COMPILED, converted_copy, export_for
-from ..sizes.declared import Inputs
+from ...verification.inputs import Args, Inputs
+from ..export.driver import COMPILED, Exported, converted_copy, export_for
 from .capture import (
-    Args,
     Request,
     capture_as_exporter,
-    describes_itself,
+    is_exportable_module,
     read_request,
     warn_if_training,
     with_own_examples,
@@ -29,21 +28,13 @@ from .capture import (
 if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
-    from ..sizes.limits import Limits
-
 Model = nn.Module | ExportedProgram | torch.jit.ScriptFunction
 File = str | os.PathLike[str] | IO[bytes] | None
-
-
-class Written(NamedTuple):
-    program: ONNXProgram | None  # the TorchScript exporter returns none
-    decisions: list[Decision]
-    notes: list[str]  # what the user has to be warned of, besides refusals
-    limits: Limits | None = None
+Written = Exported["ONNXProgram | None"]  # TorchScript's exporter returns no program
 
 
 class _NotCaptured(SamePadError):
-    """None of the exporter's strategies could capture the module."""
+    """The error where none of the exporter's strategies can capture the module."""
 
     def __init__(self, module: nn.Module, error: Exception) -> None:
         super().__init__(describe(error))
@@ -91,8 +82,7 @@ def export_onnx(
     """
     options = Options(mirror=mirror)
     written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
-    options.announce(written.decisions)
-    options.caution(written.notes)
+    options.announce(written.decisions, notes=written.notes)
     return written.program
 
 
@@ -103,7 +93,7 @@ def write_onnx(
     options: Options,
     exporter_options: dict[str, Any],
 ) -> Written:
-    """Convert once and export."""
+    """Convert and export as `export_onnx` does, but leave the warnings to the caller."""
     if not exporter_options.get("dynamo", True) and not hasattr(torch.jit, "trace"):
         raise SamePadError(
             f"dynamo=False needs TorchScript, which torch {torch.__version__} no longer has. "
@@ -112,16 +102,17 @@ def write_onnx(
     require("onnx", "onnx", "onnxscript")
     settings = {"verbose": False, **exporter_options}
     if isinstance(model, ExportedProgram):
-        written = _write(
-            model, Request((), {}, settings.get("dynamic_shapes")), f, options, settings
+        request = Request(((), {}), settings.get("dynamic_shapes"))
+        written = _write(model, request, f, options, settings)
+        return _noting_ignored_axes(written, settings, "the model is an ExportedProgram already")
+    if _is_scripted_or_compiled(model):
+        return Exported(
+            _write_unconverted(model, args, f, settings), [refused_model(model, COMPILED)]
         )
-        return _noting_unheeded_axes(written, settings, "the model is an ExportedProgram already")
-    if _is_out_of_reach(model):
-        return Written(_write_stock(model, args, f, settings), [refused_model(model, COMPILED)], [])
     check_convertible(model)
     assert isinstance(model, nn.Module)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    if settings.get("dynamo", True) is not True and not describes_itself(model):
+    if settings.get("dynamo", True) is not True and not is_exportable_module(model):
         return _write_traced(model, args, f, options, settings)
     return _write_module(model, args, f, options, settings)
 
@@ -129,7 +120,7 @@ def write_onnx(
 def _write_traced(
     model: nn.Module, args: Args, f: File, options: Options, settings: dict[str, Any]
 ) -> Written:
-    """TorchScript's exporter takes no program, so this way passes the driver by."""
+    """Export with TorchScript's exporter, which takes no program and so bypasses the driver."""
     from .traced import write_traced  # it needs the ONNX packages
 
     if options.mirror and not isinstance(model, torch.fx.GraphModule):
@@ -138,7 +129,7 @@ def _write_traced(
             "Export symbolic_trace(model, mirror=True), or leave dynamo=False out."
         )
     module, decisions = converted_copy(model, lambda module: pipeline.convert(module, options))
-    return Written(None, decisions, write_traced(module, args, f, settings, decisions))
+    return Exported(None, decisions, write_traced(module, args, f, settings, decisions))
 
 
 def _write_module(
@@ -159,7 +150,7 @@ def _write_module(
     warn_if_training(model, stacklevel=4)
     if settings.get("dynamic_shapes") is None:
         return written
-    return _noting_unheeded_axes(written, settings, "dynamic_shapes is given too")
+    return _noting_ignored_axes(written, settings, "dynamic_shapes is given too")
 
 
 def _write(
@@ -172,16 +163,14 @@ def _write(
     from .target import onnx_target  # it needs the ONNX packages
 
     target = onnx_target(settings | {"dynamic_shapes": request.shapes}, options.mirror)
-    inputs = request.args, request.kwargs
-    exported = export_for(target, model, inputs, request.shapes, options, _capture)
-    translated = cast("ONNXProgram", exported.translated)
-    _finish(translated, f, settings)
-    return Written(translated, exported.decisions, exported.notes, exported.limits)
+    exported = export_for(target, model, *request, options, _capture)
+    _finish(exported.program, f, settings)
+    return exported
 
 
 def _capture(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
     try:
-        return capture_as_exporter(module, Request(*inputs, shapes))
+        return capture_as_exporter(module, inputs, shapes)
     except Exception as error:
         raise _NotCaptured(module, error) from error
 
@@ -207,14 +196,16 @@ def _finish(translated: ONNXProgram, f: Any, settings: dict[str, Any]) -> None:
     )
 
 
-def _is_out_of_reach(model: object) -> bool:
+def _is_scripted_or_compiled(model: object) -> bool:
     if isinstance(model, nn.Module):
         return is_compiled(model)
     return isinstance(model, torch.jit.ScriptFunction)
 
 
-def _write_stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> ONNXProgram | None:
-    """TorchScript's exporter rejects an opset by itself, and returns no program."""
+def _write_unconverted(
+    model: Model, args: Any, f: Any, settings: dict[str, Any]
+) -> ONNXProgram | None:
+    """Export a model as it is. TorchScript's exporter checks the opset and saves by itself."""
     is_traced = settings.get("dynamo", True) is not True
     translated = torch.onnx.export(model, args, f if is_traced else None, **settings)
     if translated is not None:
@@ -222,7 +213,7 @@ def _write_stock(model: Model, args: Any, f: Any, settings: dict[str, Any]) -> O
     return translated
 
 
-def _noting_unheeded_axes(written: Written, settings: dict[str, Any], why: str) -> Written:
+def _noting_ignored_axes(written: Written, settings: dict[str, Any], why: str) -> Written:
     """Where torch ignores `dynamic_axes`, say which of those axes are fixed in the file."""
     asked = settings.get("dynamic_axes") or {}
     fixed = []

@@ -10,7 +10,6 @@ from __future__ import annotations
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import sympy
@@ -19,16 +18,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...copying.copies import sandbox
-from ...copying.rehearsal import run_example
 from ...errors import SamePadError
+from ...graph.nodes.dialects import is_model_file
 from ...trees import leaves_of
-from ..sizes.declared import Inputs, OpenSizes
-from ..sizes.guards import Sizes
+from ...verification.inputs import Inputs, outputs_on
+from ..sizes.declared import OpenSizes
+from ..sizes.guards import Sizes, example_sizes, holds
 from ..sizes.limits import Limits
-from ..sizes.trials import holds, with_sizes
+from ..sizes.trials import with_sizes
 
 _READS_A_SIZE = (Tensor.size, Tensor.shape.__get__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
-_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
 def _count_of_chunks(input: Tensor, chunks: Any, dim: int = 0) -> Any:
@@ -81,25 +80,25 @@ class FrozenSizes(TorchFunctionMode):
                 warned = any(each.category is torch.jit.TracerWarning for each in caught)
                 if warned and not isinstance(result, str):  # a message computes nothing
                     for size in sizes:
-                        self._hold(size)
+                        self._freeze(size)
         if func in _COUNTS_OF_PIECES and torch.jit.is_tracing():
-            self._hold_count(_COUNTS_OF_PIECES[func](*args, **kwargs))
+            self._freeze_count(_COUNTS_OF_PIECES[func](*args, **kwargs))
         if sizes or func in _READS_A_SIZE:
             # What has more axes is a feature map that was only shaped by a size.
             self._sizes |= {id(x): x for x in _tensors(result) if x.dim() <= 1}
         return result
 
     def with_mismatch(self, module: nn.Module, args: object, output: object) -> object:
-        """A forward hook. If anything was frozen, one more output counts what differs from it."""
+        """As a forward hook, add an output that counts the sizes which differ from frozen ones."""
         return (output, sum(self._mismatches)) if self.numbers else output
 
-    def _hold_count(self, count: Tensor | None) -> None:
-        """The tracer does not warn that it keeps the length of a list of tensors."""
+    def _freeze_count(self, count: Tensor | None) -> None:
+        """Note the length of a list of tensors, which the tracer freezes with no warning."""
         if count is not None:
             with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-                self._hold(count)
+                self._freeze(count)
 
-    def _hold(self, size: Tensor) -> None:
+    def _freeze(self, size: Tensor) -> None:
         if not size.is_floating_point():
             size = size.long()
         value = size.tolist()
@@ -118,11 +117,8 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 def _line_of_the_model() -> str:
-    for call in reversed(traceback.extract_stack()):
-        path = Path(call.filename)
-        if not any(map(path.is_relative_to, _NOT_THE_MODEL)):
-            return f"{path}:{call.lineno}"
-    return "an unknown line"
+    frames = [frame for frame in traceback.extract_stack() if is_model_file(frame.filename)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "an unknown line"
 
 
 def refuse_if_they_vary(module: nn.Module, sizes: OpenSizes, limits: Limits) -> None:
@@ -143,11 +139,10 @@ def refuse_if_they_vary(module: nn.Module, sizes: OpenSizes, limits: Limits) -> 
 
 
 def _nearby(sizes: OpenSizes, limits: Limits) -> Iterator[tuple[sympy.Symbol, Sizes]]:
-    example = {size: sympy.Integer(axis.example) for size, axis in limits.axes.items()}
     for size, axis in limits.axes.items():
         for n in (axis.example + 1, axis.example * 2) if axis.place in sizes.declared else ():
-            trial = example | {size: sympy.Integer(n)}
-            if all(holds(condition, trial) for condition in limits.conditions):
+            trial = example_sizes(limits.axes) | {size: n}
+            if holds(limits.conditions, trial):
                 yield size, trial
 
 
@@ -165,15 +160,11 @@ class _Call(nn.Module):
 
 
 def _frozen_at(module: nn.Module, inputs: Inputs) -> list[Number]:
-    """Nothing if the model rejects the inputs."""
+    """The numbers that a trace on these inputs freezes; none if the model rejects them."""
     frozen, trial = FrozenSizes(), sandbox(module)
 
-    def trace(*inputs: Any) -> None:
+    def trace(*args: Any, **kwargs: Any) -> None:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), frozen:
-            torch.jit.trace(_Call(trial, inputs), torch.zeros(()), check_trace=False)
+            torch.jit.trace(_Call(trial, (args, kwargs)), torch.zeros(()), check_trace=False)
 
-    try:
-        run_example(trace, inputs)
-    except SamePadError:
-        return []
-    return frozen.numbers
+    return [] if outputs_on(trace, inputs) is None else frozen.numbers

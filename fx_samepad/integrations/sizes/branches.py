@@ -23,10 +23,10 @@ from torch.export import ExportedProgram
 from ...core.sizes import Unprovable
 from ...graph.finding.tables import is_computed
 from ...graph.nodes.dialects import read_pad
-from .cases import follows, sides, verdict
+from .cases import follows, is_provable, regions_by_truth, truth_in
 from .declared import Origin
-from .guards import Condition, SizeGuards, answering
-from .limits import losses
+from .guards import Condition, SizeGuards, evaluating_guards_with
+from .limits import excluded_sizes
 from .same_results import same_results
 from .trials import takes
 
@@ -47,7 +47,7 @@ def without_needless_guards(
     `capture` made the program, without the limits of its Dims. With `only_own`, the guards of
     torch's ops stay.
     """
-    guards = SizeGuards(program, is_as_declared=False)
+    guards = SizeGuards(program)
     branches = _costly_branches(guards, origin, only_own)
     if not 0 < len(branches) <= _MOST_BRANCHES:
         return program
@@ -60,19 +60,18 @@ def without_needless_guards(
 
 
 def _costly_branches(guards: SizeGuards, origin: Origin, only_own: bool) -> list[Condition]:
-    """Those that the prover can follow, and that rule out an open size which the model takes."""
+    """The branches that the prover can follow, and that rule out an open size the model takes."""
     model_takes = functools.partial(takes, origin.module, origin.sizes.inputs, guards.axes)
-    costly = []
-    for branch in guards.branches(only_own):
-        if losses([branch], guards.axes, origin.sizes.declared, model_takes):
-            with contextlib.suppress(Unprovable):
-                sides([branch])
-                costly.append(branch)
-    return costly
+    return [
+        branch
+        for branch in guards.branches(only_own)
+        if excluded_sizes([branch], guards.axes, origin.sizes.declared, model_takes)
+        and is_provable(branch)
+    ]
 
 
 def _can_be_lowered(program: ExportedProgram) -> bool:
-    """With fewer guards an op may give up on a size, as a decomposed circular pad does."""
+    """Whether no op gives up on a size for lack of a guard, as a decomposed circular pad does."""
     pads = filter(None, (read_pad(program.graph_module, node) for node in program.graph.nodes))
     if any(pad.mode == "circular" and is_computed(pad.amounts) for pad in pads):
         return False
@@ -89,7 +88,7 @@ class _Paths:
         recapture: Callable[[], ExportedProgram | None],
     ) -> None:
         self._branches, self._guards, self._recapture = branches, guards, recapture
-        self.regions = sides(branches)
+        self.regions = regions_by_truth(branches)
         self._captures: dict[Path, ExportedProgram | None] = {}
         self._stands_for = functools.cache(self._compare)
 
@@ -122,23 +121,23 @@ class _Paths:
         if program is None or not all(self._stands_for(program, each) for each in paths):
             return None
         others = [r for other, found in self.regions.items() if other not in paths for r in found]
-        conditions = SizeGuards(program, is_as_declared=False).conditions
+        conditions = SizeGuards(program).conditions
         return program if follows(sympy.false, others, conditions) else None
 
     def _captured(self, path: Path) -> ExportedProgram | None:
         if path not in self._captures:
             answer = functools.cache(functools.partial(self._answer, path))
-            with answering(answer), warnings.catch_warnings():
+            with evaluating_guards_with(answer), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the first capture gave them
                 program = self._recapture()
             self._captures[path] = program if program and _can_be_lowered(program) else None
         return self._captures[path]
 
     def _answer(self, path: Path, question: Condition) -> bool | None:
-        """Its value on this path, if it tells paths apart. Ops ask the same in many spellings."""
+        """A question's value on this path, if it tells paths apart. Ops spell one in many ways."""
         question = self._guards.on_axes(question)
-        samples = {verdict(question, regions[:1]) for regions in self.regions.values()}
-        return verdict(question, self.regions[path]) if len(samples) > 1 else None
+        samples = {truth_in(question, regions[:1]) for regions in self.regions.values()}
+        return truth_in(question, self.regions[path]) if len(samples) > 1 else None
 
     def _compare(self, general: ExportedProgram | None, path: Path) -> bool:
         """Whether `general` is right at all the sizes of this path that its guards admit."""
@@ -147,11 +146,11 @@ class _Paths:
             return False
         if general is special:
             return True
-        guards = SizeGuards(general, is_as_declared=False)
+        guards = SizeGuards(general)
 
         def proves(claim: Condition) -> bool:
             return follows(guards.on_axes(claim), self.regions[path], guards.conditions)
 
         # The special capture shows what the model does only where its own guards hold.
-        needed = SizeGuards(special, is_as_declared=False).conditions
+        needed = SizeGuards(special).conditions
         return same_results(general, special, proves) and all(map(proves, needed))

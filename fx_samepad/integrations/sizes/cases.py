@@ -40,7 +40,7 @@ def variable(size: sympy.Symbol) -> Var:
     return Var(size.name, "symbol")
 
 
-def sides(
+def regions_by_truth(
     conditions: Sequence[Condition], within: Region | None = None
 ) -> dict[tuple[bool, ...], list[Region]]:
     """Each combination of truth values that occurs, with the sizes at which it does.
@@ -56,6 +56,15 @@ def sides(
     return dict(found)
 
 
+def is_provable(condition: Condition) -> bool:
+    """Whether the prover can tell at which sizes the condition holds."""
+    try:
+        regions_by_truth([condition])
+    except Unprovable:
+        return False
+    return True
+
+
 def follows(claim: Condition, regions: Iterable[Region], given: Collection[Condition]) -> bool:
     """Whether the claim is proved at all sizes in `regions` at which each of `given` holds."""
     if claim is sympy.true or claim in given:
@@ -68,8 +77,8 @@ def follows(claim: Condition, regions: Iterable[Region], given: Collection[Condi
     )
 
 
-def verdict(condition: Condition, regions: Iterable[Region]) -> bool | None:
-    """Its value at all sizes in `regions`. None if it varies, or if that is not known."""
+def truth_in(condition: Condition, regions: Iterable[Region]) -> bool | None:
+    """The condition's value at all sizes in `regions`. None if it varies, or is not known."""
     question, found = _for_prover(condition), set()
     for case in (case for region in regions for case in explore(region)):
         found.add(_truth(case, question))
@@ -86,7 +95,7 @@ def _truth(case: Case, question: Size) -> bool | None:
 
 
 def _for_prover(term: sympy.Basic) -> Size:
-    """An operation that the prover lacks stays as it is, and is undecidable there."""
+    """Translate a term for the prover. An operation that it lacks stays, and is undecidable."""
     if term in (sympy.true, sympy.false):
         return int(bool(term))
     if term.is_Integer:

@@ -12,17 +12,16 @@ import ast
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from unittest import mock
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import FloorDiv, Mod
@@ -32,38 +31,55 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from ...errors import SamePadError, describe
 from ...graph.nodes.dialects import aten, graphs_in, recorded
 from ...trees import leaves_of
-from .declared import Declared, Inputs, Place
+from ...verification.inputs import InputDim, Inputs, sizes_in, user_inputs
+from .declared import Declared
 
 Condition: TypeAlias = sympy.Basic
-Sizes = dict[sympy.Symbol, sympy.Integer]
+Sizes = dict[sympy.Symbol, int]
 
 _TORCH = Path(torch.__file__).parent
 
 
 class Axis(NamedTuple):
-    place: Place
+    place: InputDim
     exported: sympy.Expr  # in the program's symbols; a number if it is fixed
     example: int
 
 
-def user_inputs(program: ExportedProgram) -> list[fx.Node]:
-    """A placeholder for each of the flattened inputs."""
-    nodes = program.graph.find_nodes(op="placeholder")
-    specs = zip(nodes, program.graph_signature.input_specs, strict=True)
-    return [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+Axes = Mapping[sympy.Symbol, Axis]
+
+
+def example_sizes(axes: Axes) -> Sizes:
+    return {size: axis.example for size, axis in axes.items()}
+
+
+def inputs_named(conditions: Iterable[Condition], axes: Axes) -> list[int]:
+    """The indices of the inputs whose sizes stand in these conditions."""
+    return sorted({axes[size].place.input for each in conditions for size in each.free_symbols})
+
+
+def holds(conditions: Iterable[Condition], sizes: Sizes) -> bool:
+    """Whether all of the conditions are true at these sizes."""
+    numbers = {size: sympy.Integer(n) for size, n in sizes.items()}
+    try:
+        return all(condition.xreplace(numbers) for condition in conditions)
+    except (ArithmeticError, AssertionError, TypeError):  # some size on the way is zero or less
+        return False
 
 
 class SizeGuards:
-    """`conditions` maps each to whether the model's own code or the user's `Dim` made it.
+    """A program's guards, ranges and symbolic shapes, as conditions on the axes of its inputs.
 
-    The others arose inside one of torch's ops, which mostly only chose a memory layout.
-    `is_as_declared` says that the program was captured under limits that leave no guard.
+    `conditions` maps each to whether the model's own code or the user's `Dim` made it. The others
+    arose inside one of torch's ops, which mostly only chose a memory layout. `is_as_declared` says
+    that the program was captured under limits that leave no guard.
     """
 
-    def __init__(self, program: ExportedProgram, is_as_declared: bool) -> None:
-        self._program, self._shape_env = program, _shape_env(program)
+    def __init__(self, program: ExportedProgram, is_as_declared: bool = False) -> None:
+        self.program, self._shape_env = program, _shape_env(program)
         self._solved: dict[sympy.Symbol, sympy.Expr] = {}
-        self.axes = _axes(program)
+        inputs = {node.name: recorded(node) for node in user_inputs(program)}
+        self.axes = _axes(inputs, leaves_of(program.example_inputs))
         self.declared = self._declarations()
         self.conditions: dict[Condition, bool] = {}
         self.on_numbers: list[Condition] = []  # the model's own, of inputs that are no tensors
@@ -82,6 +98,11 @@ class SizeGuards:
         for condition, own in guards:
             self._add(condition, own)
 
+    @property
+    def own(self) -> list[Condition]:
+        """The conditions that the model's own code or the user's Dims made."""
+        return [condition for condition, is_own in self.conditions.items() if is_own]
+
     def on_axes(self, term: sympy.Basic) -> sympy.Basic:
         """A size or a condition of the program, with axes in place of its symbols."""
         return term.xreplace(self._solved)
@@ -92,11 +113,11 @@ class SizeGuards:
         found = (self.on_axes(g.expr) for g in guards if not (only_own and _is_from_an_op(g)))
         return [condition for condition in dict.fromkeys(found) if condition in self.conditions]
 
-    def _declarations(self) -> dict[Place, Declared]:
+    def _declarations(self) -> dict[InputDim, Declared]:
         """The open axes, with the ranges and the multiples that the program states."""
         declared = {}
         for axis in self.axes.values():
-            if limits := self._program.range_constraints.get(axis.exported):
+            if limits := self.program.range_constraints.get(axis.exported):
                 most = int(limits.upper) if isinstance(limits.upper, sympy.Integer) else None
                 offset, varying = axis.exported.as_coeff_Add()
                 step = int(varying.as_coeff_Mul()[0])
@@ -108,7 +129,7 @@ class SizeGuards:
         # What depends on data is no matter of sizes.
         if condition.free_symbols and condition.free_symbols <= self.axes.keys():
             self.conditions[condition] = self.conditions.get(condition, False) or is_own
-        elif is_own and condition.free_symbols & _open_numbers(self._program):
+        elif is_own and condition.free_symbols & _open_numbers(self.program):
             self.on_numbers.append(condition)
 
     def _solve_shapes(self) -> Iterator[Condition]:
@@ -126,8 +147,8 @@ class SizeGuards:
                 yield sympy.Eq(size, axis.exported)
 
     def _ranges(self) -> Iterator[tuple[Condition, bool]]:
-        """With whether it is only export's habit of taking a size to be two or more."""
-        for size, limits in self._program.range_constraints.items():
+        """Each bound, with whether it is only export's habit of taking a size to be two or more."""
+        for size, limits in self.program.range_constraints.items():
             if isinstance(limits.lower, sympy.Integer):
                 yield size >= limits.lower, size not in self._solved or limits.lower <= 2
             if isinstance(limits.upper, sympy.Integer):
@@ -143,21 +164,21 @@ class SizeGuards:
                 yield check.expr.xreplace(self._shape_env.replacements), True
         asserted = [
             recorded(operand)
-            for gm in graphs_in(self._program.graph_module)
+            for gm in graphs_in(self.program.graph_module)
             for node in gm.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
             for operand in node.all_input_nodes
         ]
         # A loaded program's symbols have no sources. It may have guards from an earlier lowering.
         if not (self._shape_env.guards and self._shape_env.var_to_sources):
-            asserted += _stored_guards(self._program)
+            asserted += _stored_guards(self.program)
         for holds in asserted:
             if isinstance(holds, torch.SymBool) and holds.node.expr.free_symbols:
                 yield holds.node.expr, True
 
 
 @contextlib.contextmanager
-def answering(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
-    """A capture in here puts each question on sizes to `answer`, and gets no guard for its reply.
+def evaluating_guards_with(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
+    """Have `answer` decide each condition on sizes in a capture, and add no guard for its reply.
 
     Where that is None, torch goes by the example as usual.
     """
@@ -170,7 +191,7 @@ def answering(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
         return evaluate(shape_env, question, *args, **kwargs) if reply is None else sympy.S(reply)
 
     def wrapped(node: Any) -> Any:
-        """`n > 1 and flag` hands on the comparison itself, to ops that take only a bool."""
+        """Decide a comparison that `n > 1 and flag` would hand on to ops that take only a bool."""
         reply = answer(node.expr) if isinstance(node, sym_node.SymNode) and node.is_bool() else None
         return wrap(node) if reply is None else reply
 
@@ -183,11 +204,8 @@ def answering(answer: Callable[[Condition], bool | None]) -> Iterator[None]:
 
 
 def _shape_env(program: ExportedProgram) -> Any:
-    for value in map(recorded, user_inputs(program)):
-        for size in getattr(value, "shape", [value]):
-            if isinstance(size, torch.SymInt):
-                return size.node.shape_env
-    return None
+    sizes = sizes_in(map(recorded, user_inputs(program))).values()
+    return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
 
 
 def _open_numbers(program: ExportedProgram) -> set[sympy.Symbol]:
@@ -195,26 +213,23 @@ def _open_numbers(program: ExportedProgram) -> set[sympy.Symbol]:
     return {symbol for number in numbers for symbol in number.node.expr.free_symbols}
 
 
-def _axes(program: ExportedProgram) -> dict[sympy.Symbol, Axis]:
-    axes, examples = {}, leaves_of(program.example_inputs)
-    for leaf, node in enumerate(user_inputs(program)):
-        value = recorded(node)
-        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
+def axes_of(inputs: Inputs) -> Axes:
+    """The axes of inputs that no program was captured from. Each counts as open."""
+    leaves = leaves_of(inputs)
+    axes = _axes({f"inputs[{index}]": x for index, x in enumerate(leaves)}, leaves)
+    return {size: axis._replace(exported=size) for size, axis in axes.items()}
+
+
+def _axes(inputs: Mapping[str, object], examples: Sequence[Any]) -> Axes:
+    """A symbol for each dim of these real or fake inputs, which come flattened and by name."""
+    axes = {}
+    for leaf, (name, x) in enumerate(inputs.items()):
+        for dim, size in enumerate(x.shape if isinstance(x, Tensor) else ()):
             exported, example = size, size
             if isinstance(size, torch.SymInt):
                 exported, example = size.node.expr, size.node.hint or examples[leaf].shape[dim]
-            symbol = sympy.Symbol(f"{node.name}.size({dim})", integer=True, positive=True)
-            axes[symbol] = Axis((leaf, dim), sympy.sympify(exported), int(example))
-    return axes
-
-
-def axes_of(inputs: Inputs) -> dict[sympy.Symbol, Axis]:
-    """The axes of inputs that no program was captured from."""
-    axes = {}
-    for leaf, value in enumerate(leaves_of(inputs)):
-        for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
-            symbol = sympy.Symbol(f"inputs[{leaf}].size({dim})", integer=True, positive=True)
-            axes[symbol] = Axis((leaf, dim), symbol, size)
+            symbol = sympy.Symbol(f"{name}.size({dim})", integer=True, positive=True)
+            axes[symbol] = Axis(InputDim(leaf, dim), sympy.sympify(exported), int(example))
     return axes
 
 
@@ -224,8 +239,8 @@ def _is_from_an_op(guard: Any) -> bool:
     return path.is_relative_to(_TORCH) and not path.is_relative_to(_TORCH / "_dynamo")
 
 
-class _WithoutBranches(ast.NodeTransformer):
-    """`and`, `or` and `not` would ask for a truth value, and so settle on one side."""
+class _ToSymbolicLogic(ast.NodeTransformer):
+    """Rewrites `and`, `or` and `not`, which would ask for a truth value and so add a guard."""
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         op = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
@@ -238,7 +253,7 @@ class _WithoutBranches(ast.NodeTransformer):
 
 
 def _stored_guards(program: ExportedProgram) -> Iterator[object]:
-    """A loaded program has its guards only as code. torch runs that on tensors, we on fakes."""
+    """Evaluate on fake inputs the guards of a loaded program, which has them only as code."""
     values = [recorded(node) for node in user_inputs(program)]
     signature = program.module_call_graph[0].signature
     assert signature is not None
@@ -248,7 +263,7 @@ def _stored_guards(program: ExportedProgram) -> Iterator[object]:
     scope = {"L": inputs, "math": math, "torch": torch}
     functions = {"max": torch.sym_max, "min": torch.sym_min, "sym_not": torch.sym_not}
     for code in program._guards_code:
-        tree = ast.fix_missing_locations(_WithoutBranches().visit(ast.parse(code, mode="eval")))
+        tree = ast.fix_missing_locations(_ToSymbolicLogic().visit(ast.parse(code, mode="eval")))
         try:
             yield eval(compile(tree, "<guard>", "eval"), scope | functions)
         except Exception as error:
@@ -259,7 +274,7 @@ def _stored_guards(program: ExportedProgram) -> Iterator[object]:
 
 
 def truth_over(condition: Condition, ranges: Mapping[sympy.Symbol, tuple[int, int]]) -> bool | None:
-    """Its value at all the sizes in these ranges. None if it varies, or if that is not known."""
+    """The condition's value at all sizes in these ranges. None if it varies, or is not known."""
     try:
         bounds = bound_sympy(condition, {size: ValueRanges(*ends) for size, ends in ranges.items()})
     except (ArithmeticError, AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
@@ -283,8 +298,8 @@ def adopt_ranges(program: ExportedProgram) -> None:
             shape_env.constrain_symbol_range(symbol, limits.lower, limits.upper)
 
 
-def wording(condition: Condition) -> str:
-    return str(PythonPrinter().doprint(condition))
+def as_python(*conditions: Condition) -> str:
+    return " and ".join(map(PythonPrinter().doprint, conditions))
 
 
 def violates_constraints(error: BaseException) -> bool:
