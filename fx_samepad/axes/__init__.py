@@ -2,5 +2,4 @@
 
 What a rule returns:  passage, and reach for the cells that a chunk reads
 The rules:            arithmetic, layout, resampling
-Who reads a tensor:   uses
 """

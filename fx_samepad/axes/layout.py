@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..graph.nodes.calls import is_open_end
 from ..graph.nodes.dialects import op_name
+from ..graph.nodes.uses import data_users, parts_of
 from .passage import (
     DIMS,
     NoPassage,
@@ -24,9 +26,7 @@ from .passage import (
     nowhere,
 )
 from .reach import EACH_CELL, Border, Expanded, Joined, Padded, Reach, Reshaped, Sliced
-from .uses import data_users, parts_of
 
-_ENDLESS = 2**62  # ATen writes an open end as a huge number
 _LONGEST_BORDER = 4096
 
 
@@ -54,8 +54,7 @@ def split(op: Op) -> Passage:
 
 def aten_slice(op: Op) -> Passage:
     start, end, step = (op.arguments[name] for name in ("start", "end", "step"))
-    reaches_end = end is None or (type(end) is int and end >= _ENDLESS)
-    return op.passage() if start in (None, 0) and reaches_end and step == 1 else along(op)
+    return op.passage() if start in (None, 0) and is_open_end(end) and step == 1 else along(op)
 
 
 def select(op: Op) -> Passage:

@@ -14,8 +14,8 @@ from typing import Any
 from torch import fx
 
 from ..graph.nodes.leaves import Settings
+from ..graph.nodes.uses import first_part, parts_of
 from .reach import EACH_CELL, Reach
-from .uses import first_part, parts_of
 
 # Each size is an integer, or else a value that equals another only if the two sizes always do.
 Shape = tuple[Hashable, ...]

@@ -1,6 +1,6 @@
 """The ops that an axis passes through. Any other op gets whole, upright tensors.
 
-Convolutions and pools are not here, since `graph.dialects.read_call` reads those. A name stands for
+Convolutions and pools are not here, since `read_call` reads those. A name stands for
 the function, the method, the ATen op and the in-place form. Tests flip each one, and cut it.
 """
 
@@ -163,6 +163,10 @@ class Found(NamedTuple):
     rule: Rule
     name: str
     arguments: Settings
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.rule is arithmetic.pointwise
 
 
 def look_up(root: nn.Module, node: fx.Node) -> Found | None:

@@ -9,7 +9,7 @@ from networkx.utils import UnionFind
 from torch import fx
 
 from ..axes.reach import Normalized, Padded, Windowed
-from ..axes.uses import reads_cells
+from ..graph.nodes.uses import reads_cells
 from .budget import Budget
 from .cuts import Axis, Cut, possible_cuts
 from .sizes import Sizes
@@ -121,9 +121,14 @@ class Choice:
         return held > max(self._tensors[x.tensor].nbytes for x in (cut.result, *cut.operands))
 
 
+def is_cut(axis: Axis, cuts: dict[fx.Node, Cut]) -> bool:
+    """Whether a tensor is made in chunks along this very dim."""
+    return axis.tensor in cuts and cuts[axis.tensor].result == axis
+
+
 def follows(cut: Cut, cuts: dict[fx.Node, Cut]) -> bool:
-    """Whether it takes some operand in the chunks that it is made in."""
-    return any(x.tensor in cuts and cuts[x.tensor].result == x for x in cut.operands)
+    """Whether the op takes some operand in the chunks that the operand is made in."""
+    return any(is_cut(operand, cuts) for operand in cut.operands)
 
 
 def readers_of(node: fx.Node, cuts: dict[fx.Node, Cut]) -> dict[fx.Node, list[Cut]]:

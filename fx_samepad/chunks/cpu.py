@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.geometry import Window
+from ..graph.nodes.calls import CAT_NAMES, function_of
 from ..graph.nodes.dialects import Call
 from .sizes import TensorMeta
 
@@ -72,7 +74,7 @@ def _scalar(value: float) -> Tensor:
 
 
 _SPELLINGS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("cat", "concat", "concatenate"), joined),
+    **dict.fromkeys(CAT_NAMES, joined),
     "contiguous": _as_it_lies,
     "elu": _elu,
 }
@@ -99,10 +101,7 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     if not _suits_onednn(call, x, arguments):
         return run_portably(call, x, arguments)
     weight, bias, groups = (arguments[name] for name in call.kind.operands)
-    neutral = {"stride": 1, "padding": 0, "dilation": 1}
-    if call.kind.is_transposed:
-        neutral["output_padding"] = 0
-    geometry = {name: _per_axis(arguments[name], call.rank, neutral[name]) for name in neutral}
+    geometry = _geometry(replace(call, arguments=arguments))
     planes = x.unsqueeze(2) if call.rank == 1 else x  # there is no channels-last in one dim
     weight = weight.unsqueeze(2) if call.rank == 1 else weight
     if not _is_common(call, planes, weight, geometry):
@@ -159,10 +158,15 @@ def _suits_onednn(call: Call, x: Tensor, arguments: dict[str, Any]) -> bool:
     return is_usual and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def _per_axis(value: int | Sequence[int], rank: int, neutral: int) -> list[int]:
-    """With a neutral first axis for a 1-D op, which is run as a 2-D one."""
-    values = [value] if isinstance(value, int) else list(value)
-    return [neutral] * (rank == 1) + values * (rank // len(values))
+def _geometry(call: Call) -> dict[str, list[int]]:
+    """A conv's arguments by axis. A 1-D conv runs as a 2-D one, with a neutral first axis."""
+    neutral = {"stride": 1, "padding": 0, "dilation": 1}
+    if call.kind.is_transposed:
+        neutral["output_padding"] = 0
+    return {
+        name: [value] * (call.rank == 1) + list(call.per_axis(name) or ())
+        for name, value in neutral.items()
+    }
 
 
 def run_portably(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
@@ -170,28 +174,28 @@ def run_portably(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     if not call.kind.has_weight:
         arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
         return getattr(F, call.type.name)(x, **arguments)
-    if _suits_taps(call, x, arguments):
-        return _by_taps(x, **arguments)
-    if call.rank == 1 and call.per_axis("dilation") != (1,) and arguments["padding"] != [0]:
-        arguments = arguments | {"weight": arguments["weight"].contiguous()}  # see `_is_common`
-    assert callable(call.node.target)
-    return call.node.target(x.contiguous() if x.is_cpu else x, *arguments.values())
+    if call.rank == 1 and (dilation := (call.per_axis("dilation") or (1,))[0]) > 1:
+        if _suits_taps(call, x, arguments, dilation):
+            return _by_taps(x, arguments["weight"], arguments["bias"], dilation)
+        if arguments["padding"] != [0]:
+            arguments = arguments | {"weight": arguments["weight"].contiguous()}  # see `_is_common`
+    return function_of(call.node)(x.contiguous() if x.is_cpu else x, *arguments.values())
 
 
-def _suits_taps(call: Call, x: Tensor, arguments: dict[str, Any]) -> bool:
-    """Whether this is a dilated conv on few positions, with a weight that is laid out for those."""
-    if not (call.rank == 1 and call.kind.is_plain_conv and x.is_cpu and x.dim() == 3):
+def _suits_taps(call: Call, x: Tensor, arguments: dict[str, Any], dilation: int) -> bool:
+    """Whether a dilated 1-D conv has few positions, and a weight that is laid out for those."""
+    if not (call.kind.is_plain_conv and x.is_cpu and x.dim() == 3):
         return False
-    weight, (dilation,) = arguments["weight"], call.per_axis("dilation") or (1,)
+    weight = arguments["weight"]
     is_plain = arguments["padding"] == [0] and call.per_axis("stride") == (1,)
     is_short = x.shape[-1] - (weight.shape[-1] - 1) * dilation <= _MOST_TAPPED
     is_laid_out = weight.stride(1) == 1 and arguments["groups"] == 1
-    return dilation > 1 and is_plain and is_short and is_laid_out
+    return is_plain and is_short and is_laid_out
 
 
-def _by_taps(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: Any, **_: Any) -> Tensor:
+def _by_taps(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
     """A linear layer on the cells under each tap. torch's dilated kernel is six times as slow."""
-    step, taps = _per_axis(dilation, 1, 1)[-1], weight.shape[-1]
-    length = x.shape[-1] - (taps - 1) * step
-    cells = torch.cat([x.narrow(-1, tap * step, length) for tap in range(taps)], 1)
+    taps = weight.shape[-1]
+    length = x.shape[-1] - (taps - 1) * dilation
+    cells = torch.cat([x.narrow(-1, tap * dilation, length) for tap in range(taps)], 1)
     return F.linear(cells.transpose(1, 2), weight.transpose(1, 2).flatten(1), bias).transpose(1, 2)

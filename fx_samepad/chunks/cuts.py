@@ -10,14 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ..axes.arithmetic import pointwise
 from ..axes.passage import NoPassage, Op, Passage, WrongRank
 from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Spread, Windowed
 from ..axes.table import look_up
-from ..axes.uses import first_part, has_two_roles, mentions, reads_cells
 from ..core.geometry import Window
 from ..graph.nodes.dialects import Call, read_call
 from ..graph.nodes.leaves import Settings
+from ..graph.nodes.uses import has_two_roles, mentions, outputs_of, reads_cells
 from .sizes import Sizes
 
 
@@ -85,7 +84,7 @@ def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut
         return
     arguments = sizes.with_numbers(found.arguments)
     op = Op(node, found.name, arguments, 0, sizes.shape_of)
-    ranked = node if found.rule is pointwise else op.inputs[0]
+    ranked = node if found.is_pointwise else op.inputs[0]
     if ranked not in sizes.tensors:
         return
     rank = len(sizes.tensors[ranked].shape)
@@ -95,7 +94,7 @@ def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut
     for dim in range(-rank, 0):
         reach = passage.reach(dim)
         moved = reach.dim if isinstance(reach, Reshaped) else passage.after(dim)
-        if found.rule is pointwise:
+        if found.is_pointwise:
             operands = _not_broadcast(node, dim, sizes)
         else:
             operands = _alike(passage, dim, sizes)
@@ -128,7 +127,7 @@ def _alike(passage: Passage, dim: int, sizes: Sizes) -> tuple[Axis, ...]:
 def _window_cuts(call: Call, sizes: Sizes) -> Iterator[Cut]:
     """A convolution or a pool is cut along its batch or a spatial axis."""
     call = replace(call, arguments=sizes.with_numbers(call.arguments))
-    results = first_part(call.node) if call.arguments.get("return_indices") else (call.node,)
+    results = outputs_of(call)
     if not results or not all(result in sizes.tensors for result in results):
         return
     if call.kind.has_weight:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -24,20 +24,13 @@ from ..axes.reach import (
     Sliced,
     Uniform,
 )
+from ..graph.nodes.calls import function_of
 from . import cpu
 from .cuts import Cut
 from .sizes import Sizes
 
 R = TypeVar("R", bound=Reach)
 Values = Mapping[fx.Node, Any]
-
-
-def function_of(node: fx.Node) -> Callable[..., Any]:
-    if node.op == "call_method":
-        name = str(node.target)
-        return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
-    assert callable(node.target)
-    return node.target
 
 
 def narrowed(x: Tensor, dim: int, start: int, length: int) -> Tensor:
@@ -69,12 +62,12 @@ class Kernel(Generic[R]):
         self._function = cpu.spelling(cut.name, self.result, portable) or function_of(cut.op)
 
     def reads(self, cells: range) -> Sequence[range]:
-        """The cells of each operand that these cells of the result need."""
-        raise NotImplementedError
+        """The cells of each operand that these cells of the result need: by default, the same."""
+        return [cells]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        """`chunks` has what `reads` asked for, less any empty range."""
-        raise NotImplementedError
+        """Make these cells of the result from what `reads` asked for, less any empty range."""
+        return self.call(chunks)
 
     def rounded(self, stop: int) -> int:
         """The next place at which a chunk can end with no work done twice."""
@@ -180,9 +173,6 @@ class BorderKernel(Kernel[Border]):
     def rounded(self, stop: int) -> int:
         return self.result.shape[self.dim]
 
-    def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        return self.call(chunks)
-
 
 class PadKernel(Kernel[Padded]):
     """Only the first chunk and the last are padded along the axis."""
@@ -225,9 +215,6 @@ class RecurrentKernel(Kernel[Recurrent]):
     def state(self) -> list[Tensor]:
         given = self.arguments()["hx"]
         return list(given) if self.cut.name == "lstm" else [given]
-
-    def reads(self, cells: range) -> Sequence[range]:
-        return [cells]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
         _, *others = self.arguments().values()

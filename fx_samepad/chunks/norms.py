@@ -52,9 +52,6 @@ class NormKernel(Kernel[Normalized]):
         grouped = per_channel.reshape(len(per_channel), self.reach.groups or 1, -1)
         return grouped.mean(-1, keepdim=True).expand_as(grouped).reshape(per_channel.shape)
 
-    def reads(self, cells: range) -> Sequence[range]:
-        return [cells]
-
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
         mean, scale = self._mean_and_scale
         result = chunks[0].to(self._precise, copy=True).sub_(mean)

@@ -35,10 +35,6 @@ class Plan:
     prompt: frozenset[fx.Node] = frozenset()  # those that are made as soon as their operands are
     stops: dict[fx.Node, Held] = field(default_factory=dict)
 
-    def reads_chunks(self, operand: Axis) -> bool:
-        """Whether the operand is made in chunks along this very dim."""
-        return operand.tensor in self.cuts and self.cuts[operand.tensor].result == operand
-
 
 def make_plan(
     gm: fx.GraphModule, writes: Writes, sizes: Sizes, chunk_bytes: int | None, asked: Axis | None

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from networkx.utils import UnionFind
 from torch import Tensor
 
 from ..errors import SamePadError
@@ -153,17 +154,11 @@ def complete(
 
 def _related_to(producers: list[Producer], waiting: list[Producer]) -> list[Producer]:
     """The open producers that are linked to these through open ones, in order."""
-    links: dict[Producer, list[Producer]] = {producer: [] for producer in waiting}
+    groups = UnionFind()
     for producer in waiting:
-        for upstream in producer.upstream():
-            links[producer].append(upstream)
-            links[upstream].append(producer)
-    found, pending = set(producers), list(producers)
-    while pending:
-        new = set(links[pending.pop()]) - found
-        found |= new
-        pending += new
-    return [producer for producer in waiting if producer in found]
+        groups.union(producer, *producer.upstream())
+    wanted = {groups[producer] for producer in producers}
+    return [producer for producer in waiting if groups[producer] in wanted]
 
 
 class _Request(NamedTuple):

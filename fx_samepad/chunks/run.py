@@ -13,11 +13,12 @@ from typing import Any
 from torch import fx
 
 from ..axes import reach
-from ..axes.uses import reads_cells
-from ..graph.nodes.dialects import fetch
+from ..graph.nodes.calls import run_node
+from ..graph.nodes.uses import reads_cells
 from . import kernels, windows
+from .choice import is_cut
 from .cuts import Axis, Cut
-from .kernels import Kernel, function_of
+from .kernels import Kernel
 from .norms import NormKernel
 from .plan import Plan
 from .producers import Producer, Source, Statistics, complete
@@ -56,7 +57,7 @@ class Run:
         self._later_readers: dict[fx.Node, list[Any]] = {node: [] for node in plan.cuts}
         for node, cut in plan.cuts.items():
             for position, operand in enumerate(cut.operands):
-                if plan.reads_chunks(operand):
+                if is_cut(operand, plan.cuts):
                     self._later_readers[operand.tensor].append((node, position))
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
@@ -82,16 +83,7 @@ class Run:
     def _run_whole(self, node: fx.Node) -> None:
         self._complete(self._disturbed_by(node))
         values = self._whole_values(node, node.all_input_nodes)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "output":
-            self._values[node] = args[0]
-        elif node.op == "get_attr":
-            self._values[node] = fetch(self._gm, node.target)
-        else:
-            function = (
-                fetch(self._gm, node.target) if node.op == "call_module" else function_of(node)
-            )
-            self._values[node] = function(*args, **kwargs)
+        self._values[node] = run_node(self._gm, node, values.__getitem__)
 
     def _disturbed_by(self, node: fx.Node) -> list[Producer]:
         """The waiting producers that have to finish before a write, or a switch of autocast."""
@@ -149,7 +141,7 @@ class Run:
 
     def _source(self, operand: Axis, user: fx.Node, reader: object) -> Source:
         node = operand.tensor
-        if self._plan.reads_chunks(operand):
+        if is_cut(operand, self._plan.cuts):
             producer, queue = self._producers[node], self._producers[node].queue
         else:
             whole = self._whole_values(user, [node])[node]

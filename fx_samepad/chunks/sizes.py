@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -95,6 +96,18 @@ def formula_of(expression: Any) -> CodeType:
     return compile(PythonPrinter().doprint(expression), "<size>", "eval")
 
 
+def evaluator(symbols: Iterable[tuple[str, int]]) -> Callable[[Any], Any]:
+    """A function from a formula, or a tuple of them, to its value. A number stays as it is."""
+    scope = {"math": math, "torch": torch, **dict(symbols)}
+
+    def value_of(formula: Any) -> Any:
+        if type(formula) is CodeType:
+            return eval(formula, scope)
+        return tuple(map(value_of, formula)) if isinstance(formula, tuple) else formula
+
+    return value_of
+
+
 class Sizes:
     """What `Formulas` come to at one call. A size that depends on the data is in neither table."""
 
@@ -102,24 +115,15 @@ class Sizes:
         self.tensors: dict[fx.Node, TensorMeta] = {}
         self.numbers: dict[fx.Node, Any] = {}
         self.parameters = formulas.parameters
-        scope = {"math": math, "torch": torch, **dict(symbols)}
-
-        @functools.cache
-        def value_of(formula: Any) -> Any:
-            return eval(formula, scope) if isinstance(formula, CodeType) else formula
-
+        value_of = evaluator(symbols)
+        cached = functools.cache(value_of)
         for node, meta in formulas.tensors.items():
-            try:
-                shape, strides = (tuple(map(value_of, part)) for part in meta[:2])
-            except NameError:
-                continue
-            self.tensors[node] = meta._replace(shape=shape, strides=strides)
+            with contextlib.suppress(NameError):
+                shape, strides = cached(meta.shape), cached(meta.strides)
+                self.tensors[node] = meta._replace(shape=shape, strides=strides)
         for node, number in formulas.numbers.items():
-            try:
-                is_shape = isinstance(number, tuple)
-                self.numbers[node] = tuple(map(value_of, number)) if is_shape else value_of(number)
-            except NameError:
-                continue
+            with contextlib.suppress(NameError):
+                self.numbers[node] = value_of(number)
 
     def shape_of(self, node: fx.Node) -> tuple[int, ...] | None:
         return self.tensors[node].shape if node in self.tensors else None

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 
-from ..axes.arithmetic import pointwise
 from ..axes.table import look_up
+from ..graph.nodes.calls import function_of
 from ..graph.nodes.dialects import aten, op_name
-from .kernels import function_of
 from .sizes import Sizes, TensorMeta
 from .writes import Writes
 
@@ -40,9 +39,7 @@ def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
         if node.op not in ("call_function", "call_method"):
             continue
         shape, found = sizes.shape_of(node) or (), look_up(gm, node)
-        is_pointwise = (
-            bool(found and found.rule is pointwise and shape) and node not in writes.written
-        )
+        is_pointwise = bool(found and found.is_pointwise and shape) and node not in writes.written
         is_view = writes.may_be_alias(node) and op_name(node) != "to"  # which may name a device
         is_in_doubt = (is_view or is_pointwise) and len(shape) >= 4 and 1 in shape
         if not is_in_doubt and mended.keys().isdisjoint(node.all_input_nodes):

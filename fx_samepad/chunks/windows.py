@@ -28,9 +28,6 @@ class _SlidingKernel(Kernel[R]):
 
 
 class BatchKernel(_SlidingKernel[Batched]):
-    def reads(self, cells: range) -> Sequence[range]:
-        return [cells]
-
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
         return self.call_with(chunks[0])
 

@@ -150,9 +150,8 @@ def _may_write_unseen(node: fx.Node) -> list[fx.Node]:
 
 
 def _max_norm_of(embedding: fx.Node) -> object:
-    return bind(embedding, dict.fromkeys(("input", "weight", "padding_idx", "max_norm")))[
-        "max_norm"
-    ]
+    parameters = dict.fromkeys(("input", "weight", "padding_idx", "max_norm"))
+    return bind(embedding, parameters)["max_norm"]
 
 
 def _switches_mode(node: fx.Node) -> bool:

@@ -83,4 +83,4 @@ def _pads_as_written(origin: Decision, later: Decision) -> PadTable | None:
         alike = {pair for pair in written.values if pair[0] == settled.values[0][0]}
         is_one_entry = len(alike) == 1 and settled.is_constant
         axes.append(written.constant(*alike) if is_one_entry else settled)
-    return replace(after.table, axes=tuple(axes))
+    return after.table.with_axes(axes)

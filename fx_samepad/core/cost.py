@@ -67,7 +67,7 @@ def _crop_is_cheaper(op: PaddedOp, cropped: Plan, workload: Workload) -> bool:
     """A pad copies the input. A crop copies the output, and computes a border for nothing."""
     sizes = workload.sizes or (_ASSUMED_SIZE,) * len(op.windows)
     computed = [
-        max(1, (size + 2 * padding - window.extent) // window.stride + 1)
+        max(1, window.output_size(size + 2 * padding))
         for size, padding, window in zip(sizes, cropped.inner, op.windows, strict=True)
     ]
     kept = math.prod(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,14 +84,16 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, Var | Expr)
 
 
-def variables_in(value: object) -> set[Var]:
-    found: set[Var] = set()
+def terms_in(value: object) -> Iterator[object]:
+    """A value and all that it is computed from. A subexpression that is shared comes once."""
     pending, seen = [value], set()
     while pending:
-        part = pending.pop()
-        if isinstance(part, Var):
-            found.add(part)
-        elif isinstance(part, Expr) and id(part) not in seen:  # expressions share their parts
-            seen.add(id(part))
-            pending += part.args
-    return found
+        term = pending.pop()
+        if id(term) not in seen:
+            seen.add(id(term))
+            yield term
+            pending += term.args if isinstance(term, Expr) else ()
+
+
+def variables_in(value: object) -> set[Var]:
+    return {term for term in terms_in(value) if isinstance(term, Var)}

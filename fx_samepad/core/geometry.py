@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -28,6 +28,10 @@ class Window(NamedTuple):
     @property
     def extent(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
+
+    def output_size(self, padded: int) -> int:
+        """The number of windows in an input of this size, its padding included."""
+        return (padded - self.extent) // self.stride + 1
 
     def spread(self, size: Size) -> Size:
         """The cells that a transposed convolution reaches from an input of `size`."""
@@ -80,6 +84,9 @@ class PadTable:
     def cycles(self) -> list[tuple[Var, int]]:
         return [cycle for axis in self.axes for cycle in axis.cycles]
 
+    def with_axes(self, axes: Iterable[AxisPad]) -> PadTable:
+        return replace(self, axes=tuple(axes))
+
     def at(self, sizes: Mapping[Var, int]) -> PadTable:
         return PadTable.of_pairs([axis.at(sizes) for axis in self.axes], self.mode, self.fill)
 
@@ -88,7 +95,7 @@ class PadTable:
         axes = (NO_PAD,) * rank + self.axes
         if any(axis != NO_PAD for axis in axes[:-rank]):
             return None
-        return replace(self, axes=axes[-rank:])
+        return self.with_axes(axes[-rank:])
 
     def then(self, later: PadTable) -> PadTable | None:
         """One pad that equals this one followed by `later`, if there is one."""
@@ -96,11 +103,11 @@ class PadTable:
             return later if self.is_empty else self
         if self.mode != later.mode or self.fill != later.fill:
             return None
-        for first, second in zip(self.axes, later.axes, strict=True):
+        axes = list(zip(self.axes, later.axes, strict=True))
+        for first, second in axes:
             if not all(first.combine(second, lambda a, b: _adds_up(a, b, self.mode)).values):
                 return None
-        axes = zip(self.axes, later.axes, strict=True)
-        return replace(self, axes=tuple(first.combine(second, _add) for first, second in axes))
+        return self.with_axes(first.combine(second, _add) for first, second in axes)
 
 
 def _add(first: Pair, second: Pair) -> Pair:

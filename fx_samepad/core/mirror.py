@@ -15,7 +15,7 @@ from dataclasses import replace
 from .expr import Var
 from .geometry import AxisPad, PadTable, own_sizes
 from .ops import CroppedOp, PaddedOp
-from .plan import make_plan, snug_pads
+from .plan import simplified, snug_pads
 
 
 def mirrored(op: PaddedOp, dims: Collection[int], known: Mapping[Var, int]) -> PaddedOp | None:
@@ -28,12 +28,8 @@ def mirrored(op: PaddedOp, dims: Collection[int], known: Mapping[Var, int]) -> P
     if table is None:
         return None
     # What is known goes into the table, since a later plan may not be told of it.
-    axes = list(table.axes)
-    tidy = make_plan(replace(op, table=table, fold="none"), known).outer.axes
-    for dim in dims:
-        if own_sizes(len(axes))[dim] in known:
-            axes[dim] = tidy[dim]
-    return replace(op, table=replace(table, axes=tuple(axes)))
+    sizes = own_sizes(len(op.windows))
+    return simplified(replace(op, table=table), [dim for dim in dims if sizes[dim] in known], known)
 
 
 def mirrored_crop(op: CroppedOp, dims: Collection[int]) -> CroppedOp | None:
@@ -48,4 +44,4 @@ def _swapped(table: PadTable, sides: Sequence[AxisPad], dims: Collection[int]) -
         if min(map(min, sides[dim].values)) < 0:
             return None
         axes[dim] = sides[dim].map(lambda pair: (pair[1], pair[0]))
-    return replace(table, axes=tuple(axes))
+    return table.with_axes(axes)

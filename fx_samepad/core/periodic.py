@@ -35,9 +35,7 @@ class Periodic(Generic[T]):
         cycles: Iterable[tuple[Var, int]], value_at: Callable[[dict[Var, int]], U]
     ) -> Periodic[U]:
         """Tabulate `value_at`, with the shortest periods and only the variables that matter."""
-        periods: dict[Var, int] = {}
-        for variable, period in cycles:
-            periods[variable] = math.lcm(period, periods.get(variable, 1))
+        periods = common_periods(cycles)
         if math.prod(periods.values()) > 4 * CASE_BUDGET:
             raise Unprovable(f"its pad repeats only after more than {4 * CASE_BUDGET} sizes")
         full = _tabulated(periods, value_at)
@@ -85,6 +83,14 @@ class Periodic(Generic[T]):
             if period % step == 0
             and all(self.at({**at, variable: at[variable] + step}) == v for at, v in self.entries())
         )
+
+
+def common_periods(cycles: Iterable[tuple[Var, int]]) -> dict[Var, int]:
+    """For each variable, the least common multiple of its periods."""
+    periods: dict[Var, int] = {}
+    for variable, period in cycles:
+        periods[variable] = math.lcm(period, periods.get(variable, 1))
+    return periods
 
 
 def _residues(periods: Mapping[Var, int]) -> Iterator[dict[Var, int]]:

@@ -7,7 +7,7 @@ number of windows, so the right pad may move within one stride.
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -84,7 +84,7 @@ def make_plan(
     axes = tuple(map(_tidiest, needs))
     limits = _limits(op)
     inner = tuple(map(_shared_by_both_sides, axes, limits))
-    outer = replace(op.table, axes=tuple(map(_without, axes, inner)))
+    outer = op.table.with_axes(map(_without, axes, inner))
     if outer.is_empty:
         return Plan(inner, outer)
     lefts = _fixed_lefts(needs)
@@ -93,7 +93,7 @@ def make_plan(
         if all(fits):
             return Plan(lefts, _unpadded(op), ceil_mode=True)
     if op.fold == "whole":
-        return Plan((0,) * len(axes), replace(op.table, axes=axes))
+        return Plan((0,) * len(axes), op.table.with_axes(axes))
     return Plan(inner, outer)
 
 
@@ -182,7 +182,7 @@ def without_ceil_mode(op: PaddedOp, own_padding: Sequence[int]) -> PadTable | No
         if any(changes.values):
             return None
         axes.append(grown)
-    return replace(op.table, axes=tuple(axes))
+    return op.table.with_axes(axes)
 
 
 def same_windows(op: PaddedOp, other: PadTable, sizes: Mapping[Var, int] | None = None) -> bool:
@@ -193,11 +193,19 @@ def same_windows(op: PaddedOp, other: PadTable, sizes: Mapping[Var, int] | None 
     known = sizes or {}
     axes = [a.constant(a.at(known)) if known.keys() >= set(a.variables) else a for a in other.axes]
     ours = _needs(op, known)
-    theirs = _needs(replace(op, table=replace(other, axes=tuple(axes))), known)
+    theirs = _needs(replace(op, table=other.with_axes(axes)), known)
     return all(
         all(a.combine(b, lambda x, y: (x.left, x.snug) == (y.left, y.snug)).values)
         for a, b in zip(ours, theirs, strict=True)
     )
+
+
+def simplified(op: PaddedOp, dims: Collection[int], sizes: Mapping[Var, int]) -> PaddedOp:
+    """The op with the most even pads along `dims` that give its windows at the known `sizes`."""
+    axes, needs = list(op.table.axes), _needs(op, sizes)
+    for dim in dims:
+        axes[dim] = _tidiest(needs[dim])
+    return replace(op, table=op.table.with_axes(axes))
 
 
 def snug_pads(op: PaddedOp, sizes: Mapping[Var, int]) -> list[AxisPad]:
@@ -289,4 +297,4 @@ def _without(axis: AxisPad, inner: int) -> AxisPad:
 
 
 def _unpadded(op: WindowOp) -> PadTable:
-    return replace(op.table, axes=(NO_PAD,) * len(op.windows))
+    return op.table.with_axes([NO_PAD] * len(op.windows))

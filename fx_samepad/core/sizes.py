@@ -93,6 +93,28 @@ def explore(region: Region | None = None, budget: int = CASE_BUDGET) -> Iterator
         yield Case(ranges, cases, budget)
 
 
+def always_holds(*claims: object) -> bool:
+    """Whether the claims are proved true at every size."""
+    try:
+        return all(case.truth(claim) for claim in claims for case in explore())
+    except Unprovable:
+        return False
+
+
+def only_value(value: object, where: object = True) -> Number | None:
+    """The number that `value` is at every size for which `where` holds, if it is proved one."""
+    found = set()
+    try:
+        for case in explore():
+            if case.truth(where):
+                found.add(case.constant(value))
+            if len(found) > 1:
+                return None
+    except Unprovable:
+        return None
+    return found.pop() if found else None
+
+
 def _over_budget(budget: int = CASE_BUDGET) -> Unprovable:
     return Unprovable(f"its proof needs more than {budget} cases")
 

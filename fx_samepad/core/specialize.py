@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from .expr import Size, Var
-from .geometry import AxisPad, own_sizes
+from .geometry import own_sizes
 from .ops import PaddedOp
-from .periodic import Periodic
-from .plan import make_plan
+from .periodic import Periodic, common_periods
+from .plan import make_plan, simplified
 from .wording import describe_size
 
 SPECIALIZED = "was specialized for"
@@ -61,14 +60,12 @@ def specialize(op: PaddedOp, size: Callable[[Var], int]) -> tuple[PaddedOp, tupl
     # An axis whose table varies may still have a plan that does not; that one assumes nothing.
     varying = [index for index, axis in enumerate(make_plan(op).outer.axes) if not axis.is_constant]
     own = own_sizes(len(op.windows))
-    periods: dict[Var, int] = {}
-    for index in varying:
-        # The stride counts too, since it decides which right pads give the same windows.
-        for variable, period in [
-            *op.table.axes[index].cycles,
-            (own[index], op.windows[index].stride),
-        ]:
-            periods[variable] = math.lcm(period, periods.get(variable, 1))
+    # The stride counts too, since it decides which right pads give the same windows.
+    periods = common_periods(
+        cycle
+        for index in varying
+        for cycle in (*op.table.axes[index].cycles, (own[index], op.windows[index].stride))
+    )
     residues = tuple(
         Residue(var, period, size(var) % period) for var, period in periods.items() if period > 1
     )
@@ -77,11 +74,4 @@ def specialize(op: PaddedOp, size: Callable[[Var], int]) -> tuple[PaddedOp, tupl
     axes = list(op.table.axes)
     for index in varying:
         axes[index] = Periodic.constant(axes[index].at(sizes))
-    tidied = make_plan(replace(_with_axes(op, axes), fold="none"), sizes).outer
-    for index in varying:
-        axes[index] = tidied.axes[index]
-    return _with_axes(op, axes), residues
-
-
-def _with_axes(op: PaddedOp, axes: list[AxisPad]) -> PaddedOp:
-    return replace(op, table=replace(op.table, axes=tuple(axes)))
+    return simplified(replace(op, table=op.table.with_axes(axes)), varying, sizes), residues

@@ -11,6 +11,7 @@ from ..core.decision import Decision, NoTable
 from ..core.ops import CroppedOp, PaddedOp
 from ..core.plan import Outcome, Plan
 from ..core.refusal import Refusal
+from .analysis import Analysis
 from .nodes.dialects import Call, PadCall
 from .nodes.leaves import Settings
 from .sizes.shapes import Shapes
@@ -136,10 +137,16 @@ def crops_of(site: Site) -> tuple[fx.Node, ...]:
 
 @dataclass
 class Findings:
-    shapes: Shapes
+    """All that `find` has found in one graph."""
+
+    analysis: Analysis
     sites: list[Site] = field(default_factory=list)
     # On what is no site, and stays: ops and pads that could not be read, then cats and chomps.
     unresolved: dict[fx.Node, Decision] = field(default_factory=dict)
     as_written: dict[fx.Node, Decision] = field(default_factory=dict)
     # The pads with no table that are a site's `unpadded`, or that are expected to have none.
     untabled: set[fx.Node] = field(default_factory=set)
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.analysis.shapes

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from ..core.orient import UPRIGHT, Orientation
 from ..errors import SamePadError
+from ..graph.nodes.dialects import is_pinned
 from .kernels import unmirrored_name
 from .ownership import tensors_of
 
@@ -64,7 +65,7 @@ def copy_back(
         if key in targets or not _TRACED_CONSTANT.fullmatch(key):
             target, dims = _target_of(key, trained, targets)
             value = _fitted(key, trained, dims, target)
-            is_read = any(prefix in read for prefix in _prefixes(key))
+            is_read = key in read or is_pinned(key, read)
             entries[target].append(_Entry(key, value, bool(dims), is_read))
     if not entries:
         raise _mismatch("the mirrored model holds no parameter and no buffer.")
@@ -115,12 +116,6 @@ def _keys_read(model: object) -> set[object]:
         return {spec.target for spec in model.graph_signature.input_specs if spec.arg.name in used}
     nodes = model.graph.nodes if isinstance(model, fx.GraphModule) else ()
     return {node.target for node in nodes if node.op in ("call_module", "get_attr")}
-
-
-def _prefixes(key: str) -> Iterator[str]:
-    while key:
-        yield key
-        key = key.rpartition(".")[0]
 
 
 def _target_of(

@@ -15,9 +15,10 @@ from torch import fx
 
 from ..axes.passage import Passage
 from ..graph.emitting.steps import Example, channels_of
+from ..graph.nodes.calls import CAT_NAMES
 from ..graph.nodes.dialects import Call, op_name
 from ..graph.sizes.arithmetic import Sizes
-from ..graph.sizes.shapes import Shapes, shape_read, size_read
+from ..graph.sizes.shapes import shape_read, size_read
 from .facts import Facts
 
 # Each input is taken to be one item of this many positions.
@@ -34,20 +35,16 @@ class _Extent(NamedTuple):
 
 
 def estimate_cells(
-    graph: fx.Graph,
-    shapes: Shapes,
-    facts: Facts,
-    calls: Mapping[fx.Node, Call],
-    example: Example | None,
+    facts: Facts, calls: Mapping[fx.Node, Call], example: Example | None
 ) -> dict[fx.Node, int]:
     """With an `example`, the sizes are those that it gave."""
-    sizes = Sizes(shapes)
-    passages = {node: facts.passages.of(node, facts.ranks) for node in graph.nodes}
-    wanted = _channels_wanted(graph, sizes, calls, passages)
+    sizes = facts.sizes
+    passages = {node: facts.passage(node) for node in facts.graph.nodes}
+    wanted = _channels_wanted(sizes, calls, passages)
     extents: dict[fx.Node, _Extent] = {}
     for node, passage in passages.items():
         operands = [extents[operand] for operand in node.all_input_nodes]
-        if isinstance(value := shapes.fixed_value(node), torch.Tensor):
+        if isinstance(value := facts.shapes.fixed_value(node), torch.Tensor):
             extents[node] = _Extent(value.numel(), 1)
         elif node in calls:
             extents[node] = _after_window(calls[node], sizes, extents[calls[node].input])
@@ -64,22 +61,18 @@ def estimate_cells(
             extents[node] = _Extent(wanted.get(node, 1), ASSUMED_POSITIONS)
 
     cells = {node: math.ceil(extent.cells) for node, extent in extents.items()}
-    for node in graph.nodes if example else ():
+    for node in cells if example else ():
         with contextlib.suppress(KeyError):  # it is no tensor
             cells[node] = math.prod(example(node))  # type: ignore[misc]
     return cells
 
 
 def _channels_wanted(
-    graph: fx.Graph,
-    sizes: Sizes,
-    calls: Mapping[fx.Node, Call],
-    passages: Mapping[fx.Node, Passage | None],
+    sizes: Sizes, calls: Mapping[fx.Node, Call], passages: dict[fx.Node, Passage | None]
 ) -> dict[fx.Node, int]:
     """The channels of the tensors that lead to a convolution."""
     wanted: dict[fx.Node, int] = {}
-    for node in reversed(graph.nodes):
-        passage = passages[node]
+    for node, passage in reversed(passages.items()):
         if node in calls and (channels := channels_of(calls[node], sizes)):
             wanted[calls[node].input] = max(channels.inputs, 1)
         elif node in wanted and (node in calls or (passage and not _joins(node))):
@@ -89,7 +82,7 @@ def _channels_wanted(
 
 
 def _joins(node: fx.Node) -> bool:
-    return op_name(node) in ("cat", "concat", "concatenate", "stack")
+    return op_name(node) in (*CAT_NAMES, "stack")
 
 
 def _after_window(call: Call, sizes: Sizes, before: _Extent) -> _Extent:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ..axes.uses import data_users
 from ..core.orient import UPRIGHT, Choice, Mirroring, Orientation
 from ..graph.emitting.emit import Emitter
 from ..graph.nodes.dialects import aten, is_aten, recorded, site_name
+from ..graph.nodes.uses import data_users
 from .narrows import mirror_crop
 from .problem import Problem, Read
 from .returned import forbid_autograd

@@ -14,44 +14,37 @@ import torch
 from torch import fx
 
 from ..axes.passage import DIMS, Passage, Shape
-from ..axes.uses import first_part
 from ..core.geometry import own_sizes
+from ..graph.analysis import Analysis
 from ..graph.emitting.steps import Example, channels_of
 from ..graph.nodes.dialects import Call, fetch, read_call
+from ..graph.nodes.uses import first_part, outputs_of
 from ..graph.site import PaddedSite
-from ..graph.sizes.arithmetic import ARITHMETIC, Sizes, rank_read
+from ..graph.sizes.arithmetic import ARITHMETIC, rank_read
 from ..graph.sizes.shapes import Shapes, size_read
 from .estimates import estimate_cells
-from .facts import ANY_RANK
-from .passages import RANKS_TRIED, Passages
+from .facts import ANY_RANK, RANKS_TRIED, Facts
 
 # The sizes of one tensor that are the same for every input, by dim.
 Fixed = dict[int, int]
 
 
-class InferredFacts:
+class InferredFacts(Facts):
     """`sites` has each conv and pool whose padding is known, plain ones included."""
 
     def __init__(
-        self,
-        graph: fx.Graph,
-        shapes: Shapes,
-        sites: Mapping[fx.Node, PaddedSite],
-        example: Example | None,
+        self, analysis: Analysis, sites: Mapping[fx.Node, PaddedSite], example: Example | None
     ) -> None:
-        self._graph, self._shapes, self._sites = graph, shapes, sites
-        self.passages = Passages(shapes.root, self._shape)
-        self._calls = {
-            node: call
-            for node in graph.nodes
-            if (call := read_call(shapes.root, node)) and not call.is_observed
-        }
-        self._ranks = _Ranks(graph, shapes)
+        super().__init__(analysis)
+        self._sites = sites
+        calls = (read_call(self.root, node) for node in self.graph.nodes)
+        self._calls = {call.node: call for call in calls if call and not call.is_observed}
+        self._ranks = _Ranks(self.graph, self.shapes)
         self._learn_ranks()
         self._rule_out_single_images()
         self._learn_ranks()
         self._fixed = self._fixed_sizes(self.ranks)
-        self._cells = estimate_cells(graph, shapes, self, self._calls, example)
+        self._cells = estimate_cells(self, self._calls, example)
 
     def ranks(self, node: fx.Node) -> range:
         return self._ranks.of(node)
@@ -62,15 +55,15 @@ class InferredFacts:
     def cells(self, tensor: fx.Node) -> int:
         return self._cells[tensor]
 
-    def _shape(self, node: fx.Node) -> Shape | None:
-        value = self._shapes.fixed_value(node)
+    def shape(self, node: fx.Node) -> Shape | None:
+        value = self.shapes.fixed_value(node)
         return tuple(value.shape) if isinstance(value, torch.Tensor) else None
 
     # Ranks.
 
     def _learn_ranks(self) -> None:
         numbers: set[fx.Node] = set()
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             is_arithmetic = node.op == "call_function" and node.target in ARITHMETIC
             if (
                 (is_arithmetic and numbers.issuperset(node.all_input_nodes))
@@ -81,14 +74,14 @@ class InferredFacts:
 
             if node in numbers:
                 self._ranks.narrow(node, 0, 0)
-            elif (shape := self._shape(node)) is not None:
+            elif (shape := self.shape(node)) is not None:
                 self._ranks.narrow(node, len(shape), len(shape))
             elif node.target is torch._assert:
                 self._learn_assertion(node.args[0])
             elif node in self._calls and self._calls[node].arguments.get("return_indices"):
                 for values in first_part(node) or ():
                     self._ranks.join(values, node)
-            elif operand := self.passages.first_operand(node):
+            elif operand := self._first_operand(node):
                 self._learn_passage(node, operand)
 
     def _learn_assertion(self, condition: object) -> None:
@@ -100,7 +93,7 @@ class InferredFacts:
 
     def _learn_passage(self, node: fx.Node, operand: fx.Node) -> None:
         ranks = self.ranks(operand)
-        passages = self.passages.by_rank(node, ranks)
+        passages = self._passages_by_rank(node, ranks)
         if not passages:
             return
         is_whole = len(ranks) <= RANKS_TRIED  # every rank was tried
@@ -139,15 +132,14 @@ class InferredFacts:
             is_related = on_clash is None or self._ranks.are_joined(operand, user)
             return fixed.get(operand, {}) if is_related else {}
 
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             needed: Fixed = {}
             if node in self._calls:
                 call = self._calls[node]
                 unpadded = self._sites[node].unpadded if node in self._sites else call.input
                 needed, after = self._after_window(call, known(unpadded, node))
-                results = first_part(node) if call.arguments.get("return_indices") else (node,)
-                fixed.update(dict.fromkeys(results or (), after))
-            elif passage := self.passages.of(node, ranks):
+                fixed.update(dict.fromkeys(outputs_of(call) or (), after))
+            elif passage := self.passage(node, ranks):
                 unpadded = passage.operands[0]
                 operands = [self._with_missing_dims(o, known(o, node)) for o in passage.operands]
                 after = _after_passage(passage, operands)
@@ -168,14 +160,14 @@ class InferredFacts:
 
     def _spelled_sizes(self, node: fx.Node) -> Fixed:
         dims = range(-self.ranks(node).start, 0)
-        sizes = {dim: self._shapes.fixed_size(node, dim) for dim in dims}
+        sizes = {dim: self.shapes.fixed_size(node, dim) for dim in dims}
         return {dim: size for dim, size in sizes.items() if size is not None}
 
     def _after_window(self, call: Call, before: Fixed) -> tuple[Fixed, Fixed]:
         """The sizes that the op needs of its input, and those of its output."""
         channel_dim, site = -call.rank - 1, self._sites.get(call.node)
         needed, after = {}, {}
-        channels = channels_of(call, Sizes(self._shapes))
+        channels = channels_of(call, self.sizes)
         if channels and channels.inputs:  # a lazy conv takes any number
             needed[channel_dim], after[channel_dim] = channels
         elif not call.kind.has_weight and channel_dim in before:
@@ -186,18 +178,17 @@ class InferredFacts:
             dim = int(var.dim)
             axis, window = site.op.table.axes[dim], site.op.windows[dim]
             if dim in before and set(axis.variables) <= {var}:
-                padded = before[dim] + sum(axis.at({var: before[dim]}))
-                after[dim] = (padded - window.extent) // window.stride + 1
+                after[dim] = window.output_size(before[dim] + sum(axis.at({var: before[dim]})))
         return needed, after
 
     def _channel_count(self, norm: fx.Node) -> int | None:
         """The length of a norm's parameters, which dim 1 of its input has to match."""
         if norm.op == "call_module":
-            module = fetch(self._shapes.root, norm.target)
+            module = fetch(self.root, norm.target)
             tensors = [*module._parameters.values(), *module._buffers.values()]
             shapes = [tuple(tensor.shape) for tensor in tensors if tensor is not None]
         else:
-            shapes = [self._shape(operand) or () for operand in norm.all_input_nodes[1:]]
+            shapes = [self.shape(operand) or () for operand in norm.all_input_nodes[1:]]
         counts = [shape[0] for shape in shapes if len(shape) == 1 and shape[0] != 1]
         return int(counts[0]) if counts else None
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from torch import fx
 
 from ..core.expr import Expr
-from ..core.sizes import Unprovable, explore
+from ..core.sizes import always_holds
 from ..graph.emitting.emit import Emitter, Value
 from ..graph.nodes.dialects import aten, is_aten, op_name, read_call
 from ..graph.sizes.arithmetic import Sizes
@@ -32,22 +32,16 @@ def is_fitting_crop(node: fx.Node, sizes: Sizes) -> bool:
             return False
         asked = Expr("sub", (sizes.value(last), sizes.value(start)))
         claims.append(Expr("eq", (sizes.of(node, dim), asked)))
-    try:
-        return all(case.truth(claim) for claim in claims for case in explore())
-    except Unprovable:
-        return False
+    return always_holds(*claims)
 
 
 def mirror_crop(node: fx.Node) -> None:
     emitter = Emitter(node, node)
-    tensor, dim, start, last = (_value(emitter, argument) for argument in node.args)
+    operands: Value = fx.map_arg(node.args, emitter.proxy)
+    tensor, dim, start, last = operands
     with emitter.before(node):
         is_atens = is_aten(node.target)
         size = emitter.call(aten.sym_size.int, tensor, dim) if is_atens else tensor.size(dim)
         is_slice = op_name(node) == "slice"
         ends = [size - last, size - start] if is_slice else [size - start - last, last]
     node.args = (*node.args[:2], *(end.node if isinstance(end, fx.Proxy) else end for end in ends))
-
-
-def _value(emitter: Emitter, argument: fx.node.Argument) -> Value:
-    return emitter.proxy(argument) if isinstance(argument, fx.Node) else argument

@@ -14,12 +14,10 @@ from typing import NamedTuple
 from torch import Tensor, fx
 
 from ..axes.passage import DIMS, Passage
-from ..axes.uses import data_users, reads_cells
 from ..core.orient import NEVER, Choice, End, Frame, Link, Mirroring
 from ..graph.emitting.steps import Context
 from ..graph.nodes.dialects import FIXED
-from ..graph.nodes.effects import Effects
-from ..graph.sizes.arithmetic import Sizes
+from ..graph.nodes.uses import data_users, reads_cells
 from .facts import Facts
 from .kernels import Kernel, Store
 from .narrows import is_fitting_crop
@@ -45,14 +43,7 @@ class Problem:
     """`makers` has the end at which each tensor is made, and `stored` that of each stored one."""
 
     def __init__(
-        self,
-        graph: fx.Graph,
-        windows: Mapping[fx.Node, WindowCall],
-        facts: Facts,
-        effects: Effects,
-        store: Store,
-        sizes: Sizes,
-        context: Context,
+        self, windows: Mapping[fx.Node, WindowCall], facts: Facts, store: Store, context: Context
     ) -> None:
         self.choices: dict[fx.Node, Choice] = {}
         self.stored: dict[Tensor, End] = {}
@@ -61,12 +52,12 @@ class Problem:
         self.links: list[Link] = []
         self.crops: dict[fx.Node, int] = {}  # those that are rewritten in a mirror, with their dims
         self.kernels: set[fx.Node] = set()
-        self._facts, self._effects, self._store, self._sizes = facts, effects, store, sizes
+        self._facts, self._effects, self._store = facts, facts.effects, store
         self._prices = context.forms.prices
         self._frames: dict[fx.Node, Frame] = {}
+        self.expanded = Expanded(windows.values(), facts, context)
 
-        self.expanded = Expanded(graph, windows.values(), facts, effects, context)
-
+        graph = facts.graph
         self.absorbed = _absorbed_pads(graph, windows)
         inside = set(self.absorbed)  # the nodes that are part of another's choice
         for node in graph.nodes:
@@ -131,10 +122,10 @@ class Problem:
         return [*op.crops, *(op.results or ())]
 
     def _passage(self, node: fx.Node) -> Passage | None:
-        passage = self._facts.passages.of(node, self._facts.ranks)
+        passage = self._facts.passage(node)
         if passage is None or any(FIXED in part.meta for part in passage.results + passage.inner):
             return None
-        if len(passage.blocked) == 1 and is_fitting_crop(node, self._sizes):
+        if len(passage.blocked) == 1 and is_fitting_crop(node, self._facts.sizes):
             (self.crops[node],) = passage.blocked
             return replace(passage, blocked=frozenset())
         return passage

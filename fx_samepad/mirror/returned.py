@@ -14,10 +14,10 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from ..axes.uses import data_users
 from ..graph.emitting.steps import Context
 from ..graph.nodes.dialects import aten, op_name, recorded
 from ..graph.nodes.effects import Effects, is_library_call
+from ..graph.nodes.uses import data_users
 
 # Besides the ops that work in place, these may return their operand itself.
 _HANDING_ON = frozenset(

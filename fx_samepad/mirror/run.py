@@ -6,7 +6,7 @@
     z = conv(q, b, stride=2)                    z = conv(y, b_mirrored, stride=2, padding=1)
     return z.mean((2, 3))                       return z.mean((2, 3))
 
-`facts` says what is known of each tensor. `table` and `windows` say how each op takes a flip,
+`facts` says what is known of each tensor. It and `windows` say how each op takes a flip,
 `problem` puts that as a minimum cut, and `flips` and `kernels` write the answer into the graph.
 `returned`, `strides` and `ownership` keep the original's gradients, memory format and tensors.
 """
@@ -26,10 +26,7 @@ from ..graph.emitting.steps import Context, Step, plan_step
 from ..graph.finding.crops import find_all_crops
 from ..graph.finding.find import find
 from ..graph.nodes.dialects import fetch, op_name, read_call, site_name
-from ..graph.nodes.effects import Effects
 from ..graph.site import LonePad, OpSite, PaddedSite, pads_of
-from ..graph.sizes.arithmetic import Sizes
-from ..graph.sizes.recorded import RecordedSizes
 from .facts import Facts, RecordedFacts
 from .flips import Flip, Flips
 from .inferred import InferredFacts
@@ -53,58 +50,40 @@ class Mirror:
             every_op=True,
             shared=context.shared,
         )
-        self._shapes, effects = found.shapes, Effects(gm, gm.graph)
         sites = {site.node: site for site in found.sites if isinstance(site, PaddedSite)}
-        self._facts: Facts = RecordedFacts(gm)
-        if not context.recorded:
-            example = context.examples[0] if context.examples else None
-            self._facts = InferredFacts(gm.graph, self._shapes, sites, example)
-
-        sizes = RecordedSizes(self._shapes) if context.recorded else Sizes(self._shapes)
+        self._facts: Facts
+        if context.recorded:
+            self._facts = RecordedFacts(found.analysis)
+        else:
+            self._facts = InferredFacts(found.analysis, sites, next(iter(context.examples), None))
         self._store = Store(gm, gm.graph, context.lifted)
-        self._decide(sites, sizes, effects, keep_padding=context.shared)
+        self._decide(sites, keep_padding=context.shared)
         self._flips = Flips(gm.graph, self._problem, self._mirrorings, is_for_inference(context))
 
-    def _decide(
-        self,
-        sites: Mapping[fx.Node, PaddedSite],
-        sizes: Sizes,
-        effects: Effects,
-        keep_padding: Set[str],
-    ) -> None:
-        """If the calls of a module would then need different paddings, it keeps the one it has."""
-        gm = self._gm
-        self._windows = dict(self._window_ops(sites, sizes, effects, keep_padding))
-        self._problem = Problem(
-            gm.graph, self._windows, self._facts, effects, self._store, sizes, self._context
-        )
+    def _decide(self, sites: Mapping[fx.Node, PaddedSite], keep_padding: Set[str]) -> None:
+        """Choose each op's mirroring. A module whose calls would disagree keeps its padding."""
+        self._windows = {op.call.node: op for op in self._window_ops(sites, keep_padding)}
+        self._problem = Problem(self._windows, self._facts, self._store, self._context)
         self._mirrorings = orient(self._problem.all_choices(), self._problem.links, self._offers())
         steps = [op.step(self._mirroring(node)) for node, op in self._windows.items()]
-        if conflicts := modules_in_conflict(gm, gm.graph, filter(None, steps)):
-            self._decide(sites, sizes, effects, keep_padding | conflicts)
+        if conflicts := modules_in_conflict(self._gm, self._gm.graph, filter(None, steps)):
+            self._decide(sites, keep_padding | conflicts)
 
     def _window_ops(
-        self,
-        sites: Mapping[fx.Node, PaddedSite],
-        sizes: Sizes,
-        effects: Effects,
-        keep_padding: Set[str],
-    ) -> Iterator[tuple[fx.Node, WindowCall]]:
+        self, sites: Mapping[fx.Node, PaddedSite], keep_padding: Set[str]
+    ) -> Iterator[WindowCall]:
+        facts = self._facts
         pads = {pad.node for step in self._upright.values() for pad in pads_of(step.site)}
         for node in self._gm.graph.nodes:
-            call = read_call(self._gm, node)
-            if call is None:
-                continue
-            site: OpSite | None = sites.get(node)
-            upright = self._upright.get(node)
-            if call.kind.is_transposed:
-                site = find_all_crops(call, sizes, effects, pads)
-            keeps = node.target in keep_padding
-            op = WindowCall(call, site, upright, self._shapes, self._facts, self._context, keeps)
-            yield node, op
+            if call := read_call(self._gm, node):
+                site: OpSite | None = sites.get(node)
+                if call.kind.is_transposed:
+                    site = find_all_crops(call, facts.sizes, facts.effects, pads)
+                keeps = node.target in keep_padding
+                yield WindowCall(call, site, self._upright.get(node), facts, self._context, keeps)
 
     def _offers(self) -> set[Mirroring]:
-        if self._shapes.resized_in_place:  # then no rank or size can be trusted
+        if self._facts.shapes.resized_in_place:  # then no rank or size can be trusted
             return set()
         wanted = {op.best_mirroring() for op in self._windows.values()}
         return (wanted | {UPRIGHT.union(*wanted)}) - {UPRIGHT}
@@ -140,7 +119,7 @@ class Mirror:
         step = op.step(mirroring)
         if step is None and op.site and op.crops and op.copied_cells(UPRIGHT):
             # The crop stays as it is written, and this step only reports it.
-            step = replace(plan_step(op.site, self._shapes, self._context), settled=True)
+            step = replace(plan_step(op.site, self._facts.shapes, self._context), settled=True)
         if step is None:
             return None
         dims = tuple(sorted(-1 - axis for axis in mirroring))

@@ -16,48 +16,37 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import fx
 
-from ..axes.uses import data_users
 from ..graph.emitting.emit import Emitter, Value
 from ..graph.emitting.steps import Context
+from ..graph.nodes.calls import CAT_NAMES, STRIDE_DEPENDENT
 from ..graph.nodes.dialects import aten, op_name, recorded
-from ..graph.nodes.effects import Effects
+from ..graph.nodes.uses import data_users
 from .facts import Facts
 from .windows import WindowCall
 
 _EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "as_strided")
-_JOINING = ("cat", "concat", "concatenate")
-_NEEDING_STRIDES = ("view", "view_as", "as_strided")
 _LEAST_RANK = 4  # that has a channels-last format
 
 
 class Expanded:
     """How each user of such a tensor can be given a flip of it."""
 
-    def __init__(
-        self,
-        graph: fx.Graph,
-        windows: Collection[WindowCall],
-        facts: Facts,
-        effects: Effects,
-        context: Context,
-    ) -> None:
-        self._passages = facts.passages
-        self._tensors = set()
-        if context.forms.in_torch:
-            self._tensors = _may_be_expanded(graph, facts, effects, context.lifted)
+    def __init__(self, windows: Collection[WindowCall], facts: Facts, context: Context) -> None:
+        self._facts = facts
+        self._tensors = _may_be_expanded(facts, context.lifted) if context.forms.in_torch else set()
         self._channel_dims = {op.unpadded: -1 - op.call.rank for op in windows if op.call.rank > 1}
         self._window_inputs = {(op.unpadded, op.call.node) for op in windows}
 
     def channel_dim(self, tensor: fx.Node, user: fx.Node) -> int | None:
         """The dim to swap with the batch for a flip, if `user` picks its format as convs do."""
-        picks_format = (tensor, user) in self._window_inputs or op_name(user) in _JOINING
+        picks_format = (tensor, user) in self._window_inputs or op_name(user) in CAT_NAMES
         return self._channel_dims.get(tensor) if picks_format and tensor in self._tensors else None
 
     def forbids_flip(self, tensor: fx.Node, user: fx.Node) -> bool:
         """A pointwise op orders its result as `flip` does. Any other must come before it."""
         if tensor not in self._tensors or (tensor, user) in self._window_inputs:
             return False
-        return self.channel_dim(tensor, user) is None and not self._passages.is_pointwise(user)
+        return self.channel_dim(tensor, user) is None and not self._facts.is_pointwise(user)
 
 
 def swap_with_batch(emitter: Emitter, x: Value, channel_dim: int | None, aten_rank: int) -> Value:
@@ -71,19 +60,18 @@ def swap_with_batch(emitter: Emitter, x: Value, channel_dim: int | None, aten_ra
     return emitter.call(aten.permute.default, x, order)  # a decomposed program has no `transpose`
 
 
-def _may_be_expanded(
-    graph: fx.Graph, facts: Facts, effects: Effects, lifted: Mapping[fx.Node, torch.Tensor] | None
-) -> set[fx.Node]:
+def _may_be_expanded(facts: Facts, lifted: Mapping[fx.Node, torch.Tensor] | None) -> set[fx.Node]:
     """The tensors that may have a batch stride of 0, where their format could show later."""
     found: set[fx.Node] = set()
-    for node in graph.nodes:
+    for node in facts.graph.nodes:
         if node.op == "placeholder":
             is_expanded = node not in (lifted or {}) and _is_open_input(node, lifted is not None)
         else:
-            is_expanded = op_name(node) in _EXPANDING or not found.isdisjoint(effects.bases(node))
+            bases = facts.effects.bases(node)
+            is_expanded = op_name(node) in _EXPANDING or not found.isdisjoint(bases)
         if is_expanded:
             found.add(node)
-    return found & _with_visible_format(graph, facts)
+    return found & _with_visible_format(facts)
 
 
 def _is_open_input(node: fx.Node, is_outermost: bool) -> bool:
@@ -94,13 +82,13 @@ def _is_open_input(node: fx.Node, is_outermost: bool) -> bool:
     return any(isinstance(stride, int) and stride == 0 for stride in value.stride())
 
 
-def _with_visible_format(graph: fx.Graph, facts: Facts) -> set[fx.Node]:
+def _with_visible_format(facts: Facts) -> set[fx.Node]:
     """The tensors whose format may be handed on to an output, or to a `view`."""
     visible: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
+    for node in reversed(facts.graph.nodes):
         is_one_position = facts.size(node, -1) == facts.size(node, -2) == 1
         if facts.ranks(node)[-1] >= _LEAST_RANK and not is_one_position:
             for user in data_users(node):
-                if user in visible or user.op == "output" or op_name(user) in _NEEDING_STRIDES:
+                if user in visible or user.op == "output" or op_name(user) in STRIDE_DEPENDENT:
                     visible.add(node)
     return visible

@@ -7,18 +7,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..axes.uses import first_part
-from ..core.expr import size_of
-from ..core.geometry import Window
+from ..core.expr import Var, size_of
 from ..core.mirror import mirrored, mirrored_crop
 from ..core.orient import UPRIGHT, Frame, Mirroring
 from ..core.plan import Outcome, make_plan
 from ..core.specialize import Residue, guard_for
 from ..graph.emitting.steps import Context, Step, plan_step
 from ..graph.nodes.dialects import FIXED, Call
+from ..graph.nodes.uses import outputs_of
 from ..graph.site import CroppedSite, OpSite, PaddedSite
-from ..graph.sizes.recorded import RecordedSizes
-from ..graph.sizes.shapes import Shapes
 from .facts import Facts
 
 # A mirror may not leave a site with a pad that is harder to export than the one it has.
@@ -44,22 +41,23 @@ class WindowCall:
         call: Call,
         site: OpSite | None,
         upright: Step | None,
-        shapes: Shapes,
         facts: Facts,
         context: Context,
         keeps_padding: bool,
     ) -> None:
         self.call, self.site, self.upright = call, site, upright
-        self._shapes, self._facts, self._context = shapes, facts, context
-        self._keeps_padding = keeps_padding
+        self._facts, self._context, self._keeps_padding = facts, context, keeps_padding
         self.frame: Frame = tuple(range(-1, -1 - call.rank, -1))
         self.unpadded = site.unpadded if site else call.input
         self.pads = site.pads if isinstance(site, PaddedSite) else ()
         self.crops = site.crops if isinstance(site, CroppedSite) else ()
-        results = self.crops[-1:] or (call.node,)
-        has_indices = call.arguments.get("return_indices")
-        self.results = first_part(call.node) if has_indices else results
+        self.results = self.crops[-1:] or outputs_of(call)
         self._planned = functools.cache(self._plan)
+        # The geometry, and the input's sizes modulo the strides, where a program's guards fix them.
+        self._windows = facts.recorded.windows(call) if facts.recorded else None
+        self._remainders: dict[Var, int] = {}
+        if facts.recorded and self._windows and not call.kind.is_transposed:
+            self._remainders = facts.recorded.stride_remainders(self.unpadded, self._windows)
 
     @functools.cached_property
     def axes(self) -> Mirroring:
@@ -91,12 +89,13 @@ class WindowCall:
         strides, paddings = self.call.per_axis("stride"), self.call.per_axis("padding")
         if strides and strides[dim] == 1:
             return True
-        if dim not in self._remainders or not (paddings and self._windows):
+        remainder = self._remainders.get(size_of(None, dim))
+        if remainder is None or not (paddings and self._windows):
             return False
         window, padding = self._windows[dim], paddings[dim]
         if type(padding) is not int:
             return False
-        return (self._remainders[dim] + 2 * padding - window.extent) % window.stride == 0
+        return (remainder + 2 * padding - window.extent) % window.stride == 0
 
     def step(self, mirroring: Mirroring) -> Step | None:
         """None if the op stays as it is written."""
@@ -155,10 +154,10 @@ class WindowCall:
         return None
 
     def _plan_anew(self, site: OpSite) -> Step:
-        return replace(plan_step(site, self._shapes, self._context), settled=False)
+        return replace(plan_step(site, self._facts.shapes, self._context), settled=False)
 
     def _plan_padded(self, site: PaddedSite, dims: list[int]) -> Step | None:
-        known = {size_of(None, dim): value for dim, value in self._remainders.items()}
+        known = dict(self._remainders)
         declared: tuple[Residue, ...] = ()
         op = mirrored(site.op, dims, known)
         if op is None:  # it may have a mirror image at the remainders of `specialize_for`
@@ -183,22 +182,6 @@ class WindowCall:
             if stride > 1 and len(met) == 1:
                 residues.append(Residue(size_of(None, dim), stride, met.pop()))
         return tuple(residues)
-
-    @functools.cached_property
-    def _windows(self) -> tuple[Window, ...] | None:
-        """Its geometry, in a graph whose recorded sizes hold for every input."""
-        return RecordedSizes(self._shapes).windows(self.call) if self._context.recorded else None
-
-    @functools.cached_property
-    def _remainders(self) -> dict[int, int]:
-        """Its input's sizes modulo the strides, where the program's guards fix those."""
-        if self._windows is None or self.call.kind.is_transposed:
-            return {}
-        sizes, known = RecordedSizes(self._shapes, self._context.forms.multiples), {}
-        for dim, window in enumerate(self._windows, -self.call.rank):
-            if window.stride > 1:
-                known[dim] = sizes.remainder(self.unpadded, dim, window.stride)
-        return {dim: remainder for dim, remainder in known.items() if remainder is not None}
 
 
 def _subsets(axes: Mirroring) -> Iterator[Mirroring]:

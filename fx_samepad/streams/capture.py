@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,16 @@ _ONE_INPUT = (
     "Stream the parts that hold no such code. Only the first argument grows along the axis, so "
     "join any other that does to its channels"
 )
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    """The same nested value, with these tensors in place of its own."""
+    given = iter(tensors)
+    return map_leaves(lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Call:
 
     @property
     def conditions(self) -> list[Tensor]:
-        return [leaf for leaf in leaves_of(self.others) if isinstance(leaf, Tensor)]
+        return tensors_in(self.others)
 
     def empty(self, length: int) -> Tensor:
         shape = list(self.chunk.shape)
@@ -68,8 +78,7 @@ class Call:
 
     def run_whole(self, x: Tensor, conditions: Sequence[Tensor]) -> Any:
         """Run the model's own code. A cache that it keeps goes with the copy."""
-        given = iter(conditions)
-        args, kwargs = map_leaves(lambda v: next(given) if torch.is_tensor(v) else v, self.others)
+        args, kwargs = with_tensors(self.others, conditions)
         return shared_copy(self.module)(x, *args, **kwargs)
 
 
@@ -88,10 +97,7 @@ class Captured:
 
     def result_with(self, tensors: Sequence[Tensor]) -> Any:
         """The model's kind of result, around these tensors."""
-        if isinstance(self.result, Tensor):
-            return tensors[0]
-        given = iter(tensors)
-        return map_leaves(lambda leaf: None if leaf is None else next(given), self.result)
+        return tensors[0] if isinstance(self.result, Tensor) else with_tensors(self.result, tensors)
 
 
 def capture(call: Call) -> Captured:
@@ -117,7 +123,8 @@ def _capture(call: Call, may_be_short: bool) -> Captured:
             compiled = compiled_anew(backend, dynamic=False)
             result = compiled(_call, shared_copy(call.module), (long, *args), kwargs)
     finally:
-        captured, backend.captured = backend.captured, None  # Dynamo keeps a backend for good
+        captured, tokens = backend.captured, backend.tokens
+        backend.captured, backend.tokens = None, []  # Dynamo keeps a backend for good
     chunks = [node for node, x in captured.inputs.items() if x is long] if captured else []
     if captured is None or not chunks:
         raise Refused(Refusal("it runs no op on its first argument, or Dynamo is switched off"))
@@ -126,13 +133,12 @@ def _capture(call: Call, may_be_short: bool) -> Captured:
         cause = "its code needs the length as a number, as a loop over it does"
         raise Refused(Refusal(cause, "Stream the part that runs inside that code"))
     ((captured.symbol, captured.length),), (captured.chunk,) = symbols, chunks
-    nodes = backend.outputs | {id(long): captured.chunk}
-    backend.outputs = {}
+    nodes = {id(token): node for token, node in [*tokens, (long, captured.chunk)]}
     leaves = [leaf for leaf in leaves_of(result) if leaf is not None]
     if not leaves or not all(id(leaf) in nodes for leaf in leaves):
         raise Refused(NOT_ALONG_AXIS)
     captured.outputs = [nodes[id(leaf)] for leaf in leaves]
-    captured.result = map_leaves(lambda leaf: None if leaf is None else torch.empty(0), result)
+    captured.result = with_tensors(result, (torch.empty(0) for _ in leaves))
     del captured.inputs[captured.chunk]
     return captured
 
@@ -171,7 +177,7 @@ class _Backend:
     def __init__(self, may_be_short: bool) -> None:
         self._may_be_short = may_be_short
         self.captured: Captured | None = None
-        self.outputs: dict[int, fx.Node] = {}  # by the id of the token
+        self.tokens: list[tuple[Tensor, fx.Node]] = []  # each with the output that it stands for
 
     def __call__(self, gm: fx.GraphModule, _example_inputs: list[Any]) -> Callable[..., Any]:
         limits = limits_of(gm, self._may_be_short)
@@ -185,9 +191,5 @@ class _Backend:
         assert self.captured is not None
         graph = self.captured.gm.graph
         self.captured.inputs = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        tokens = []
-        for node in leaves_of(graph.output_node().args):
-            tokens.append(torch.empty(0))
-            self.outputs[id(tokens[-1])] = node
-        self._kept_alive = tokens
-        return tokens
+        self.tokens = [(torch.empty(0), node) for node in leaves_of(graph.output_node().args)]
+        return [token for token, _ in self.tokens]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from ..chunks.cpu import laid_out_for_short_inputs
-from ..chunks.kernels import function_of
-from ..graph.nodes.dialects import fetch
+from ..graph.nodes.calls import run_node
 from .flow import Flow
 
 Values = dict[fx.Node, Any]
@@ -87,13 +86,9 @@ class Constants:
                 values[weight] = laid_out_for_short_inputs(cut.window, x, values[weight])
 
     def _run(self, nodes: Iterable[fx.Node], values: Values) -> None:
-        overwritten = self._flow.captured.writes.on_a_copy
-        for node in nodes:
-            if node.op == "get_attr":
-                values[node] = fetch(self._flow.captured.gm, node.target)
-            elif node.op != "placeholder":
-                own = {operand: values[operand] for operand in node.all_input_nodes}
-                if node in overwritten:
-                    own[overwritten[node]] = own[overwritten[node]].clone()
-                args, kwargs = fx.map_arg((node.args, node.kwargs), own.__getitem__)
-                values[node] = function_of(node)(*args, **kwargs)
+        captured = self._flow.captured
+        for node in (node for node in nodes if node.op != "placeholder"):
+            own = {operand: values[operand] for operand in node.all_input_nodes}
+            if overwritten := captured.writes.on_a_copy.get(node):
+                own[overwritten] = own[overwritten].clone()
+            values[node] = run_node(captured.gm, node, own.__getitem__)

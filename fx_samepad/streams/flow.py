@@ -13,7 +13,6 @@ from torch import Tensor, fx
 
 from ..axes import arithmetic, reach
 from ..axes.table import look_up
-from ..axes.uses import reads_cells
 from ..chunks.cuts import Axis, Cut, possible_cuts
 from ..chunks.kernels import Kernel
 from ..chunks.run import KERNELS
@@ -22,6 +21,7 @@ from ..chunks.strides import draws
 from ..chunks.writes import op_behind
 from ..core.refusal import Refusal, Refused
 from ..graph.nodes.dialects import op_name
+from ..graph.nodes.uses import reads_cells
 from . import refusals
 from .capture import Captured
 from .lengths import ENDLESS, Lengths
@@ -115,13 +115,12 @@ class Flow:
             return  # it gives a tuple, and each item has a cut
         if flowing:
             self._add(self._cut_for(node, flowing))
-        elif draws(op) and node not in self._possible:  # dropout in eval mode has a cut
+            return
+        if draws(op) and node not in self._possible:  # dropout in eval mode has a cut
             raise Refused(refusals.of_op(op, self._why_no_cut(op)))
-        elif self._varies(node) or any(map(self._varies, read)):
+        if self._varies(node) or any(map(self._varies, read)):
             self._add(self._uniform_cut(node))
-            self.constants.append(node)
-        else:
-            self.constants.append(node)
+        self.constants.append(node)
 
     @staticmethod
     def _are_items(users: Mapping[fx.Node, None]) -> bool:

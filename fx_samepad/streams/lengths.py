@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterable
 from types import CodeType
@@ -12,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from ..chunks.sizes import formula_of
+from ..chunks.sizes import evaluator, formula_of
 from ..core.refusal import Refusal, Refused
 from ..graph.nodes.dialects import recorded
 
@@ -46,7 +45,7 @@ def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
 def _is_a_limit(guard: Any, length: Any, may_be_short: bool) -> bool:
     """Most of an op's guards only pick a kernel, or reject an input that is too short."""
     test, place = formula_of(guard.expr), str(guard.sloc.framework_loc)
-    is_least = _value_at(str(length.expr), ENDLESS)(test)
+    is_least = evaluator([(str(length.expr), ENDLESS)])(test)
     if "argument_guards.py" in str(guard.sloc.maybe_user_loc) and not is_least:
         return False  # past the greatest size of a proof, only the model's own floats round
     if re.search(r"fake_impls\.py.* in conv(ert)?>", place):
@@ -67,13 +66,8 @@ def _is_the_models(guard: Any) -> bool:
 def _recurs(test: CodeType, length: Any) -> bool:
     """Whether a guard fails and then holds again. A shape may then follow a remainder."""
     symbol, first = str(length.expr), length.hint
-    verdicts = [_value_at(symbol, n)(test) for n in range(first, first + _LONGEST_PERIOD)]
+    verdicts = [evaluator([(symbol, n)])(test) for n in range(first, first + _LONGEST_PERIOD)]
     return False in verdicts and True in verdicts[verdicts.index(False) :]
-
-
-def _value_at(symbol: str, length: int) -> Callable[[Any], Any]:
-    scope = {"math": math, "torch": torch, symbol: length}
-    return lambda formula: eval(formula, scope) if type(formula) is CodeType else formula
 
 
 class Lengths:
@@ -96,7 +90,7 @@ class Lengths:
 
     def at(self, length: int) -> Callable[[Any], Any]:
         """A function from a formula to its value."""
-        return _value_at(self._symbol, length)
+        return evaluator([(self._symbol, length)])
 
     def with_ones(self, formula: Any) -> Any:
         """A number or a shape, with 1 for whatever varies."""

@@ -44,14 +44,11 @@ def _input_behind(
     needed = {result: cells}
     for node, kernel in reversed(kernels.items()):
         if node in needed and not isinstance(kernel.reach, Uniform):
-            for (operand, _), read in zip(
-                kernel.cut.operands, kernel.reads(needed[node]), strict=True
-            ):
-                known = needed.get(operand, read)
+            reads = kernel.reads(needed[node])
+            for (operand, _), read in zip(kernel.cut.operands, reads, strict=True):
                 if read and flow.rates.get(operand):
-                    needed[operand] = range(
-                        min(known.start, read.start), max(known.stop, read.stop)
-                    )
+                    old = needed.get(operand, read)
+                    needed[operand] = range(min(old.start, read.start), max(old.stop, read.stop))
     return needed.get(flow.captured.chunk, range(0))
 
 

@@ -11,8 +11,7 @@ from torch import Tensor, fx, nn
 
 from ..core.refusal import Refused
 from ..errors import SamePadError
-from ..trees import leaves_of
-from .capture import Call, capture
+from .capture import Call, capture, tensors_in
 from .constants import Constants, Values
 from .flow import Flow
 from .measures import report_on
@@ -109,9 +108,8 @@ class StreamedModel:
         """Run the model's own code, and drop the cells that the caller has already."""
         captured = self.flow.captured
         whole = self.call.run_whole(torch.cat(pieces, self.call.dim), conditions)
-        results = [leaf for leaf in leaves_of(whole) if leaf is not None]
         rests = []
-        for node, result, count in zip(captured.outputs, results, returned, strict=True):
+        for node, result, count in zip(captured.outputs, tensors_in(whole), returned, strict=True):
             dim = self.flow.dims[node]
             rests.append(result.narrow(dim, count, result.shape[dim] - count))
         return captured.result_with(rests)

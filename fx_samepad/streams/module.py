@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..graph.nodes.calls import run_node
 from ..graph.nodes.dialects import aten, fetch
 
 
@@ -43,15 +44,11 @@ def _fold_constants(gm: fx.GraphModule) -> None:
     for node in gm.graph.nodes:
         operands = node.all_input_nodes
         if node.op == "call_function" and operands and all(x.op == "get_attr" for x in operands):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: fetch(gm, x.target))
-            if isinstance(value := node.target(*args, **kwargs), Tensor):
-                gm.register_buffer(f"folded_{node.name}", value.clone())
-                node.op, node.target, node.args, node.kwargs = (
-                    "get_attr",
-                    f"folded_{node.name}",
-                    (),
-                    {},
-                )
+            value = run_node(gm, node, lambda operand: fetch(gm, operand.target))
+            if isinstance(value, Tensor):
+                name = f"folded_{node.name}"
+                gm.register_buffer(name, value.clone())
+                node.op, node.target, node.args, node.kwargs = "get_attr", name, (), {}
 
 
 def _check_like(chunk: fx.Node, example: Tensor) -> None:

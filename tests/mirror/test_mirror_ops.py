@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from fx_samepad.axes import table
-from fx_samepad.graph.finding.find import find
+from fx_samepad.graph.analysis import Analysis
 from fx_samepad.mirror.facts import RecordedFacts
 from fx_samepad.mirror.inferred import InferredFacts
 
@@ -217,7 +217,7 @@ def check_passages(gm, facts, inputs):
     interpreter.run(*inputs)
     values = dict(interpreter.env)
     for node in gm.graph.nodes:
-        passage = facts.passages.of(node, facts.ranks)
+        passage = facts.passage(node)
         if passage is None or not all(torch.is_tensor(values[o]) for o in passage.operands):
             continue
         nodes = [node, *passage.inner, *passage.results]
@@ -243,12 +243,15 @@ def test_every_row_of_the_table_commutes_with_a_flip():
     model.layers["SyncBatchNorm"].eval()
     inputs = tuple(torch.randn(SHAPE[: rank + 2], dtype=torch.float64) for rank in (1, 2, 3))
     traced = fx.symbolic_trace(model)
-    found = find(traced, traced.graph)
-    checked = check_passages(traced, InferredFacts(traced.graph, found.shapes, {}, None), inputs)
+    checked = check_passages(
+        traced, InferredFacts(Analysis(traced, traced.graph), {}, None), inputs
+    )
     program = torch.export.export(model.eval(), inputs)
     for form in (program, program.run_decompositions()):
         gm = form.module()
-        checked |= check_passages(gm, RecordedFacts(gm), inputs)
+        checked |= check_passages(
+            gm, RecordedFacts(Analysis(gm, gm.graph, is_recorded=True)), inputs
+        )
     rows = table.FUNCTIONS.keys() | {kind.__name__ for kind in table.MODULES}
     only_for_chunks = {"lstm", "gru", "rnn_tanh", "rnn_relu", "embedding"}
     assert rows - checked == only_for_chunks

@@ -84,7 +84,7 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
     known = _fixed_sizes(site, sizes) if context.recorded else {}
     lengths = tuple(known.values()) if len(known) == call.rank else None
     if isinstance(sizes, RecordedSizes):
-        known = _fixed_remainders(site, sizes) | known
+        known = sizes.stride_remainders(site.unpadded, site.op.windows) | known
     if context.examples:
         lengths = context.examples[0](site.unpadded)[-call.rank :]
 
@@ -161,17 +161,6 @@ def _fixed_sizes(site: PaddedSite, sizes: Sizes) -> dict[Var, int]:
         size = sizes.of(site.unpadded, int(var.dim))
         if isinstance(size, int):
             known[var] = size
-    return known
-
-
-def _fixed_remainders(site: PaddedSite, sizes: RecordedSizes) -> dict[Var, int]:
-    """The sizes that stay open, but keep their remainder at the op's stride."""
-    known = {}
-    for var, window in zip(own_sizes(len(site.op.windows)), site.op.windows, strict=True):
-        if window.stride > 1:
-            remainder = sizes.remainder(site.unpadded, int(var.dim), window.stride)
-            if remainder is not None:
-                known[var] = remainder
     return known
 
 

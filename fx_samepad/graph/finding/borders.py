@@ -12,7 +12,7 @@ from torch import SymInt, Tensor, fx
 from ...core.expr import Size
 from ..nodes.dialects import bind, op_name, recorded
 from ..nodes.effects import is_library_call
-from ..sizes.arithmetic import Sizes
+from ..sizes.arithmetic import Sizes, from_the_end
 from ..sizes.recorded import RecordedSizes
 from .crops import Cut, cuts_of
 
@@ -202,7 +202,7 @@ class BorderReader:
             its_cuts = cuts_of(node, self._sizes) if node.args else None
             if its_cuts is None or not isinstance(node.args[0], fx.Node):
                 return None
-            cuts += [cut for cut in its_cuts if (cut.start or 0, cut.stop) != (0, None)]
+            cuts += [cut for cut in its_cuts if not cut.is_full]
             nodes.append(node)
             node = node.args[0]
         if len(cuts) != 1 or not self._is_axis(cuts[0].dim):
@@ -239,10 +239,6 @@ class BorderReader:
     def _entry(self, numbers: tuple[Any, ...]) -> Size:
         """The number for this axis. In `repeat(1, 1, 2)` that is 2 if it is the last axis."""
         return numbers[self._dim] if -len(numbers) <= self._dim < 0 else None
-
-
-def from_the_end(dim: int, rank: int | None) -> int:
-    return dim - rank if rank and dim >= 0 else dim
 
 
 def ranks_shown(part: fx.Node) -> Iterator[int]:

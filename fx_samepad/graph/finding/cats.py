@@ -20,8 +20,8 @@ from ...core.geometry import PadTable
 from ...core.kinds import Kind, OpType
 from ...core.plan import Outcome
 from ..emitting.emit import AtenEmitter, Emitter, erase_orphans, redirect
+from ..nodes.calls import CAT_NAMES, STRIDE_DEPENDENT
 from ..nodes.dialects import (
-    CATS,
     FIXED,
     FIXED_RANK_PADS,
     FROM_CAT,
@@ -38,13 +38,11 @@ from ..nodes.dialects import (
 )
 from ..nodes.effects import Effects, is_library_call
 from ..nodes.leaves import WINDOW_MODULES
-from ..sizes.arithmetic import Sizes, is_size_arithmetic
+from ..sizes.arithmetic import Sizes, from_the_end, is_size_arithmetic
 from ..sizes.recorded import RecordedSizes
-from .borders import Border, BorderReader, from_the_end, is_contiguous, is_new_tensor, ranks_shown
+from .borders import Border, BorderReader, is_contiguous, is_new_tensor, ranks_shown
 
 CAT = "cat"
-_NAMES = frozenset(cat.__name__ for cat in CATS)
-_NEED_THEIR_STRIDES = ("view", "view_as", "as_strided")
 
 
 class Reader(NamedTuple):
@@ -91,7 +89,7 @@ class Cat:
 
 def cat_operands(node: fx.Node) -> tuple[Sequence[fx.Node], int] | None:
     """The tensors and the axis, if `node` is a `cat` that spells them out."""
-    if node.op != "call_function" or op_name(node) not in _NAMES or not is_library_call(node):
+    if node.op != "call_function" or op_name(node) not in CAT_NAMES or not is_library_call(node):
         return None
     given = bind(node, {"tensors": None, "dim": 0})
     parts, dim = given["tensors"], given.get("axis", given["dim"])
@@ -176,8 +174,7 @@ def _obstacle(cat: Cat, effects: Effects) -> str:
     if mode == "circular" and _is_decomposed(cat):
         return "a decomposed program has no circular pad"
     for made in (made for border in cat.borders for made in border.nodes):
-        is_written = any(effects.disturbs(x, made, cat.node) for x in (made, cat.unpadded))
-        if is_written or effects.changes_mode(made, cat.node):
+        if not effects.can_defer(made, cat.unpadded, cat.node):
             return "its operands are changed in place, or made in another grad mode"
     return ""
 
@@ -227,6 +224,6 @@ def _needs_contiguous_input(cat: Cat, is_whole_model: bool) -> bool:
     if any(map(is_new_tensor, parts)):  # that `cat` is contiguous, and its pad will be too
         return False
     later = (node for node in cat.node.graph.nodes if node > cat.node)
-    if any(op_name(node) in _NEED_THEIR_STRIDES for node in later):
+    if any(op_name(node) in STRIDE_DEPENDENT for node in later):
         return True
     return not (is_whole_model if recorded(cat.unpadded) is None else is_contiguous(cat.unpadded))

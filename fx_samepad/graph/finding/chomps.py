@@ -7,7 +7,6 @@ The left form copies no input, so a graph keeps it. ONNX has both in one node.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,20 +36,15 @@ class Chomp(NamedTuple):
 
 def find_chomp(call: Call, sizes: Sizes) -> Chomp | None:
     """The longest run of crops behind `call` that drops only windows which its padding added."""
-    chomps = list(_chomps(call, sizes))
-    return chomps[-1] if chomps else None
-
-
-def _chomps(call: Call, sizes: Sizes) -> Iterator[Chomp]:
     padding = call.per_axis("padding") or ()
     if not call.kind.is_plain_conv or call.arguments.get("padding_mode", "zeros") != "zeros":
-        return
+        return None
     if not all(type(cells) is int for cells in padding) or not any(padding):
-        return
+        return None
     windows = sizes.windows(call)
     if windows is None:
-        return
-    for crops, dropped in runs_of_crops(call, sizes):
+        return None
+    for crops, dropped in reversed(list(runs_of_crops(call, sizes))):
         pairs = [
             (own - front * window.stride, own - back * window.stride)
             for own, window, (front, back) in zip(padding, windows, dropped, strict=True)
@@ -58,4 +52,5 @@ def _chomps(call: Call, sizes: Sizes) -> Iterator[Chomp]:
         if min(map(min, pairs)) >= 0:
             op = PaddedOp(call.kind, windows, PadTable.of_pairs(pairs))
             as_written = Plan(padding, PadTable(()), crops=tuple(Crop(*pair) for pair in dropped))
-            yield Chomp(call, crops, op, as_written)
+            return Chomp(call, crops, op, as_written)
+    return None

@@ -14,14 +14,13 @@ from ...core.geometry import PadTable, Pair
 from ...core.ops import CroppedOp
 from ...core.plan import make_plan
 from ...core.sizes import Case, Unprovable, explore
+from ..nodes.calls import is_open_end
 from ..nodes.dialects import Call, op_name, read_pad, recorded
 from ..nodes.effects import Effects
 from ..site import CroppedSite
-from ..sizes.arithmetic import Sizes, is_size_arithmetic
+from ..sizes.arithmetic import Sizes, from_the_end, is_size_arithmetic
 from ..sizes.recorded import RecordedSizes
 from ..sizes.shapes import shape_read, size_read
-
-_ENDLESS = 2**62  # ATen writes an open end as a huge number
 
 
 class Cut(NamedTuple):
@@ -30,6 +29,11 @@ class Cut(NamedTuple):
     dim: int
     start: Size
     stop: Size
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it is spelled `:` or `0:`."""
+        return (self.start or 0, self.stop) == (0, None)
 
 
 def find_cropped(call: Call, sizes: Sizes, effects: Effects) -> CroppedSite | None:
@@ -124,8 +128,7 @@ def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list
         rank = recorded(call.node).dim()
     elif any(cut.dim == call.rank + 1 for cut in cuts):
         rank = call.rank + 2  # only a batch has that axis
-    cuts = [cut._replace(dim=cut.dim - rank) if rank and cut.dim >= 0 else cut for cut in cuts]
-    cuts = [cut for cut in cuts if (cut.start or 0, cut.stop) != (0, None)]
+    cuts = [cut._replace(dim=from_the_end(cut.dim, rank)) for cut in cuts if not cut.is_full]
     return (users[0], cuts) if all(-call.rank <= cut.dim < 0 for cut in cuts) else None
 
 
@@ -150,8 +153,7 @@ def cuts_of(node: fx.Node, sizes: Sizes) -> list[Cut] | None:
         return [Cut(dim, start, start + length or None)]  # as in `narrow(dim, -1, 1)`
     if name == "slice":
         dim, start, stop, step = rest + [0, None, None, 1][len(rest) :]
-        endless = isinstance(stop, int) and stop >= _ENDLESS
-        return [Cut(dim, start, None if endless else stop)] if step == 1 else None
+        return [Cut(dim, start, None if is_open_end(stop) else stop)] if step == 1 else None
     return None
 
 

@@ -5,7 +5,6 @@ All that makes a rewrite legal is checked here, and each check that fails gives 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
@@ -18,6 +17,7 @@ from ...core.ops import PaddedOp, bare_pad, padded_op
 from ...core.plan import Outcome, make_plan, without_ceil_mode
 from ...core.refusal import Refusal
 from ...core.sizes import Unprovable
+from ..analysis import Analysis
 from ..nodes.dialects import (
     FIXED,
     WAS,
@@ -30,12 +30,10 @@ from ..nodes.dialects import (
     read_pad,
     site_name,
 )
-from ..nodes.effects import Effects
+from ..nodes.uses import outputs_of
 from ..site import Findings, LonePad, PaddedSite, Site, Untabled
-from ..sizes.arithmetic import Sizes, is_size_arithmetic
+from ..sizes.arithmetic import is_size_arithmetic
 from ..sizes.propagation import PropagatedSizes
-from ..sizes.recorded import RecordedSizes
-from ..sizes.shapes import Shapes
 from .cats import read_cat
 from .chomps import find_chomp
 from .crops import find_cropped, uncropped_site
@@ -60,40 +58,30 @@ def find(
     `forms` objects to its padding. The modules at the paths in `shared` take in no pad or crop,
     since their calls would not agree on one.
     """
-    shapes, forms = Shapes(root, graph), forms or Forms()
-    sizes = RecordedSizes(shapes, forms.multiples) if recorded else None
-    return _Finder(shapes, graph, sizes, every_op, shared, forms, converted).run()
+    forms = forms or Forms()
+    analysis = Analysis(root, graph, recorded, forms.multiples)
+    return _Finder(analysis, every_op, shared, forms).run(converted)
 
 
 class _Finder:
     def __init__(
-        self,
-        shapes: Shapes,
-        graph: fx.Graph,
-        recorded: RecordedSizes | None,
-        every_op: bool,
-        shared: Container[object],
-        forms: Forms,
-        converted: Container[fx.Node],
+        self, analysis: Analysis, every_op: bool, shared: Container[object], forms: Forms
     ) -> None:
-        self._forms, self._converted = forms, converted
-        self._root, self._graph, self._every_op = shapes.root, graph, every_op
-        self._shapes, self._effects = shapes, Effects(shapes.root, graph)
-        self._recorded, self._shared = recorded, shared
-        self._sizes = self._recorded or Sizes(self._shapes)
-        self._calls = module_calls(graph)
+        self._every_op, self._shared, self._forms = every_op, shared, forms
+        self._root, self._graph = analysis.root, analysis.graph
+        self._shapes, self._effects = analysis.shapes, analysis.effects
+        self._recorded, self._sizes = analysis.recorded, analysis.sizes
+        self._found = Findings(analysis)
         self._sites: dict[fx.Node, Site] = {}
         self._crops: set[fx.Node] = set()
-        self._unresolved: dict[fx.Node, Decision] = {}
-        self._untabled: set[fx.Node] = set()
         self._left_out: dict[fx.Node, str] = {}  # why the op behind a pad did not take it in
 
-    def run(self) -> Findings:
+    def run(self, converted: Container[fx.Node]) -> Findings:
         for node in self._graph.nodes:
             call = read_call(self._root, node)
             if call and call.kind.is_transposed:
                 self._find_cropped(call)
-                if node in self._converted and node not in self._sites:
+                if node in converted and node not in self._sites:
                     self._find_objected(call)
             elif call:
                 self._find_padded(call)
@@ -103,7 +91,7 @@ class _Finder:
             if pad and pad.amounts and (node in self._left_out or node not in vanishing):
                 self._find_alone(pad)
         sites = [self._sites[node] for node in self._graph.nodes if node in self._sites]
-        return Findings(self._shapes, sites, self._unresolved, self._as_written(), self._untabled)
+        return replace(self._found, sites=sites, as_written=self._as_written())
 
     def _as_written(self) -> dict[fx.Node, Decision]:
         """Rows for the ops that are no site, and are padded all the same."""
@@ -184,7 +172,8 @@ class _Finder:
         own = tables.of_op(call, known)
         if pads:
             self._check_movable(call, pads, own)
-        if call.node.target in self._shared and is_pinned(str(call.node.target), self._calls):
+        path = call.node.target
+        if path in self._shared and is_pinned(str(path), module_calls(self._graph)):
             raise Stays("a leaf of the graph may call the same module")
         # With an unknown kernel, treat every cell as read: then only equal pads are equal.
         windows = known or (Window(1, 1),) * call.rank
@@ -222,7 +211,7 @@ class _Finder:
             raise Stays("another call of the same module needs another padding")
         if own.mode != "constant" and not own.is_empty:
             raise Stays("the op pads in a mode of its own")
-        if call.arguments.get("return_indices") and _reads_indices(call.node):
+        if outputs_of(call) is None:
             raise Stays("the pool's indices count its cells")
         for pad in pads:
             if FIXED in pad.node.meta:
@@ -261,7 +250,9 @@ class _Finder:
         except Stays as why:
             if reason:
                 name, outcome = site_name(pad.node), Outcome.CONSTANT_PAD
-                self._unresolved[pad.node] = Decision(name, Subject.PAD, "pad", outcome, str(why))
+                self._found.unresolved[pad.node] = Decision(
+                    name, Subject.PAD, "pad", outcome, str(why)
+                )
             return
         except Unprovable as why:
             if reason:
@@ -280,14 +271,14 @@ class _Finder:
             self._sites[site.node] = replace(site, untabled=verdict)
         if not sites:
             alone = Decision(site_name(pad), Subject.PAD, "pad", verdict.outcome)
-            self._unresolved[pad] = verdict.noted_in(alone)
+            self._found.unresolved[pad] = verdict.noted_in(alone)
         if sites or verdict.is_expected:
-            self._untabled.add(pad)
+            self._found.untabled.add(pad)
 
     def _refuse(self, call: Call, was: str, why: Exception) -> None:
         remedy = "Give the op integer padding, and write the rest as F.pad in front of it"
         refusal = Refusal(str(why), remedy, location_of(call.node))
-        self._unresolved[call.node] = refused(site_name(call.node), call.type, was, refusal)
+        self._found.unresolved[call.node] = refused(site_name(call.node), call.type, was, refusal)
 
 
 def _joined(first: PadTable, second: PadTable) -> PadTable:
@@ -305,13 +296,6 @@ def _spelling_out_ceil_mode(op: PaddedOp, own: PadTable, kernel_known: bool) -> 
     if table is None:
         raise Stays("ceil_mode would treat its cells differently")
     return replace(op, table=table)
-
-
-def _reads_indices(pool: fx.Node) -> bool:
-    for user in pool.users:
-        if user.target is not operator.getitem or (user.args[1] != 0 and user.users):
-            return True
-    return False
 
 
 def _describe(call: Call, pads: Sequence[PadCall], computed: bool) -> str:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from torch import fx, nn
 
 from ...core.decision import COPIES_IN_MODE, Decision, on_op
-from ...core.expr import Expr, Size, Var, variables_in
+from ...core.expr import Expr, variables_in
 from ...core.geometry import windows_of
 from ...core.kinds import Kind
 from ...core.ops import padded_op
 from ...core.plan import Outcome, Plan
 from ...core.refusal import Refusal
-from ...core.sizes import Unprovable, explore
+from ...core.sizes import Unprovable, only_value
 from ..nodes.dialects import (
     FROM_CAT,
     HOLDS_OP,
@@ -27,7 +27,7 @@ from ..nodes.dialects import (
 )
 from ..nodes.leaves import is_layer, layer_base, stored_pads
 from ..site import Untabled
-from ..sizes.arithmetic import Sizes
+from ..sizes.arithmetic import Sizes, from_the_end
 from ..sizes.shapes import ELEMENTWISE, Shapes
 from .cats import cat_operands
 from .tables import Tables
@@ -116,30 +116,13 @@ def _tops_up_a_cache(pad: PadCall, sizes: Sizes) -> bool:
         return False
     (past, *_), dim = operands
     rank = sizes.shapes.rank(joined) or sizes.shapes.ranks(joined)[-1]
-    front = -2 * (dim - rank if dim >= 0 else dim) - 2  # where `amounts` has that side
+    front = -2 * from_the_end(dim, rank) - 2  # where `amounts` has that side
     axes = Tables(sizes.shapes, None, joined).by_axis(pad, None)
     open_fronts = [2 * index for index, axis in enumerate(reversed(axes)) if axis is None]
     if open_fronts != [front] or isinstance(amounts[front + 1], fx.Node):
         return False
     amount = sizes.value(amounts[front])
-    read = variables_in(amount)
-    return any(
-        _makes_up_for(amount, size) for size in read if _is_length_of(past, dim, size, sizes)
-    )
-
-
-def _is_length_of(past: fx.Node, dim: int, size: Var, sizes: Sizes) -> bool:
-    """The `cat` shows no rank, so the axis may be named from either end."""
-    return size in (sizes.of(past, dim), *(sizes.of(past, d) for d in (-1, -2, -3)))
-
-
-def _makes_up_for(amount: Size, length: Var) -> bool:
-    try:
-        totals = {
-            case.constant(amount + length)
-            for case in explore()
-            if case.truth(Expr("gt", (amount, 0)))
-        }
-    except Unprovable:
-        return False
-    return len(totals) == 1
+    # The `cat` shows no rank, so the axis may be named from either end.
+    lengths = [sizes.of(past, each) for each in (dim, -1, -2, -3)]
+    totals = (amount + size for size in variables_in(amount) if size in lengths)
+    return any(only_value(total, where=Expr("gt", (amount, 0))) is not None for total in totals)

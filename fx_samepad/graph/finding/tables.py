@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import fx
 
-from ...core.expr import Expr, is_symbolic
+from ...core.expr import Expr, is_symbolic, terms_in
 from ...core.geometry import AxisPad, PadTable, Window, table_for
 from ...core.periodic import cells, fit
 from ...core.sizes import Unprovable
@@ -69,16 +69,11 @@ class Tables:
 
     def is_portable(self, pad: PadCall) -> bool:
         """Whether the amounts are spelled with arithmetic that every exporter gets right."""
-        pending = [self._sizes.value(side) for side in pad.amounts]
-        seen = set()
-        while pending:
-            value = pending.pop()
-            if isinstance(value, float) or (isinstance(value, Expr) and value.op not in PORTABLE):
-                return False
-            if isinstance(value, Expr) and id(value) not in seen:
-                seen.add(id(value))
-                pending += value.args
-        return True
+        return not any(
+            isinstance(term, float) or (isinstance(term, Expr) and term.op not in PORTABLE)
+            for side in pad.amounts
+            for term in terms_in(self._sizes.value(side))
+        )
 
     def _axes(self, amounts: Sequence[object], windows: Windows) -> tuple[AxisPad, ...]:
         return tuple(self._axis(amounts, dim, windows) for dim in range(-len(amounts) // 2, 0))

@@ -12,8 +12,9 @@ from ...core.expr import Expr, Size
 from ...core.geometry import AxisPad, PadTable
 from ...core.ops import padded_op
 from ...core.plan import make_plan
-from ...core.sizes import Unprovable, explore
+from ...core.sizes import Unprovable, always_holds
 from ...core.spell import both_sides
+from ..analysis import Analysis
 from ..emitting.emit import erase_orphans, forget_value, redirect
 from ..nodes.dialects import (
     FIXED,
@@ -26,10 +27,8 @@ from ..nodes.dialects import (
     read_pad,
     set_input,
 )
-from ..nodes.effects import Effects, is_library_call
-from ..sizes.arithmetic import Sizes, is_size_arithmetic
-from ..sizes.recorded import RecordedSizes
-from ..sizes.shapes import Shapes
+from ..nodes.effects import is_library_call
+from ..sizes.arithmetic import is_size_arithmetic
 from .cats import cat_operands, read_cat, write_as_pad
 from .crops import Cut, cuts_of
 from .tables import Stays, Tables
@@ -39,33 +38,6 @@ _CASTS = frozenset("to _to_copy type_as float double half bfloat16".split())
 _CAST_CHECK = "_assert_tensor_metadata"
 
 Edit = Callable[[], None]
-
-
-class _Facts:
-    """What is known of a graph before a round of edits. Most graphs need none of it."""
-
-    def __init__(self, root: nn.Module, graph: fx.Graph, recorded: bool) -> None:
-        self.root, self._graph, self._is_recorded = root, graph, recorded
-
-    @functools.cached_property
-    def shapes(self) -> Shapes:
-        return Shapes(self.root, self._graph)
-
-    @functools.cached_property
-    def recorded(self) -> RecordedSizes | None:
-        return RecordedSizes(self.shapes) if self._is_recorded else None
-
-    @functools.cached_property
-    def sizes(self) -> Sizes:
-        return self.recorded or Sizes(self.shapes)
-
-    @functools.cached_property
-    def effects(self) -> Effects:
-        return Effects(self.root, self._graph)
-
-    def is_undisturbed(self, pad: PadCall, op: fx.Node) -> bool:
-        written = any(self.effects.disturbs(x, pad.node, op) for x in (pad.input, pad.node))
-        return not written and not self.effects.changes_mode(pad.node, op)
 
 
 def tidy(
@@ -80,27 +52,27 @@ def tidy(
 
     With `only_constant_pads`, a `cat` of an edge, a reflection or a wrap stays one.
     """
-    while _cats_to_pads(_Facts(root, graph, recorded), graph, is_whole_model, only_constant_pads):
+    while _cats_to_pads(Analysis(root, graph, recorded), is_whole_model, only_constant_pads):
         on_change()
     for check in (_drop_whole_slice, _cast_first, _split_by_axis):
-        facts = _Facts(root, graph, recorded)
+        analysis = Analysis(root, graph, recorded)
         pads = [read_pad(root, node) for node in graph.nodes if FIXED not in node.meta]
-        edits = [edit for pad in pads if pad and pad.amounts and (edit := check(facts, pad))]
+        edits = [edit for pad in pads if pad and pad.amounts and (edit := check(analysis, pad))]
         for edit in edits:
             edit()
         if edits:
             on_change()
 
 
-def _cats_to_pads(facts: _Facts, graph: fx.Graph, is_whole_model: bool, only_constant: bool) -> int:
+def _cats_to_pads(analysis: Analysis, is_whole_model: bool, only_constant: bool) -> int:
     """One round. A `cat` in front of one that is now a pad is seen in the next."""
     cats = []
-    for node in filter(cat_operands, graph.nodes):
-        cat = read_cat(node, facts.sizes, facts.effects)
+    for node in filter(cat_operands, analysis.graph.nodes):
+        cat = read_cat(node, analysis.sizes, analysis.effects)
         if cat and not cat.obstacle and (cat.borders[0].mode == "constant" or not only_constant):
             cats.append(cat)
     for cat in reversed(cats):
-        write_as_pad(facts.root, cat, is_whole_model)
+        write_as_pad(analysis.root, cat, is_whole_model)
     return len(cats)
 
 
@@ -112,7 +84,7 @@ def _only_reader(tensor: fx.Node) -> fx.Node | None:
     return users[0] if users[0].all_input_nodes[0] is tensor else None
 
 
-def _drop_whole_slice(facts: _Facts, pad: PadCall) -> Edit | None:
+def _drop_whole_slice(analysis: Analysis, pad: PadCall) -> Edit | None:
     """Code that extends short inputs cuts the extension off again, even if there is none.
 
     p = pad(x, [6, 0]);  y = p[..., : p.size(-1) - 0]      ->      y = pad(x, [6, 0])
@@ -120,28 +92,23 @@ def _drop_whole_slice(facts: _Facts, pad: PadCall) -> Edit | None:
     user = _only_reader(pad.node)
     if user is None or op_name(user) not in ("getitem", "slice", "narrow"):
         return None
-    cuts = cuts_of(user, facts.sizes)
-    if not cuts or not all(_is_whole(cut, facts.sizes.of(pad.node, cut.dim)) for cut in cuts):
+    cuts = cuts_of(user, analysis.sizes)
+    if not cuts or not all(_is_whole(cut, analysis.sizes.of(pad.node, cut.dim)) for cut in cuts):
         return None
 
     def edit() -> None:
         redirect(user, pad.node)
-        erase_orphans(facts.root, [user], also=[user])
+        erase_orphans(analysis.root, [user], also=[user])
 
     return edit
 
 
 def _is_whole(cut: Cut, length: Size) -> bool:
     _, start, stop = cut
-    if start not in (None, 0):
-        return False
-    try:
-        return stop is None or all(case.truth(Expr("ge", (stop, length))) for case in explore())
-    except Unprovable:
-        return False
+    return start in (None, 0) and (stop is None or always_holds(Expr("ge", (stop, length))))
 
 
-def _cast_first(facts: _Facts, pad: PadCall) -> Edit | None:
+def _cast_first(analysis: Analysis, pad: PadCall) -> Edit | None:
     """A zero is a zero in every dtype.
 
     y = conv(pad(x, [1, 1]).to(dtype))      ->      y = conv(pad(x.to(dtype), [1, 1]))
@@ -150,13 +117,13 @@ def _cast_first(facts: _Facts, pad: PadCall) -> Edit | None:
     if cast is None or op_name(cast) not in _CASTS or not is_library_call(cast):
         return None
     op = _only_reader(cast)
-    if op is None or not read_call(facts.root, op) or (pad.mode, pad.fill) != ("constant", 0.0):
+    if op is None or not read_call(analysis.root, op) or (pad.mode, pad.fill) != ("constant", 0.0):
         return None
     others: list[fx.Node] = []
     fx.map_arg((cast.args[1:], cast.kwargs), others.append)
     checks = [user for user in pad.node.users if op_name(user) == _CAST_CHECK]
     reads_sizes = len(pad.node.users) > len(checks) + 1
-    if reads_sizes or pad.node in others or not facts.is_undisturbed(pad, op):
+    if reads_sizes or pad.node in others or not analysis.effects.can_defer(pad.node, pad.input, op):
         return None
 
     def edit() -> None:
@@ -172,18 +139,18 @@ def _cast_first(facts: _Facts, pad: PadCall) -> Edit | None:
     return edit
 
 
-def _split_by_axis(facts: _Facts, pad: PadCall) -> Edit | None:
+def _split_by_axis(analysis: Analysis, pad: PadCall) -> Edit | None:
     """An axis with no table stays in a pad of its own, and the op can take the others in.
 
     y = conv3d(pad(x, [1, 1, 1, 1, t, 0]))    ->    p = pad(x, [0, 0, 0, 0, t, 0])
                                                     y = conv3d(pad(p, [1, 1, 1, 1, 0, 0]))
     """
     op = _only_reader(pad.node)
-    call = read_call(facts.root, op) if op else None
+    call = read_call(analysis.root, op) if op else None
     if call is None or pad.node.target not in PAD_OPS or not pad.node.all_input_nodes[1:]:
         return None
-    shared = _foldable_share(facts, pad, call)
-    if not any(shared) or not facts.is_undisturbed(pad, call.node):
+    shared = _foldable_share(analysis, pad, call)
+    if not any(shared) or not analysis.effects.can_defer(pad.node, pad.input, call.node):
         return None
     return functools.partial(_split, pad, shared)
 
@@ -200,13 +167,13 @@ def _split(pad: PadCall, shared: list[int]) -> None:
     set_input(pad.node, first)
 
 
-def _foldable_share(facts: _Facts, pad: PadCall, call: Call) -> list[int]:
+def _foldable_share(analysis: Analysis, pad: PadCall, call: Call) -> list[int]:
     """The amounts that the op could take in, if some axis has no table."""
-    windows = facts.sizes.windows(call)
+    windows = analysis.sizes.windows(call)
     if windows is None or not _takes_plain_padding(call) or pad.mode != "constant":
         return []
     try:
-        axes = Tables(facts.shapes, facts.recorded, pad.input).by_axis(pad, windows)
+        axes = Tables(analysis.shapes, analysis.recorded, pad.input).by_axis(pad, windows)
     except (Stays, Unprovable):
         return []
     if None not in axes:

@@ -89,7 +89,7 @@ class Effects:
     def changes_mode(self, first: fx.Node, last: fx.Node) -> bool:
         """Whether grad mode, autocast or the like may be switched between two nodes."""
         start, end = self._position[first], self._position[last]
-        return any(start < index < end for index in self._mode_changes.values())
+        return any(start < index < end for index in self._mode_positions)
 
     def disturbs(self, tensor: fx.Node, pad: fx.Node, op: fx.Node) -> bool:
         """Whether `op` may not read `tensor` in place of the copy that `pad` made or took.
@@ -100,6 +100,11 @@ class Effects:
         unknown = self._unknown.get(group, [])
         between = bisect.bisect_left(unknown, end) - bisect.bisect_right(unknown, start)
         return between > 0 or self._writes.get(group, [-1])[-1] > start
+
+    def can_defer(self, node: fx.Node, tensor: fx.Node, user: fx.Node) -> bool:
+        """Whether `node` may read `tensor` as late as `user`, past no write or switch of mode."""
+        is_written = any(self.disturbs(each, node, user) for each in (tensor, node))
+        return not is_written and not self.changes_mode(node, user)
 
     def may_change(self, tensor: fx.Node) -> bool:
         return self._group(tensor) in self._changes
@@ -158,11 +163,8 @@ class Effects:
         if node.op == "call_module" and node.target == GUARD_MODULE:
             return []
         if node.op == "call_module" and not self._is_opaque(node):
-            return (
-                []
-                if family(fetch(self._root, node.target)) in _FRESH_LAYERS
-                else node.all_input_nodes
-            )
+            is_fresh = family(fetch(self._root, node.target)) in _FRESH_LAYERS
+            return [] if is_fresh else node.all_input_nodes
         fresh = node.target in WINDOW_OPS or node.target in PAD_OPS or op_name(node) in _FRESH
         if node.op == "output" or _reads_metadata(node) or (fresh and not self._is_opaque(node)):
             return []

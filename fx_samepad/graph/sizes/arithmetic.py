@@ -111,9 +111,8 @@ class Sizes:
             return self.of(*read)
         tensor = rank_read(node)
         if isinstance(tensor, fx.Node):
-            own = self._unpadded and self.shapes.family(self._unpadded) is self.shapes.family(
-                tensor
-            )
+            family = self.shapes.family
+            own = self._unpadded and family(self._unpadded) is family(tensor)
             return self.shapes.rank(tensor) or rank_of(None if own else self._name(tensor))
         name = ARITHMETIC.get(node.target) if node.op == "call_function" else None
         arity = 1 if name in ("neg", "abs", "floor", "ceil", "round", "int", "float") else 2
@@ -155,6 +154,11 @@ def rank_read(node: fx.Node) -> Argument:
     return node.args[0] if by_method or by_property else None
 
 
+def from_the_end(dim: int, rank: int | None) -> int:
+    """`dim` as a negative number, if the rank is known."""
+    return dim - rank if rank and dim >= 0 else dim
+
+
 def _changed_elsewhere(node: fx.Node, dim: int) -> fx.Node | None:
     """The operand of a `narrow` or an `expand` that leaves `dim` as it is."""
     sizes = expanded_shape(node) or ()
@@ -175,7 +179,7 @@ def _before_reordering(node: fx.Node, dim: int, rank: int | None) -> int | None:
     pair: Any = node.args[1:]
     if op_name(node) != "transpose" or len(pair) != 2 or not all(type(d) is int for d in pair):
         return None
-    first, second = (d - rank if rank and d >= 0 else d for d in pair)
+    first, second = (from_the_end(each, rank) for each in pair)
     if (first < 0) != (dim < 0) or (second < 0) != (dim < 0):
         return None
     return {first: second, second: first}.get(dim, dim)

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 
+from ..nodes.calls import function_of
 from ..nodes.dialects import GUARD_MODULE, fetch, is_aten, op_name, recorded
 from .recurrent import open_sequence_lengths
 
@@ -76,10 +77,7 @@ def _propagate(gm: fx.GraphModule, key: str, *inputs: object) -> object:
             node.meta.setdefault(key, None)
             continue
         try:
-            function: Any = node.target
-            if node.op == "call_method":
-                function, args = getattr(args[0], function), args[1:]
-            node.meta[key] = function(*args, **kwargs)
+            node.meta[key] = function_of(node)(*args, **kwargs)
         except Exception:
             # An old node keeps its value, which is equal though spelled at more length.
             if key not in node.meta:

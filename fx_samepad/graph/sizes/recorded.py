@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from ...core.expr import Expr, Size, Var, size_of
-from ...core.geometry import AxisPad, Pair
+from ...core.geometry import AxisPad, Pair, Window
 from ...core.periodic import Periodic
-from ...core.sizes import Undecidable, Unprovable, explore
+from ...core.sizes import Undecidable, explore, only_value
 from ..nodes.dialects import recorded
 from .arithmetic import UNKNOWN, Sizes
 from .shapes import Shapes
@@ -85,17 +85,18 @@ class RecordedSizes(Sizes):
 
     def remainder(self, tensor: fx.Node, dim: int, period: int) -> int | None:
         """What a size leaves at every input, as one of `32 * Dim("blocks")` does modulo 2."""
-        size, found = self.of(tensor, dim), set()
-        if not (self._multiples or isinstance(size, int)):
-            return None
-        try:
-            for case in explore():
-                found.add(int(case.constant(size % period)))
-                if len(found) > 1:
-                    return None
-        except Unprovable:
-            return None
-        return found.pop()
+        size = self.of(tensor, dim)
+        remainder = only_value(size % period) if self._multiples or isinstance(size, int) else None
+        return None if remainder is None else int(remainder)
+
+    def stride_remainders(self, tensor: fx.Node, windows: Sequence[Window]) -> dict[Var, int]:
+        """The sizes of an op's input modulo its strides, where the program's guards fix those."""
+        remainders = {
+            size_of(None, dim): self.remainder(tensor, dim, window.stride)
+            for dim, window in enumerate(windows, -len(windows))
+            if window.stride > 1
+        }
+        return {size: left for size, left in remainders.items() if left is not None}
 
     def narrowed(self, axis: AxisPad, unpadded: fx.Node) -> AxisPad:
         """One pair in place of the table, if the program admits no size that takes another."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from ..graph.nodes.dialects import GUARD_MODULE, op_name
-from ..graph.nodes.effects import is_library_call
+from .dialects import GUARD_MODULE, Call, op_name
+from .effects import is_library_call
 
 # These read no more than the sizes and the type of any operand.
 _MEASURING = frozenset(
@@ -70,3 +70,8 @@ def first_part(node: fx.Node) -> tuple[fx.Node, ...] | None:
     if parts is None or any(position and part.users for position, part in parts):
         return None
     return tuple(part for position, part in parts if position == 0)
+
+
+def outputs_of(call: Call) -> tuple[fx.Node, ...] | None:
+    """The nodes that hold a conv's or pool's output. None if a pool's indices are used."""
+    return first_part(call.node) if call.arguments.get("return_indices") else (call.node,)
