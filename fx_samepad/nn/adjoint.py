@@ -160,7 +160,17 @@ def forward_amounts(geometry: Geometry, padding: Extended, sizes: list[Size]) ->
     return amounts
 
 
-def default_sizes(x: Tensor, geometry: Geometry, padding: Extended) -> list[Size]:
+def sizes_and_amounts(
+    x: Tensor, geometry: Geometry, padding: Extended, output_size: Sequence[Size] | None
+) -> tuple[list[Size], list[Size]]:
+    """The spatial sizes of the output, and what the forward layer pads around those."""
+    if output_size is None:
+        output_size = _default_sizes(x, geometry, padding)
+    sizes = spatial_part(output_size, len(geometry[0]))
+    return sizes, forward_amounts(geometry, padding, sizes)
+
+
+def _default_sizes(x: Tensor, geometry: Geometry, padding: Extended) -> list[Size]:
     windows = list(map(Window, *geometry))
     sizes = []
     for axis, window in enumerate(windows, -len(windows)):

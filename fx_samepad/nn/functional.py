@@ -139,18 +139,12 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
             return native(input, weight, bias, stride, padding, output_padding, groups, dilation)
         forbid("output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen)
         geometry = _geometry(weight, stride, dilation, rank)
-        if output_size is None and not isinstance(weight, fx.Proxy):
-            return adjoint.planned(
-                input, adjoint.default_plan(geometry, chosen), weight, bias, groups
-            )
-        if output_size is None:
-            output_size = adjoint.default_sizes(input, geometry, chosen)
-        sizes = adjoint.spatial_part(output_size, rank)
-        amounts = adjoint.forward_amounts(geometry, chosen, sizes)
+        plan = None if isinstance(weight, fx.Proxy) else adjoint.default_plan(geometry, chosen)
+        if plan is not None and output_size is None:
+            return adjoint.planned(input, plan, weight, bias, groups)
+        sizes, amounts = adjoint.sizes_and_amounts(input, geometry, chosen, output_size)
         _, strides, dilations = geometry
-        slack = [step - 1 for step in strides]
-        if not isinstance(weight, fx.Proxy):
-            slack = adjoint.slack_of(adjoint.default_plan(geometry, chosen))
+        slack = [step - 1 for step in strides] if plan is None else adjoint.slack_of(plan)
         return adjoint.resized(
             input, weight, bias, strides, groups, dilations, sizes, amounts, slack
         )

@@ -25,6 +25,13 @@ class Place(NamedTuple):
     dim: int
     in_front: int  # how many of them lie in front of the input while the op makes a true cell
 
+    @staticmethod
+    def of(cells: range, count: int, made: range, dim: int) -> Place:
+        """The place of `cells`, for a reader that makes the cells `made` in step 0."""
+        first_true_step = -made.start // len(made)
+        in_front = min(max(-cells.start - first_true_step * count, 0), len(cells))
+        return Place(cells, count, dim, in_front)
+
 
 class Fronts:
     def __init__(self, device: torch.device) -> None:
@@ -35,12 +42,6 @@ class Fronts:
     def begin_step(self, steps: Tensor | None) -> None:
         self._steps = steps
         self._masks: dict[Hashable, Tensor] = {}
-
-    def place(self, cells: range, count: int, made: range, dim: int) -> Place:
-        """`made` has the cells that the reader makes in step 0."""
-        first_true_step = -made.start // len(made)
-        in_front = min(max(-cells.start - first_true_step * count, 0), len(cells))
-        return Place(cells, count, dim, in_front)
 
     def is_step(self, number: int) -> Tensor:
         return self._counter(number) == number
@@ -63,11 +64,9 @@ class Fronts:
         sources = positions.abs() if mode == "reflect" else positions.clamp(min=0)
         indices = (sources - moved - place.cells.start).clamp(0, x.shape[dim] - 1)
         front = x.index_select(dim, indices)
-        return (
-            torch.cat([front, x.narrow(dim, mended, length - mended)], dim)
-            if mended < length
-            else front
-        )
+        if mended == length:
+            return front
+        return torch.cat([front, x.narrow(dim, mended, length - mended)], dim)
 
     def behind(self, parts: Sequence[Tensor], x: Tensor, place: Place) -> Tensor:
         """Put tensors in front of the input, as `cat` does."""

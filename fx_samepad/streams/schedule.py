@@ -30,6 +30,7 @@ class Front(NamedTuple):
     source: fx.Node
     cells: int
     mode: str  # that of `F.pad`, or "joined"
+    prefix: tuple[fx.Node, ...] = ()  # the operands of the `cat` in front of `source`
 
     @property
     def is_made_of_source(self) -> bool:
@@ -75,8 +76,9 @@ class Schedule:
         if isinstance(cut.reach, reach.Padded):
             front = Front(source, cut.reach.before, cut.reach.mode)
         else:
-            shapes = [self._flow.endless.tensors[x].shape for x in tensors[: tensors.index(source)]]
-            front = Front(source, sum(shape[cut.result.dim] for shape in shapes), "joined")
+            prefix = tuple(tensors[: tensors.index(source)])
+            cells = sum(self._flow.endless.tensors[x].shape[cut.result.dim] for x in prefix)
+            front = Front(source, cells, "joined", prefix)
         self.fronts[node] = front
         self.delays[node] = max(self.delays[source] - front.cells, self._least_delay(node))
         self._first_steps[node] = self._first_steps[source]

@@ -13,13 +13,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..axes import reach
 from ..chunks.cuts import Cut
-from ..chunks.kernels import Kernel, RecurrentKernel, narrowed
+from ..chunks.kernels import RecurrentKernel, narrowed
 from ..core.kinds import Kind
 from ..core.refusal import Refused
 from . import refusals
 from .constants import Constants, Values
 from .flow import Flow
-from .fronts import COUNTER, Fronts
+from .fronts import COUNTER, Fronts, Place
 from .module import step_module
 from .schedule import Schedule
 
@@ -133,19 +133,17 @@ class StepBuilder:
     def _compute(self, node: fx.Node) -> Tensor:
         schedule = self._schedule
         kernel = self._flow.kernel(node, self._values, self._flow.endless)
-        made, chunks = schedule.made(node), []
+        made, chunks, places = schedule.made(node), [], []
         for (operand, dim), cells in zip(kernel.cut.operands, schedule.reads[node], strict=True):
+            places.append(Place.of(cells, schedule.counts[operand], made, dim))
             chunk = self._read(operand, cells, made)
-            chunks.append(self._with_own_edge(kernel, chunk, operand, dim, cells))
+            chunks.append(self._with_own_edge(kernel.cut, chunk, operand, places[-1]))
         if isinstance(kernel, RecurrentKernel):
             return self._recur(kernel, chunks[0])
         result = kernel.compute(schedule.far(node, made), chunks)
-        if _averages_real_cells(kernel.cut):
-            (operand, dim), (cells,) = kernel.cut.operands[0], schedule.reads[node]
-            place = self._fronts.place(cells, schedule.counts[operand], made, dim)
-            if place.in_front:
-                is_real = self._fronts.filled(torch.ones_like(chunks[0]), place, 0)
-                result = result / kernel.compute(schedule.far(node, made), [is_real])
+        if _averages_real_cells(kernel.cut) and places[0].in_front:
+            is_real = self._fronts.filled(torch.ones_like(chunks[0]), places[0], 0)
+            result = result / kernel.compute(schedule.far(node, made), [is_real])
         return result
 
     def _read(self, node: fx.Node, cells: range, made: range) -> Tensor:
@@ -157,16 +155,14 @@ class StepBuilder:
             return narrowed(buffer, dim, start, len(cells))
         front, cut = schedule.fronts[node], self._flow.cuts[node]
         own = range(cells.start - front.cells, cells.stop - front.cells)
-        place = self._fronts.place(own, schedule.counts[node], made, dim)
+        place = Place.of(own, schedule.counts[node], made, dim)
         if front.is_made_of_source:
             all_there = range(own.start, schedule.made(front.source).stop)
             x = self._fronts.mirrored(self._read(front.source, all_there, made), place, front.mode)
         else:
             x = self._read(front.source, own, made)
         if front.mode == "joined" and front.cells:
-            tensors = [operand.tensor for operand in cut.operands]
-            parts = [self._values[each] for each in tensors[: tensors.index(front.source)]]
-            x = self._fronts.behind(parts, x, place)
+            x = self._fronts.behind([self._values[each] for each in front.prefix], x, place)
         x = _cast(x, self._flow.endless.tensors[node].dtype)
         if not isinstance(cut.reach, reach.Padded):
             return x
@@ -183,12 +179,8 @@ class StepBuilder:
         is_zero_pad = front.mode == "constant" and not self._flow.cuts[node].arguments["value"]
         return is_zero_pad and front.cells >= 0 and self._is_zero_in_front(front.source)
 
-    def _with_own_edge(
-        self, kernel: Kernel[Any], x: Tensor, operand: fx.Node, dim: int, cells: range
-    ) -> Tensor:
-        """Put what the op itself sees there in place of the cells in front of its operand."""
-        cut, made = kernel.cut, self._schedule.made(kernel.cut.result.tensor)
-        place = self._fronts.place(cells, self._schedule.counts[operand], made, dim)
+    def _with_own_edge(self, cut: Cut, x: Tensor, operand: fx.Node, place: Place) -> Tensor:
+        """Put the op's own padding in place of the cells in front of its operand."""
         if isinstance(cut.reach, reach.Resampled) and cut.reach.halo:
             if cut.arguments["antialias"]:
                 raise Refused(refusals.of_op(cut.op, refusals.OWN_EDGE))

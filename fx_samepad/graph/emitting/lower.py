@@ -128,11 +128,9 @@ def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.No
         with emitter.before(node.next):
             y: Value = emitter.proxy(node)
             if resized and padding:
-                sizes = fx.map_arg(_output_size(node), emitter.proxy)
-                if sizes is None:
-                    sizes = adjoint.default_sizes(emitter.proxy(x), geometry, padding)
-                sizes = adjoint.spatial_part(sizes, rank)
-                amounts = adjoint.forward_amounts(geometry, padding, sizes)
+                asked = fx.map_arg(_output_size(node), emitter.proxy)
+                unpadded = emitter.proxy(x)
+                sizes, amounts = adjoint.sizes_and_amounts(unpadded, geometry, padding, asked)
                 y = adjoint.fitted(y, plan.stride, sizes, amounts, slack)
                 node.args, node.kwargs = (x,), {}
             else:
