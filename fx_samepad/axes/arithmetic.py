@@ -11,24 +11,24 @@ from .reach import EACH_CELL, Normalized, Reach, Recurrent
 
 
 def pointwise(op: Op) -> Passage:
-    """All operands are broadcast against each other."""
+    """An op on single cells, whose operands are broadcast against each other."""
     if op.name == "where" and len(op.node.args) + len(op.node.kwargs) < 3:  # it gives indices
         raise NoPassage
     return Passage(tuple(op.node.all_input_nodes), (op.node,), op.rank, reach=each_cell())
 
 
 def unary(op: Op) -> Passage:
-    """It maps each cell of one operand, as a cast does. Any other tensor only lends its type."""
+    """An op on each cell of one operand, such as a cast. Any other tensor only lends its type."""
     return op.passage(reach=each_cell())
 
 
 def orderless(op: Op) -> Passage:
-    """It has one operand, and treats the cells of any dim alike."""
+    """An op with one operand, which treats the cells of any dim alike."""
     return op.passage()
 
 
 def orderless_along(op: Op) -> Passage:
-    """It mixes the cells of some dims, in whatever order they come, as a softmax does."""
+    """An op that mixes the cells of some dims in any order, as a softmax does."""
     given = op.listed("dim")
     if not given or not all(type(dim) is int for dim in given) or op.rank == 0:
         return op.passage()
@@ -36,7 +36,7 @@ def orderless_along(op: Op) -> Passage:
 
 
 def dropout(op: Op) -> Passage:
-    """A random mask would fall on other cells. A module may be put into training at any time."""
+    """Dropout that is off, or a mask would fall on other cells. A module may be switched on."""
     is_off = op.node.op != "call_module" and op.arguments["training"] is False
     if not (is_off or op.arguments["p"] == 0):
         raise NoPassage
@@ -44,18 +44,18 @@ def dropout(op: Op) -> Passage:
 
 
 def per_channel(op: Op) -> Passage:
-    """Dims 0 and 1 are the batch and the channels, and the others are treated alike."""
+    """An op that treats all dims alike but 0 and 1, the batch and the channels."""
     blocked = frozenset(op.dims[:2])
     return op.passage(blocked=blocked, per_channel=True)
 
 
 def along_channels(op: Op) -> Passage:
-    """It mixes the channels or has a parameter for each, and leaves the other dims apart."""
+    """An op that mixes the channels or has a parameter for each, and mixes no other dim."""
     return replace(per_channel(op), reach=each_cell(but=op.dims[1:2]))
 
 
 def batch_norm(op: Op) -> Passage:
-    """In training it takes statistics over the batch, and updates its buffers."""
+    """Batch norm, which in training takes statistics over the batch and updates its buffers."""
     return along_channels(op) if op.arguments["training"] is False else per_channel(op)
 
 
@@ -64,7 +64,7 @@ def group_norm(op: Op) -> Passage:
 
 
 def instance_norm(op: Op) -> Passage:
-    """torch's builtin takes the same tensors in another order, so only `F`'s has a reach."""
+    """Instance norm. Only `F`'s has a reach, since the builtin orders its tensors otherwise."""
     if op.node.target is not F.instance_norm:
         return per_channel(op)
     if op.arguments["use_input_stats"] is False:
@@ -74,7 +74,7 @@ def instance_norm(op: Op) -> Passage:
 
 
 def _norm_of_groups(op: Op, groups: int | None) -> Passage:
-    """None stands for a group for each channel."""
+    """A norm over groups of channels. None stands for a group for each channel."""
 
     def reach(dim: int) -> Reach | None:
         if dim in op.dims[:2]:
@@ -86,18 +86,18 @@ def _norm_of_groups(op: Op, groups: int | None) -> Passage:
 
 
 def per_channel_with_statistics(op: Op) -> Passage:
-    """ATen's norms also return statistics, which have no spatial dims."""
+    """One of ATen's norms, which also return statistics with no spatial dims."""
     results = tuple(part for index, part in op.parts() if index == 0)
     return replace(per_channel(op), results=results)
 
 
 def per_instance(op: Op) -> Passage:
-    """torch's instance norm modules count their dims from the end."""
+    """An instance norm module, which counts its dims from the end."""
     return op.passage(blocked=frozenset(op.dims[: -op.spatial_rank]))
 
 
 def linear(op: Op) -> Passage:
-    """The function also takes a vector for a weight, and a bias with more dims than one."""
+    """A linear layer. `F.linear` is one only with a 2-D weight and a 1-D bias."""
     if op.node.op != "call_module":
         for name, rank in (("weight", 2), ("bias", 1)):
             tensor = op.arguments[name]
@@ -107,7 +107,7 @@ def linear(op: Op) -> Passage:
 
 
 def matmul(op: Op) -> Passage:
-    """A product with one matrix is a linear layer."""
+    """A product with one matrix, which is a linear layer."""
     if len(op.shape_of(op.arguments["other"]) or ()) != 2:
         raise NoPassage
     sizes = {-1: op.result_shape()[-1]}
@@ -115,7 +115,7 @@ def matmul(op: Op) -> Passage:
 
 
 def embedding(op: Op) -> Passage:
-    """ATen's takes its table first, and `max_norm` writes to the table."""
+    """`F.embedding` without `max_norm`, which writes to the table. ATen's takes that first."""
     if op.node.target is not F.embedding or op.arguments["max_norm"] is not None:
         raise NoPassage
     return op.reordered(
@@ -153,7 +153,7 @@ def reduce(op: Op) -> Passage:
 
 
 def extreme(op: Op) -> Passage:
-    """`max` and `min` over a dim also give indices, which must go unused."""
+    """`max` or `min` over a dim, whose indices must go unused."""
     if type(op.arguments["dim"]) is not int:
         raise NoPassage
     return replace(reduce(op), results=op.first_part())

@@ -31,7 +31,7 @@ _LONGEST_BORDER = 4096
 
 
 def along(op: Op, there: Reaches = nowhere) -> Passage:
-    """The order of cells matters on one dim alone, as in `cumsum`."""
+    """An op for which the order of cells matters on one dim alone, such as `cumsum`."""
     dim = op.dim(op.arguments["dim"])
     return op.passage(blocked=frozenset({dim}), reach=each_cell(but=[dim], there=there))
 
@@ -144,7 +144,7 @@ def expand(op: Op) -> Passage:
 
 
 def repeat(op: Op) -> Passage:
-    """Copies of a flipped tensor in a row are the flipped row of copies."""
+    """`repeat` or `tile`. Copies of a flipped tensor in a row are the flipped row of copies."""
     after = op.result_shape()
 
     def reach(dim: int) -> Reach | None:
@@ -159,7 +159,7 @@ def _border(op: Op, dim: int) -> Reach | None:
 
 
 def reshape(op: Op) -> Passage:
-    """A flip passes through the last dims, if the op is known to keep their sizes."""
+    """A change of shape. A flip passes through the last dims, if it keeps their sizes."""
     before, after = op.shape_of(op.inputs[0]), op.shape_of(op.node)
     if before is None or after is None:
         raise NoPassage
@@ -176,7 +176,7 @@ def reshape(op: Op) -> Passage:
 
 
 def _regrouped(op: Op, dim: int) -> Reach | None:
-    """A dim goes on as the one that has as many cells in front of it.
+    """The reach of a reshape: a dim goes on as the one with as many cells in front of it.
 
     It may take in the dims behind it, or give cells to them: (n, 2) -> (2n), or (n) -> (n/3, 3).
     """

@@ -31,7 +31,7 @@ def nowhere(dim: int) -> None:
 
 
 def each_cell(but: Iterable[int] = (), there: Reaches = nowhere) -> Reaches:
-    """The cells of a dim are independent of each other, `but` for these dims."""
+    """Reaches in which each cell reads only itself, `but` on some dims, where `there` answers."""
     excepted = frozenset(but)
     return lambda dim: there(dim) if dim in excepted else EACH_CELL
 
@@ -90,7 +90,7 @@ class Op:
         return range(-self.rank, 0)
 
     def dim(self, value: object, added: int = 0) -> int:
-        """`added` is the number of dims that the op adds before it counts."""
+        """A `dim` argument as a negative number. The op adds `added` dims before it counts."""
         rank = self.rank + added
         if type(value) is not int or rank == 0:
             raise NoPassage
@@ -111,7 +111,7 @@ class Op:
         return replace(Passage(self.inputs, (self.node,), self.rank), **changes)
 
     def reordered(self, order: Sequence[int | None], **changes: Any) -> Passage:
-        """`order` has the operand's dim for each dim of the result, and None for a new one."""
+        """A passage that moves dims. `order` has each result dim's source, or None if new."""
         numbered = list(enumerate(order, -len(order)))
         moves = {old: new for new, old in numbered if old is not None}
         added = {new: 1 for new, old in numbered if old is None}
@@ -125,7 +125,7 @@ class Op:
         return shape
 
     def result_shape(self) -> Shape:
-        """For a rule that has no passage unless the graph records sizes."""
+        """The shape of the result. It raises `NoPassage` if the graph records none."""
         shape = self.shape_of(self.node)
         if shape is None:
             raise NoPassage

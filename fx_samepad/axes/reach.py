@@ -15,7 +15,7 @@ from ..core.geometry import Window
 
 
 class Reach:
-    """An op that has none for an axis needs its operands whole along it."""
+    """How an op reads along one axis. An op that has none needs its operands whole there."""
 
     @property
     def rate(self) -> Fraction:
@@ -41,13 +41,13 @@ EACH_CELL = Periodic()
 
 @dataclass(frozen=True)
 class Reshaped(Periodic):
-    """The op's arguments spell the whole shape, so a chunk is reshaped to its own."""
+    """A reshape. Its arguments spell the whole shape, so each chunk gets a shape of its own."""
 
     dim: int = field(kw_only=True)  # of the result. A flip does not follow it there
 
 
 class Expanded(Periodic):
-    """The same for `expand`."""
+    """An `expand`, whose arguments spell the whole shape too."""
 
 
 class Uniform(Periodic):

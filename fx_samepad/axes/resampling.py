@@ -23,7 +23,7 @@ _LONGEST_ROUNDED = 512
 
 
 def adaptive_pool(op: Op) -> Passage:
-    """Its windows lie alike from both ends."""
+    """An adaptive pool, whose windows lie alike from both ends."""
     count, size = op.spatial_rank, op.arguments["output_size"]
     sizes = by_dim(size if isinstance(size, tuple | list) else [size] * count)
     if op.arguments.get("return_indices"):
@@ -73,7 +73,7 @@ def resize(op: Op) -> Passage:
 
 
 def _resampled(op: Op, factors: list[Any], dim: int) -> Reach | None:
-    """The points that it samples must repeat after a few cells. Aligned corners prevent that."""
+    """The reach of an interpolation whose sample points repeat. Aligned corners prevent that."""
     mode, before, after = op.arguments["mode"], op.lengths()[dim], op.lengths(op.node)[dim]
     recomputes = op.arguments["recompute_scale_factor"] or mode == "area"
     by_factor = factors[dim] is not None and not recomputes
@@ -91,7 +91,7 @@ def _resampled(op: Op, factors: list[Any], dim: int) -> Reach | None:
 
 
 def _is_periodic_in_float32(mode: str, step: Fraction, length: int) -> bool:
-    """torch finds where a cell comes from as `index * step` in float32, which may miss.
+    """Whether the sample points repeat when torch computes `index * step` in float32.
 
     A chunk counts its cells from 0, so it would miss elsewhere than the whole tensor does.
     """
@@ -109,7 +109,7 @@ def _is_whole(factor: object) -> bool:
 
 
 def _is_exact_factor(factor: Any) -> bool:
-    """Nearest multiplies by 1 / factor in float32, which misses a cell for some, such as 41."""
+    """Whether nearest repeats every cell. In float32, 1 / factor misses one at 41, say."""
     return _is_whole(factor) and (factor <= 16 or int(factor).bit_count() == 1)
 
 

@@ -194,7 +194,7 @@ def look_up(root: nn.Module, node: fx.Node) -> Found | None:
 
 
 def _is_torchs(node: fx.Node) -> bool:
-    """Other libraries, custom ops and Python's builtins use some of the same names."""
+    """Whether the op is torch's. Other libraries and builtins use some of the same names."""
     if node.op == "call_method":
         return True
     home = str(getattr(node.target, "__module__", ""))

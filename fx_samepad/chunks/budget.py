@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 
 class Budget:
-    """`chunk_bytes` is the user's choice, if any."""
+    """Sizes the chunks of one call. `chunk_bytes` is the user's choice, if any."""
 
     def __init__(self, graph: fx.Graph, sizes: Sizes, chunk_bytes: int | None) -> None:
         self._tensors, self._chunk_bytes = sizes.tensors, chunk_bytes

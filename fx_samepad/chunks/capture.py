@@ -106,7 +106,7 @@ def _call(forward: Callable[..., Any], self: nn.Module, args: Any, kwargs: Any) 
 
 
 def compiled_anew(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
-    """Dynamo keeps its graphs by the code object, and the sizes that it has seen by its name."""
+    """Compile `_call` afresh. Dynamo keeps graphs by code object, and seen sizes by name."""
     code = _call.__code__.replace(co_name=f"chunked_{next(_NUMBERS)}")
     function = types.FunctionType(code, _call.__globals__)
     return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
@@ -114,7 +114,7 @@ def compiled_anew(backend: Callable[..., Any], dynamic: bool | None = None) -> C
 
 @constant_result
 def _configure_dynamo() -> bool:
-    """This runs when a capture begins, so the settings cost a later call nothing."""
+    """Set Dynamo up for the capture that is beginning, at no cost to a later call."""
     settings = config.patch(
         allow_rnn=True,
         specialize_float=True,  # an open float would become a tensor

@@ -21,7 +21,7 @@ _LEAST_ROW = 32
 
 
 class Choice:
-    """`asked` is the dim of the model's input that the user chose, if any."""
+    """Picks the cut of each node. `asked` is the input's dim that the user chose, if any."""
 
     def __init__(
         self, gm: fx.GraphModule, writes: Writes, sizes: Sizes, budget: Budget, asked: Axis | None
@@ -46,7 +46,7 @@ class Choice:
     def _along_best_axes(
         self, possible: dict[fx.Node, list[Cut]], asked: Axis | None
     ) -> dict[fx.Node, Cut]:
-        """The dims that pass into each other form one axis. Each node takes its best one."""
+        """Give each node its best axis: a set of dims that pass into each other."""
         axes = UnionFind()
         every_cut = [cut for cuts in possible.values() for cut in cuts]
         for cut in every_cut:
@@ -77,7 +77,7 @@ class Choice:
         return chosen
 
     def _may_start(self, cut: Cut) -> bool:
-        """A view of a whole tensor is free as it is."""
+        """Whether chunks may start at this op. A view of a whole tensor is free as it is."""
         is_large = any(self._budget.is_large(axis.tensor) for axis in (cut.result, *cut.operands))
         is_free = self._writes.is_view(cut.result.tensor)
         is_long = self._tensors[cut.result.tensor].shape[cut.result.dim] > 1
@@ -115,7 +115,7 @@ class Choice:
                     self.whole_for[cut.op] = reader
 
     def _holds_weights(self, cut: Cut) -> bool:
-        """Computed weights stay until the last chunk. They may outweigh what chunks would save."""
+        """Whether computed weights, held to the last chunk, outweigh what chunks save."""
         computed = [x for x in cut.whole_operands if x in self._tensors and x.op != "placeholder"]
         held = sum(self._tensors[x].nbytes for x in computed if self._budget.is_large(x))
         return held > max(self._tensors[x.tensor].nbytes for x in (cut.result, *cut.operands))
@@ -152,5 +152,5 @@ def whole_reader(node: fx.Node, cuts: dict[fx.Node, Cut]) -> fx.Node | None:
 
 
 def _wraps_around(cut: Cut) -> bool:
-    """The first chunk of a circular pad reads the last cells."""
+    """Whether the op is a circular pad, whose first chunk reads the last cells."""
     return isinstance(cut.reach, Padded) and cut.reach.mode == "circular"

@@ -56,7 +56,7 @@ def _as_it_lies(x: Tensor, *_args: object, **_kwargs: object) -> Tensor:
 
 
 def _elu(input: Tensor, alpha: float = 1.0, *others: Any, **named: Any) -> Tensor:
-    """torch's `expm1` is five times as slow as its `tanh`, from which it follows as precisely."""
+    """ELU through `tanh`, which is as precise as torch's `expm1` and five times as quick."""
     if any(not isinstance(other, bool) for other in others) or named.keys() - {"inplace"}:
         return torch.ops.aten.elu(input, alpha, *others, **named)  # ATen's has two more scales
     # ExecuTorch would cast a Python number at each call, outside its delegate.
@@ -124,7 +124,7 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
 
 
 def _convolution(call: Call, x: Tensor) -> Callable[..., Tensor]:
-    """In float32, torch would leave oneDNN for a far slower kernel if a chunk has few rows."""
+    """The conv function for a chunk. In float32, torch would leave oneDNN on few rows."""
     is_float32 = x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
     if call.kind.is_plain_conv and is_float32:
         return torch.mkldnn_convolution
@@ -170,7 +170,7 @@ def _geometry(call: Call) -> dict[str, list[int]]:
 
 
 def run_portably(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
-    """Run it with ops that any device and runtime have. A pool's indices are never in use here."""
+    """Run a conv or pool with ops that any runtime has. A pool's indices are never in use."""
     if not call.kind.has_weight:
         arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
         return getattr(F, call.type.name)(x, **arguments)
@@ -194,7 +194,7 @@ def _suits_taps(call: Call, x: Tensor, arguments: dict[str, Any], dilation: int)
 
 
 def _by_taps(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
-    """A linear layer on the cells under each tap. torch's dilated kernel is six times as slow."""
+    """A dilated conv as a linear layer on the cells under each tap, six times as quick."""
     taps = weight.shape[-1]
     length = x.shape[-1] - (taps - 1) * dilation
     cells = torch.cat([x.narrow(-1, tap * dilation, length) for tap in range(taps)], 1)

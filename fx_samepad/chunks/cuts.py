@@ -58,7 +58,7 @@ class Cut:
 
 
 def possible_cuts(gm: fx.GraphModule, sizes: Sizes) -> dict[fx.Node, list[Cut]]:
-    """By the node of the result. The outermost dim comes first."""
+    """Every cut of each node, by the node of its result. The outermost dim comes first."""
     cuts = defaultdict(list)
     for node in gm.graph.nodes:
         operands = node.all_input_nodes
@@ -106,7 +106,7 @@ def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut
 
 
 def _has_usual_dtypes(norm: Normalized, operand: fx.Node, sizes: Sizes) -> bool:
-    """torch rejects most other mixtures, but only when it runs the op."""
+    """Whether a norm's dtypes go together. torch rejects most others only at run time."""
     dtype = sizes.tensors[operand].dtype
     others = {sizes.tensors[each].dtype for each in (norm.weight, norm.bias) if each}
     return others <= {dtype} or (others == {torch.float32} and dtype.itemsize == 2)
@@ -125,7 +125,7 @@ def _alike(passage: Passage, dim: int, sizes: Sizes) -> tuple[Axis, ...]:
 
 
 def _window_cuts(call: Call, sizes: Sizes) -> Iterator[Cut]:
-    """A convolution or a pool is cut along its batch or a spatial axis."""
+    """The cuts of a convolution or a pool: along its batch, and along each spatial axis."""
     call = replace(call, arguments=sizes.with_numbers(call.arguments))
     results = outputs_of(call)
     if not results or not all(result in sizes.tensors for result in results):

@@ -38,7 +38,7 @@ def narrowed(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 class Kernel(Generic[R]):
-    """One op in one call. It is asked for consecutive ranges of its result, from the first on.
+    """Computes one op in one call, for consecutive ranges of its result from the first on.
 
     `values` has the op's other arguments. An op that works in place gets a copy of `overwritten`.
     A `portable` kernel runs only ops that any device and runtime have, so that it can be recorded.
@@ -129,7 +129,7 @@ class ExpandKernel(PeriodicKernel[Expanded]):
 
 
 class UniformKernel(PeriodicKernel[Uniform]):
-    """`values` has one cell of its result."""
+    """Expands the one cell of its result that `values` has."""
 
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         return self.values[self.cut.op].expand(self.shape_from(chunks[0]))
@@ -175,7 +175,7 @@ class BorderKernel(Kernel[Border]):
 
 
 class PadKernel(Kernel[Padded]):
-    """Only the first chunk and the last are padded along the axis."""
+    """Runs a pad. Only the first chunk and the last are padded along the axis."""
 
     def reads(self, cells: range) -> Sequence[range]:
         (length,), before, after = self.lengths, self.reach.before, self.reach.after
@@ -209,7 +209,7 @@ class PadKernel(Kernel[Padded]):
 
 
 class RecurrentKernel(Kernel[Recurrent]):
-    """The state that one chunk leaves is the one that the next starts from."""
+    """Runs a recurrent layer. Each chunk starts from the state that the last one left."""
 
     @functools.cached_property
     def state(self) -> list[Tensor]:

@@ -45,7 +45,7 @@ _FRAMES_OF_A_CALL = 2  # between `module(x)` and its `forward`
 
 @dataclass(frozen=True)
 class ChunkOptions:
-    """Stored models name this class and `ChunkedForward`. Keep their paths and arguments."""
+    """The options of `chunked`. Pickles name this and `ChunkedForward`: keep paths and fields."""
 
     dim: int | None = None
     chunk_bytes: int | None = None
@@ -94,14 +94,14 @@ def _kind_of(leaf: object) -> object:
 
 
 class _Whole(NamedTuple):
-    """Calls up to these sizes are known to gain nothing, and go straight to the model's code."""
+    """The sizes up to which calls gain nothing, and so go straight to the model's code."""
 
     sizes: tuple[int, ...]
     outcome: Plan | str
 
 
 class ChunkedForward:
-    """It stands on the instance, so the module keeps its class, its hooks and its methods.
+    """A `forward` in chunks. It is set on the instance, so the class and the hooks stay.
 
     `own_forward` is one that stood there before.
     """
@@ -156,7 +156,7 @@ class ChunkedForward:
     def _try_chunks(
         self, request: Request, inputs: _Inputs, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """A capture that fails has run nothing, so the model's own code can start afresh."""
+        """Run a call in chunks, or else whole. A capture that fails has run nothing."""
         from .capture import CaptureFailed, RecordsGradients, has_raised  # slow to import
 
         try:
@@ -287,6 +287,6 @@ def _is_wrapped_from(files: list[str], forward: object) -> bool:
 
 
 def chunked_forward_of(module: nn.Module) -> ChunkedForward | None:
-    """The one that the module runs, also behind the hooks that have wrapped it since."""
+    """The module's `ChunkedForward`, even behind hooks that have wrapped it since."""
     forward = inspect.unwrap(module.forward, stop=lambda f: isinstance(f, ChunkedForward))
     return forward if isinstance(forward, ChunkedForward) else None

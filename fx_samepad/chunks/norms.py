@@ -14,7 +14,7 @@ from .kernels import Kernel
 
 
 class NormKernel(Kernel[Normalized]):
-    """`measure` has to see each cell of the operand once, before the first `compute`."""
+    """Runs a norm. `measure` has to see each cell of the operand once before any `compute`."""
 
     _count = 0
     _mean: Tensor
@@ -22,7 +22,7 @@ class NormKernel(Kernel[Normalized]):
 
     @property
     def _precise(self) -> torch.dtype:
-        """torch's own norms work in float32 at least."""
+        """The dtype to compute in: float32 at least, as in torch's own norms."""
         return torch.promote_types(self.result.dtype, torch.float32)
 
     def measure(self, chunk: Tensor) -> None:

@@ -39,7 +39,7 @@ class Plan:
 def make_plan(
     gm: fx.GraphModule, writes: Writes, sizes: Sizes, chunk_bytes: int | None, asked: Axis | None
 ) -> Plan:
-    """`asked` is the dim of the model's input that the user chose, if any."""
+    """Plan a call at these sizes. `asked` is the input's dim that the user chose, if any."""
     budget = Budget(gm.graph, sizes, chunk_bytes)
     if not any(map(budget.is_large, budget.activations)):
         return Plan(sizes, "its tensors are small")

@@ -168,7 +168,7 @@ class _Request(NamedTuple):
 
 
 def _pull(sink: Producer, wanted: int, on_progress: Callable[[int], object]) -> None:
-    """Have `sink` make its first `wanted` cells. A deep model would overflow Python's stack."""
+    """Have `sink` make its first `wanted` cells. Recursion would overflow on a deep model."""
     requests = [_Request(sink, wanted)]
     while requests:
         producer, wanted, is_prompt = requests[-1]

@@ -17,7 +17,7 @@ _START = operator.itemgetter(0)
 
 
 class ChunkQueue:
-    """It has the cells up to `stop`, from the first one that any reader will still ask for.
+    """Holds a tensor's cells up to `stop`, from the first that any reader will still ask for.
 
     A tensor that is needed whole has its chunks copied into `whole`, and is read from there.
     """

@@ -44,7 +44,7 @@ KERNELS: dict[type[reach.Reach], type[Kernel[Any]]] = {
 
 
 class Run:
-    """One call. `on_progress` gets the bytes of each chunk that is made."""
+    """Runs one call. `on_progress` gets the bytes of each chunk that is made."""
 
     def __init__(
         self, gm: fx.GraphModule, writes: Writes, plan: Plan, on_progress: Callable[[int], object]

@@ -43,7 +43,7 @@ class TensorMeta(NamedTuple):
         return tuple(shape)
 
     def empty(self) -> Tensor:
-        """Laid out as the model's own op would have it, which a later `view` may rely on."""
+        """A new tensor with the strides of the model's own, which a `view` may rely on."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def stand_in(self) -> Tensor:
@@ -86,7 +86,7 @@ class Formulas:
 
 
 def _is_ordinary_tensor(value: object) -> bool:
-    """A subclass may do anything with an op, and so gets it as the model wrote it."""
+    """Whether it is a plain dense tensor. A subclass may do anything with an op."""
     if not isinstance(value, Tensor) or type(value).__name__ != "FakeTensor":
         return False
     return value.layout is torch.strided and not (value.is_quantized or value.is_nested)

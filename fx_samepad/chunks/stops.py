@@ -44,7 +44,7 @@ def find_stops(choice: Choice, writes: Writes, sizes: Sizes, budget: Budget) -> 
 
 
 def _blamed(op: fx.Node, choice: Choice) -> fx.Node:
-    """An op that is whole only for the sake of a later one leaves its tensors to that one."""
+    """The op for whose sake this one runs whole, or else this one."""
     while op in choice.whole_for:
         op = choice.whole_for[op]
     return op

@@ -26,7 +26,7 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
-    """Correct the usual error, which follows the attention of a VAE at batch 1.
+    """Correct the recorded strides of dims of size 1, as behind a VAE's attention at batch 1.
 
     Fake reshapes and pointwise ops give a dim of size 1 another stride than real ones do. That
     stride addresses nothing, but a conv chooses its layout by it. So real kernels are asked about

@@ -33,7 +33,7 @@ class BatchKernel(_SlidingKernel[Batched]):
 
 
 class WindowKernel(_SlidingKernel[Windowed]):
-    """An inner chunk has all the cells of its windows, and is run with no padding on the axis.
+    """Runs a conv or pool. An inner chunk has all its windows' cells, and gets no padding.
 
     One at an end is run just as the model does it. That keeps every rule of the op about its own
     padding, and `ceil_mode`. It also pads the chunk's other end, and those outputs are dropped.
@@ -58,7 +58,7 @@ class WindowKernel(_SlidingKernel[Windowed]):
 
     @property
     def _shortest_chunk(self) -> int:
-        """One op rejects an input that is shorter than its kernel, whatever its padding."""
+        """The fewest cells to run on. avg_pool3d rejects fewer than its kernel has."""
         call = self.cut.window
         return self.reach.window.extent if call and call.kind.unpadded_rank == call.rank else 1
 
@@ -70,7 +70,7 @@ class WindowKernel(_SlidingKernel[Windowed]):
 
 
 class SpreadKernel(_SlidingKernel[Spread]):
-    """A transposed conv is run with no padding on the axis, and its result is cut."""
+    """Runs a transposed conv with no padding on the axis, and slices its result."""
 
     def reads(self, cells: range) -> Sequence[range]:
         (length,), window = self.lengths, self.reach.window

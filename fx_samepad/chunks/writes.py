@@ -38,7 +38,7 @@ _RESHAPE_IN_PLACE = frozenset(
 
 
 class Writes:
-    """Making one rewrites the graph as above. A `memory` is a storage, or may be one."""
+    """Finds a graph's writes, and rewrites it as above. A `memory` is a storage, or may be one."""
 
     def __init__(self, gm: fx.GraphModule) -> None:
         nodes = list(gm.graph.nodes)
@@ -103,7 +103,7 @@ def op_behind(node: fx.Node) -> fx.Node:
 
 
 def _storages(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
-    """Fake tensors share their storages just as the real ones do."""
+    """The storages of each node's tensors. Fake tensors share them just as real ones do."""
     tensors = {
         node: [leaf for leaf in leaves_of(recorded(node)) if isinstance(leaf, Tensor)]
         for node in nodes
@@ -120,7 +120,7 @@ def _storages(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
 def _memories(
     nodes: list[fx.Node], storages: dict[fx.Node, set[Hashable]]
 ) -> dict[fx.Node, set[Hashable]]:
-    """A storage that may be only a copy of another is taken for that one."""
+    """Each node's storages, where one that may be only a copy is taken for its original."""
     original: dict[Hashable, Hashable] = {}
     for node in nodes:
         if op_name(node) in _MAY_COPY and len(storages[node]) == 1:
@@ -155,7 +155,7 @@ def _max_norm_of(embedding: fx.Node) -> object:
 
 
 def _switches_mode(node: fx.Node) -> bool:
-    """Dynamo writes `with torch.autocast(...)` as two calls that take and give no tensor."""
+    """Whether the node is an end of Dynamo's `with autocast():`, a call with no tensor."""
     if node.op != "call_function":
         return False
     return all(recorded(each) is None for each in (node, *node.all_input_nodes))

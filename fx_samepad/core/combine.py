@@ -12,7 +12,7 @@ from .plan import Outcome
 
 
 def merged(earlier: Sequence[Decision], later: Sequence[Decision]) -> list[Decision]:
-    """A later stage has the last word on a site, but the earlier one knows what the site was."""
+    """The later stage's decisions with their origins, and the earlier ones on other sites."""
     superseded = {decision.name for decision in later if not decision.is_flip}
     kept = [decision for decision in earlier if decision.name not in superseded]
     return kept + with_origins(later, earlier)
@@ -31,7 +31,7 @@ def union(of_graphs: Sequence[Sequence[Decision]]) -> list[Decision]:
 
 
 def _likeness(decision: Decision) -> Hashable:
-    """A table names the nodes whose sizes it follows, and those differ from graph to graph."""
+    """A key for one site in any graph. It leaves out the nodes that a table names."""
     site = decision.name, decision.subject, decision.outcome, decision.reason
     if not isinstance(decision, Planned):
         return site
@@ -40,7 +40,7 @@ def _likeness(decision: Decision) -> Hashable:
 
 
 def across_export(of_module: Sequence[Decision], of_program: Sequence[Decision]) -> list[Decision]:
-    """A program shows the pads that its module still had, and not those that were folded."""
+    """A program's decisions, with the folds and refusals that only its module shows."""
     folded = [decision for decision in of_module if decision.outcome is Outcome.SYMMETRIC]
     refusals = [decision for decision in of_module if decision.is_refusal]
     decisions = merged(merged(folded, with_origins(of_program, of_module)), refusals)
@@ -67,7 +67,7 @@ def with_origins(later: Sequence[Decision], earlier: Sequence[Decision]) -> list
 
 
 def _pads_as_written(origin: Decision, later: Decision) -> PadTable | None:
-    """A converted module respells its pads, and the later stage has seen only that.
+    """The pads as the user wrote them. The later stage saw only how a module respelled them.
 
     Of the origin's table, this keeps only the entry that fixed sizes have left.
     """

@@ -53,7 +53,7 @@ def choose(
 def _candidates(
     op: PaddedOp, residues: tuple[tuple[Var, int], ...], may_crop: bool, ceil_mode: bool
 ) -> tuple[Plan, Plan | None]:
-    """Cached, so that a layer which meets a new size on every call does not plan again."""
+    """The plan that pads and the one that crops, cached for layers that meet many sizes."""
     padded = make_plan(op, dict(residues), ceil_mode=ceil_mode or may_crop)
     needs_crop = may_crop and not padded.outer.is_empty
     return padded, plan_crop(op, dict(residues)) if needs_crop else None
@@ -64,7 +64,7 @@ def sizes_by_axis(sizes: Sequence[int]) -> dict[Var, int]:
 
 
 def _crop_is_cheaper(op: PaddedOp, cropped: Plan, workload: Workload) -> bool:
-    """A pad copies the input. A crop copies the output, and computes a border for nothing."""
+    """Whether a copy of the output, with a wasted border, costs less than one of the input."""
     sizes = workload.sizes or (_ASSUMED_SIZE,) * len(op.windows)
     computed = [
         max(1, window.output_size(size + 2 * padding))

@@ -64,7 +64,7 @@ class BeforeAfter(NamedTuple):
 
 @dataclass(frozen=True)
 class Decision:
-    """Unless it is `Planned`, the site stays as it is written. `reason` is only ever shown."""
+    """What happens at a site: nothing, unless it is `Planned`. `reason` is only ever shown."""
 
     name: str  # the path of a module, or else the name of a node
     subject: OpType | Subject
@@ -104,7 +104,7 @@ class Decision:
         return replace(self, advice=(*self.advice, advice))
 
     def under(self, path: str) -> Self:
-        """The same, for a site of the module at `path`."""
+        """The same decision, for a site of the module at `path`."""
         return replace(self, name=".".join(filter(None, (path, self.name))))
 
 
@@ -138,7 +138,7 @@ def on_op(
 def on_pad(
     name: str, was: str, table: PadTable, reason: str, guard: RemainderGuard | None = None
 ) -> Planned:
-    """A pad that no op takes in."""
+    """The decision on a pad that no op takes in."""
     op, plan = bare_pad(table), Plan((), table)
     return Planned(
         name, Subject.PAD, was, plan.outcome, reason, table, op=op, plan=plan, guard=guard
@@ -154,7 +154,7 @@ def refused_model(model: object, refusal: Refusal) -> Decision:
 
 
 def as_run_eagerly(decision: Planned, uneven: str) -> Planned:
-    """On a module's site, which picks its plan at each size that it meets."""
+    """The decision as it holds for a module, which picks its plan at each size."""
     has_table = decision.pads is not NoTable.COMPUTED
     op = decision.padded_op
     may_be_short = decision.has_pad and op is not None and not takes_every_input(op, {})

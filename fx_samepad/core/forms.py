@@ -30,7 +30,7 @@ class Objection(NamedTuple):
 
 @dataclass(frozen=True)
 class Forms:
-    """The defaults are what torch itself wants."""
+    """The padding that a runtime takes, and its prices. The defaults are torch's own."""
 
     objections: Mapping[Kind, Objection] = field(default_factory=dict)
     whole_pads: bool = False  # an op takes in all of its pad or none of it
@@ -40,7 +40,7 @@ class Forms:
     in_torch: bool = True  # torch runs the result, so autograd and strides matter
 
     def objection_to(self, op: WindowOp) -> str:
-        """Empty if the op may hold its padding."""
+        """Why the op may not hold its padding; empty if it may."""
         objection = self.objections.get(op.kind)
         if objection is None or op.table.is_empty or not objection.applies(op):
             return ""

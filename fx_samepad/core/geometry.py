@@ -63,7 +63,7 @@ class PadTable:
 
     @staticmethod
     def of_amounts(amounts: Sequence[int], mode: str = "constant", fill: float = 0.0) -> PadTable:
-        """From constant amounts in the order of `F.pad`, which has the last axis first."""
+        """The table of constant amounts in the order of `F.pad`, last axis first."""
         pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
         return PadTable.of_pairs(pairs[::-1], mode, fill)
 

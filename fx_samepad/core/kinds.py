@@ -34,7 +34,7 @@ class Traits(NamedTuple):
 
 
 class Kind(enum.Enum):
-    """A member's name is that of its function in `torch.nn.functional`, less the rank.
+    """A kind of conv or pool, named after its function in `torch.nn.functional`, less the rank.
 
     This is an enum because Dynamo takes one for a constant.
     """
@@ -75,5 +75,5 @@ class OpType(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As in "max_pool2d"."""
+        """The function's name, as in "max_pool2d"."""
         return f"{self.kind.function}{self.rank}d"

@@ -33,7 +33,7 @@ def mirrored(op: PaddedOp, dims: Collection[int], known: Mapping[Var, int]) -> P
 
 
 def mirrored_crop(op: CroppedOp, dims: Collection[int]) -> CroppedOp | None:
-    """None if the mirrored op would have to put cells in front of its output."""
+    """The op in a mirror; None if it would have to put cells in front of its output."""
     table = _swapped(op.table, op.table.axes, dims)
     return None if table is None else replace(op, table=table)
 

@@ -58,5 +58,5 @@ def padded_op(
 
 
 def bare_pad(table: PadTable) -> PaddedOp:
-    """A window of one cell reads every cell, so the planner keeps these amounts as they are."""
+    """A lone pad as an op with a window of one cell, so that the planner keeps its amounts."""
     return PaddedOp(Kind.CONV, (Window(1, 1),) * len(table.axes), table, "none")

@@ -96,7 +96,7 @@ def _best_switches(
 
 
 class _Network:
-    """A cut pays for each edge that leads from its keeping side to its switching side."""
+    """The flow network of one move. A cut pays for each edge from keeping to switching."""
 
     def __init__(self) -> None:
         self._capacities: Counter[tuple[Hashable, Hashable]] = Counter()
@@ -108,7 +108,7 @@ class _Network:
     def charge_flips(
         self, link: Link, kept: Mapping[Choice, Mirroring], switched: Mapping[Choice, Mirroring]
     ) -> None:
-        """Each orientation is paid for if any end has it."""
+        """Add edges that charge a link's price for each orientation that an end has."""
         certain = set()
         if_kept, if_switched = defaultdict(set), defaultdict(set)
         for end in link.ends:
@@ -136,7 +136,7 @@ class _Network:
             self._capacities.update({(any_switches, choice): link.price for choice in group})
 
     def switching_side(self) -> list[Choice]:
-        """Of all minimum cuts, networkx gives the one with the smallest such side."""
+        """The choices that switch in a minimum cut. networkx gives the fewest."""
         import networkx  # slow to import, and only needed here
 
         graph = networkx.DiGraph()

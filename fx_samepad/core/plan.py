@@ -74,7 +74,7 @@ class _Need(NamedTuple):
 def make_plan(
     op: WindowOp, sizes: Mapping[Var, int] | None = None, *, ceil_mode: bool = False
 ) -> Plan:
-    """Prefer symmetric padding, then the smallest constant pad, then a size-dependent one.
+    """Plan an op: symmetric padding, else the smallest constant pad, else a size-dependent one.
 
     `sizes` holds those of the input's own sizes that are known, up to the stride.
     """
@@ -103,7 +103,7 @@ def _shared_by_both_sides(axis: AxisPad, limit: int) -> int:
 
 
 def _plan_transposed(op: CroppedOp) -> Plan:
-    """`padding` cuts both ends alike, and `output_padding` gives some of the right end back."""
+    """Plan a crop as `padding`, with `output_padding` to give some of the right end back."""
     paddings, given_back, crops = [], [], []
     for axis, window in zip(op.table.axes, op.windows, strict=True):
         ((left, right),) = axis.values
@@ -223,7 +223,7 @@ def _with_last_window(axis: AxisPad, window: Window, size: Var, own: int) -> Axi
 
 
 def _ceil_mode_overhang(window: Window, spare: int, own: int) -> int:
-    """`ceil_mode` adds a window over spare cells, unless it would start in the op's padding."""
+    """How far `ceil_mode`'s extra window passes the end; 0 if it would start in the padding."""
     overhang = window.stride - spare
     return overhang if spare and overhang + own < window.extent else 0
 
@@ -281,7 +281,7 @@ def _fixed_lefts(needs: Sequence[Periodic[_Need]]) -> tuple[int, ...] | None:
 
 
 def _needs_whole_window(op: PaddedOp) -> bool:
-    """avg_pool3d rejects an input smaller than its kernel, whatever its own padding."""
+    """Whether the op rejects an input smaller than its kernel, as avg_pool3d does."""
     return op.kind.unpadded_rank == len(op.windows)
 
 

@@ -20,7 +20,7 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True)
 class Refusal:
-    """Code that has to tell one refusal from others tests for a subclass, and never reads text.
+    """Why code stays as it is. To tell one from others, test for a subclass, and never its text.
 
     `cause` is a clause about the module, and `remedy` a sentence. Neither ends in a full stop:
 
@@ -50,7 +50,7 @@ class Refused(Unprovable):
 
 
 def refusal_of(why: Unprovable) -> Refusal:
-    """An error that names no remedy gets the one that always works."""
+    """An error as a refusal. One that names no remedy gets the one that always works."""
     if isinstance(why, Refused):
         return why.refusal
     return Refusal(str(why), "Write the padding with a layer from fx_samepad.nn")

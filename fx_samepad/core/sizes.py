@@ -284,7 +284,7 @@ class Case:
         return int(self._pin(x))
 
     def _require_exact(self, *operands: _Affine) -> None:
-        """Fractions model floats only while no rounded quotient is computed with further."""
+        """Raise if an operand may be a rounded float, which a fraction does not model."""
         for x in operands:
             if not x.exact_as_float():
                 self._floor(x)  # a residue class may make the quotient whole

@@ -45,7 +45,7 @@ class RemainderGuard(NamedTuple):
 
 
 def guard_for(name: str, residues: tuple[Residue, ...]) -> RemainderGuard | None:
-    """None if nothing was declared."""
+    """The guard that checks a site's residues; None if nothing was declared."""
     if not residues:
         return None
     return RemainderGuard(

@@ -25,7 +25,7 @@ def _some_of(names: list[str]) -> str:
 
 
 def describe_pads(table: PadTable) -> str:
-    """For instance `n%2=0: (0,1), n%2=1: (1,1)`, once if every axis reads alike."""
+    """A table as text, such as `n%2=0: (0,1), n%2=1: (1,1)`, once if all axes read alike."""
     if table.is_empty:
         return ""
     rank = len(table.axes)

@@ -97,7 +97,7 @@ def _is_tensor_entry(key: str, value: object) -> bool:
 
 
 def _tensors_in(model: object) -> dict[str, Tensor]:
-    """With plain attributes, of which tracing makes buffers."""
+    """The original's tensors by key, with plain attributes, which tracing makes buffers."""
     if isinstance(model, ExportedProgram):
         return _state_of(model)
     if not isinstance(model, nn.Module):
@@ -164,7 +164,7 @@ def _fitted(key: str, trained: Tensor, dims: Orientation, target: Tensor) -> Ten
 
 
 def _trained_value(tied: list[_Entry]) -> Tensor:
-    """Of the entries for one tensor of the original, one that no node reads may be stale."""
+    """The one value of tied entries. An entry that no node reads may be stale."""
     best = max((entry.is_mirrored, entry.is_read) for entry in tied)
     first, *others = (entry for entry in tied if (entry.is_mirrored, entry.is_read) == best)
     for other in others:

@@ -37,7 +37,7 @@ class _Extent(NamedTuple):
 def estimate_cells(
     facts: Facts, calls: Mapping[fx.Node, Call], example: Example | None
 ) -> dict[fx.Node, int]:
-    """With an `example`, the sizes are those that it gave."""
+    """Estimate each node's `numel()`. With an `example`, the sizes are those that it gave."""
     sizes = facts.sizes
     passages = {node: facts.passage(node) for node in facts.graph.nodes}
     wanted = _channels_wanted(sizes, calls, passages)

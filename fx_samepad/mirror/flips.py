@@ -45,7 +45,7 @@ class Flips:
                 self._needed[read] = dims
 
     def insert(self) -> dict[tuple[fx.Node, fx.Node], fx.Node]:
-        """Returns the flip that each user is to take in place of each tensor."""
+        """Add the flips. Returns the flip that each user takes in place of each tensor."""
         blockers = {read: self._blocker(read) for read in self._needed}
         returned = {
             read.tensor: read

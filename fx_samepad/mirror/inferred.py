@@ -30,7 +30,7 @@ Fixed = dict[int, int]
 
 
 class InferredFacts(Facts):
-    """`sites` has each conv and pool whose padding is known, plain ones included."""
+    """Infers ranks and sizes from the ops. `sites` has every op whose padding is known."""
 
     def __init__(
         self, analysis: Analysis, sites: Mapping[fx.Node, PaddedSite], example: Example | None
@@ -112,7 +112,7 @@ class InferredFacts(Facts):
                 self._ranks.narrow(result, min(known), most)
 
     def _rule_out_single_images(self) -> None:
-        """Suppose that each tensor has its lowest rank. Where sizes then clash, it has not."""
+        """Rule out a tensor's lowest rank wherever the sizes would clash at that rank."""
         clashes: list[fx.Node] = []
         self._fixed_sizes(lambda node: self.ranks(node)[:1], clashes.append)
         for node, ranks in [(node, self.ranks(node)) for node in clashes]:
@@ -124,11 +124,11 @@ class InferredFacts(Facts):
     def _fixed_sizes(
         self, ranks: Callable[[fx.Node], range], on_clash: Callable[[fx.Node], None] | None = None
     ) -> dict[fx.Node, Fixed]:
-        """With `on_clash`, the ranks are only supposed."""
+        """Propagate the sizes that no input changes. With `on_clash`, the ranks are guesses."""
         fixed: dict[fx.Node, Fixed] = {}
 
         def known(operand: fx.Node, user: fx.Node) -> Fixed:
-            """What follows from one tensor's supposed rank says nothing of an unrelated one's."""
+            """An operand's sizes, unless they follow from the guessed rank of an unrelated one."""
             is_related = on_clash is None or self._ranks.are_joined(operand, user)
             return fixed.get(operand, {}) if is_related else {}
 
@@ -154,7 +154,7 @@ class InferredFacts(Facts):
         return fixed
 
     def _with_missing_dims(self, operand: fx.Node, sizes: Fixed) -> Fixed:
-        """Broadcasting takes the dims that an operand lacks to be 1 long."""
+        """An operand's sizes, with 1 for each dim that broadcasting adds."""
         most = self.ranks(operand).stop - 1
         return dict.fromkeys(range(-RANKS_TRIED, -most), 1) | sizes
 
@@ -207,7 +207,7 @@ def _after_passage(passage: Passage, operands: list[Fixed]) -> Fixed:
 
 
 class _Ranks:
-    """Tensors that have one rank, whatever it is, are joined."""
+    """The ranks that each tensor may have. Tensors that must have the same one are joined."""
 
     def __init__(self, graph: fx.Graph, shapes: Shapes) -> None:
         self._leader = {node: shapes.family(node) for node in graph.nodes}
@@ -230,7 +230,7 @@ class _Ranks:
         self.narrow(other, ranks.start, ranks[-1])
 
     def broadcast(self, result: fx.Node, operands: tuple[fx.Node, ...]) -> None:
-        """The result has the highest rank of any operand."""
+        """Note that the result has the highest rank of any operand."""
         ranks = {operand: self.of(operand) for operand in operands}
         for operand, own in ranks.items():
             if all(self.are_joined(operand, o) or ranks[o][-1] <= own.start for o in operands):

@@ -36,7 +36,10 @@ class Kernel(NamedTuple):
 
 
 class Store:
-    """`lifted` has the tensors of a program's placeholders. With None, nothing may be replaced."""
+    """Finds and replaces the tensors that a graph stores.
+
+    `lifted` has the tensors of a program's placeholders. With None, nothing may be replaced.
+    """
 
     def __init__(self, root: nn.Module, graph: fx.Graph, lifted: Mapping[fx.Node, Tensor] | None):
         self._root, self._graph = root, graph
@@ -127,7 +130,7 @@ class Store:
 
 
 def _rename(holder: dict[str, Any], old: str, new: str, value: object) -> None:
-    """The entry keeps its place, so that `parameters()` keeps its order."""
+    """Rename an entry in place, so that `parameters()` keeps its order."""
     items = [(new, value) if name == old else (name, item) for name, item in holder.items()]
     holder.clear()
     holder.update(items)

@@ -27,7 +27,7 @@ _ENDS = (Tensor, type, types.ModuleType, types.FrameType, fx.Graph, fx.Node)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Its own parameters, buffers and plain tensor attributes."""
+    """A module's own parameters, buffers and plain tensor attributes."""
     members = {**vars(module), **module._parameters, **module._buffers}
     return {name: value for name, value in members.items() if isinstance(value, Tensor)}
 
@@ -48,7 +48,7 @@ def can_be_copied(root: nn.Module, lifted: Iterable[Tensor]) -> bool:
 
 
 def _held_by_code(module: nn.Module) -> list[object]:
-    """Its hooks, and what it keeps beside its state, such as a list or a bound method."""
+    """A module's hooks, and what it keeps beside its state, such as a list or a bound method."""
     attributes = vars(module).items()
     kept = [v for name, v in attributes if name not in _REPLACED and not isinstance(v, Tensor)]
     if plain_class(module).__module__.startswith("torch.nn."):  # it keeps its own lists up to date
@@ -71,7 +71,7 @@ def _reachable(roots: list[object]) -> Iterator[object]:
 
 
 def copies_of(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """A copy of each. Tied tensors have one."""
+    """Copy each tensor. Tied tensors get one copy."""
     memo: dict[int, object] = {}
     with torch.inference_mode(False):
         # `deepcopy` rejects a computed tensor, such as the weight that pruning leaves behind.

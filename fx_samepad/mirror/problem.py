@@ -31,7 +31,7 @@ _SMALL_KERNEL = 2**14
 
 
 class Read(NamedTuple):
-    """`user` takes the cells of `tensor`. Reads with the same `epoch` can share a flip."""
+    """One use of a tensor's values. Reads with the same `epoch` can share a flip."""
 
     tensor: fx.Node
     user: fx.Node
@@ -40,7 +40,7 @@ class Read(NamedTuple):
 
 
 class Problem:
-    """`makers` has the end at which each tensor is made, and `stored` that of each stored one."""
+    """Builds choices and links. Each tensor's own end is in `makers`, or else in `stored`."""
 
     def __init__(
         self, windows: Mapping[fx.Node, WindowCall], facts: Facts, store: Store, context: Context
@@ -86,7 +86,7 @@ class Problem:
         return dim in End(self.choices[op], self._frames[op]).orientation(mirrorings)
 
     def _end(self, choice: Choice, tensor: fx.Node, frame: Frame) -> End:
-        """To flip a dim that is 1 long, or that broadcasting adds, changes nothing."""
+        """The end of a tensor, without the dims that are 1 long or that broadcasting adds."""
         most = self._facts.ranks(tensor)[-1]
 
         def matters(dim: int | None) -> bool:
@@ -146,14 +146,14 @@ class Problem:
         return [*passage.inner, *passage.results]
 
     def _passes(self, passage: Passage, dim: int) -> bool:
-        """A flip needs to know of each operand whether it has the dim."""
+        """Whether a flip of `dim` passes. Each operand must be known to have or to lack it."""
         ranks = [self._facts.ranks(operand) for operand in passage.operands]
         if dim not in DIMS or dim in passage.blocked:
             return False
         return not any(r.start < -dim <= r[-1] for r in ranks)
 
     def _add_stored(self, windows: Iterable[WindowCall]) -> None:
-        """A stored tensor is a choice too, and a free one, since it is flipped only once."""
+        """Add each stored tensor as a choice that is free, since it is flipped only once."""
         nodes = defaultdict(list)
         staying = set()
         for read in self.reads:
@@ -177,12 +177,12 @@ class Problem:
                 self._read_kernel(op, kernel, stored_end(kernel.tensor))
 
     def _read_kernel(self, op: WindowCall, kernel: Kernel, stored: End) -> None:
-        """A module runs with the kernel that it stores, so no flip can stand between the two."""
+        """Tie a conv module to its stored kernel, since no flip can stand between the two."""
         frame = tuple(None if dim and kernel.size[dim] == 1 else dim for dim in op.frame)
         self.links.append(Link(NEVER, [stored, End(self.choices[op.call.node], frame)]))
 
     def _add_returned(self, output: fx.Node) -> None:
-        """The other users can take a returned flip only if it is as good for all of them."""
+        """Note the returned tensors whose flip can serve all of their other users too."""
         epochs = defaultdict(set)
         for read in self.reads:
             epochs[read.tensor].add(read.epoch)
@@ -208,7 +208,7 @@ class Problem:
             self.links.append(Link(price, [self.makers[tensor], *ends]))
 
     def _needs_original(self, read: Read) -> bool:
-        """A flip copies, so a write through either tensor would not reach the other."""
+        """Whether a flip, being a copy, would lose a write or the tensor's autograd history."""
         if (read.tensor, read.user) in self._unflipped:
             return True
         if self._effects.may_keep_history(read.tensor, read.user):

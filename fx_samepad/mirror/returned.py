@@ -37,7 +37,7 @@ def needs_gradients(graph: fx.Graph, context: Context) -> bool:
 
 
 def is_for_inference(context: Context) -> bool:
-    """A program that is mirrored under `no_grad` saves those flips, and calls `forbid_autograd`."""
+    """Whether a program is mirrored under `no_grad`, where `forbid_autograd` saves flips."""
     return context.forms.in_torch and bool(context.lifted) and not torch.is_grad_enabled()
 
 

@@ -37,7 +37,7 @@ from .windows import WindowCall
 
 
 class Mirror:
-    """Decides when it is made. `steps` are those that the graph would get with no mirror."""
+    """Chooses which ops of a graph to mirror. `steps` are the graph's with no mirror."""
 
     def __init__(self, gm: fx.GraphModule, steps: Sequence[Step], context: Context) -> None:
         self._gm, self._context = gm, context
@@ -93,7 +93,7 @@ class Mirror:
         return self._mirrorings[choice] if choice else UPRIGHT
 
     def insert_flips(self) -> list[Step]:
-        """Returns the steps that the graph needs now."""
+        """Write the flips into the graph, and return the steps that it needs now."""
         planned = [self._step_of(op) for op in self._windows.values()]
         for step in self._upright.values():
             if isinstance(step.site, LonePad):  # it copies in any orientation
@@ -153,6 +153,6 @@ class Mirror:
         return f"{op_name(blocker)} at {site_name(blocker)}"
 
     def mirror_kernels(self) -> None:
-        """Call this once the steps are applied."""
+        """Flip the stored tensors. Call this once the steps are applied."""
         stored = {t: end.orientation(self._mirrorings) for t, end in self._problem.stored.items()}
         self._store.mirror({tensor: dims for tensor, dims in stored.items() if dims})

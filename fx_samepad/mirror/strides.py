@@ -29,7 +29,7 @@ _LEAST_RANK = 4  # that has a channels-last format
 
 
 class Expanded:
-    """How each user of such a tensor can be given a flip of it."""
+    """Says how each user of a tensor that may be expanded can be given a flip of it."""
 
     def __init__(self, windows: Collection[WindowCall], facts: Facts, context: Context) -> None:
         self._facts = facts
@@ -43,14 +43,14 @@ class Expanded:
         return self._channel_dims.get(tensor) if picks_format and tensor in self._tensors else None
 
     def forbids_flip(self, tensor: fx.Node, user: fx.Node) -> bool:
-        """A pointwise op orders its result as `flip` does. Any other must come before it."""
+        """Whether a flip could change the format of the result. A pointwise op keeps it."""
         if tensor not in self._tensors or (tensor, user) in self._window_inputs:
             return False
         return self.channel_dim(tensor, user) is None and not self._facts.is_pointwise(user)
 
 
 def swap_with_batch(emitter: Emitter, x: Value, channel_dim: int | None, aten_rank: int) -> Value:
-    """In a single image the two dims are one. `aten_rank` is 0 in a graph that is not ATen's."""
+    """Swap dim 0 with `channel_dim`, if any. `aten_rank` is 0 in a graph that is not ATen's."""
     if channel_dim is None:
         return x
     if not aten_rank:
@@ -75,7 +75,7 @@ def _may_be_expanded(facts: Facts, lifted: Mapping[fx.Node, torch.Tensor] | None
 
 
 def _is_open_input(node: fx.Node, is_outermost: bool) -> bool:
-    """Dynamo's guards fix the strides. A graph inside a program has only its example to go by."""
+    """Whether an input may be expanded. In Dynamo's graph or a nested one, its example says."""
     value = recorded(node)
     if is_outermost or not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return True

@@ -29,7 +29,7 @@ _DIFFICULTY = {
 
 
 class WindowCall:
-    """One call. `upright` is the step that it gets with no mirror, if it needs one.
+    """Plans and prices one conv or pool in each mirror. `upright` is its step with no mirror.
 
     `site` is None where its padding is not known. For a transposed convolution it has all the
     crops behind the op, and not only those that the op could take in as it stands. With
@@ -61,7 +61,7 @@ class WindowCall:
 
     @functools.cached_property
     def axes(self) -> Mirroring:
-        """Those on which it may be mirrored at all."""
+        """The axes on which the op may be mirrored at all."""
         is_fixed = any(
             FIXED in n.meta for n in (self.call.node, *self.crops, *(self.results or ()))
         )
@@ -75,7 +75,7 @@ class WindowCall:
 
     @functools.cached_property
     def _even_axes(self) -> Mirroring:
-        """Those on which a plain op is its own mirror image, given the mirrored kernel."""
+        """The axes on which a plain op is its own mirror image, given the mirrored kernel."""
         call = self.call
         if self.upright or self.crops or isinstance(call.arguments["padding"], str):
             return UPRIGHT
@@ -98,11 +98,11 @@ class WindowCall:
         return (remainder + 2 * padding - window.extent) % window.stride == 0
 
     def step(self, mirroring: Mirroring) -> Step | None:
-        """None if the op stays as it is written."""
+        """The op's step under a mirroring; None if it stays as it is written."""
         return self.upright if mirroring <= self._even_axes else self._planned(mirroring)
 
     def price(self, mirroring: Mirroring) -> int | None:
-        """None if it cannot run under the mirroring."""
+        """What the op's pad or crop costs under a mirroring; None if it cannot run so."""
         if not mirroring <= self._even_axes:
             step = self._planned(mirroring)
             if step is None or (self.crops and step.plan.crops):
@@ -185,6 +185,6 @@ class WindowCall:
 
 
 def _subsets(axes: Mirroring) -> Iterator[Mirroring]:
-    """The smallest first."""
+    """Each non-empty subset of the axes, the smallest first."""
     for count in range(1, len(axes) + 1):
         yield from map(frozenset, itertools.combinations(sorted(axes), count))

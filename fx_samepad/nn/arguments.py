@@ -36,7 +36,7 @@ def positive(value: Ints, rank: int, name: str) -> tuple[int, ...]:
 
 
 def geometry_of(kernel: Ints, stride: Ints | None, dilation: Ints, rank: int) -> Geometry:
-    """A pool with no stride steps by its kernel."""
+    """Check the kernel, stride and dilation. A pool with no stride steps by its kernel."""
     if stride is None or (isinstance(stride, (tuple, list)) and not stride):
         stride = kernel
     return (
@@ -79,5 +79,5 @@ def forbid(name: str, given: bool, padding: Extended) -> None:
 
 
 def counts_pad(count_include_pad: bool | None, padding: Padding) -> bool:
-    """torch counts the pad in an average, and TensorFlow's string padding does not."""
+    """Whether an average counts the pad. By default a string's does not, as in TensorFlow."""
     return not isinstance(padding, str) if count_include_pad is None else count_include_pad

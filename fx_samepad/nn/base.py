@@ -26,7 +26,7 @@ STATE_UPGRADES: list[Callable[[State], State]] = []
 
 
 class Replanned(nn.Module):
-    """torch's layers read their attributes at each call, and users do edit them in place."""
+    """A layer that plans again when an attribute is set, since users edit layers in place."""
 
     # TorchScript takes the type from the first `__annotations__` that an instance finds. From
     # Python 3.14 on, an annotation in the class body no longer makes one.
@@ -43,7 +43,7 @@ class Replanned(nn.Module):
         raise NotImplementedError
 
     def _geometry(self, weight: Tensor | None) -> Geometry:
-        """A convolution's kernel is its weight's, as in torch, whatever `kernel_size` says."""
+        """The layer's geometry. As in torch, the weight overrules `kernel_size`."""
         state = vars(self)
         weight = self._parameters.get("weight") if weight is None else weight
         is_whole = weight is not None and weight.dim() == self._rank + 2  # FSDP keeps it flat
@@ -51,7 +51,7 @@ class Replanned(nn.Module):
         return geometry_of(kernel, state["stride"], state.get("dilation", 1), self._rank)
 
     def _follow(self, weight: Tensor | None) -> None:
-        """A write to `weight.data`, or a parametrization, may have changed the kernel's size."""
+        """Plan again if `weight.data` or a parametrization has changed the kernel's size."""
         if isinstance(weight, fx.Proxy):
             weight = self._parameters.get("weight")
         if weight is None:
@@ -63,7 +63,7 @@ class Replanned(nn.Module):
             self.replan(weight)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript keeps the plan that it finds."""
+        """Bring the plan up to date, since TorchScript keeps the one that it finds."""
         self._follow(self._parameters.get("weight"))
         return self
 

@@ -58,7 +58,7 @@ def _geometry(weight: Tensor, stride: Ints, dilation: Ints, rank: int) -> Geomet
 
 
 def _named(function: Function, name: str, layer: str) -> Function:
-    """The function's docstring is a template for these two names."""
+    """Name a function, and fill in the template that is its docstring."""
     function.__name__ = function.__qualname__ = name
     function.__doc__ = (function.__doc__ or "").format(name=name, layer=layer)
     return function

@@ -28,7 +28,7 @@ def _pad(x: Tensor, amounts: list[int], plan: FlatPlan) -> Tensor:
 
 
 def pad_alone(x: Tensor, plan: FlatPlan) -> Tensor:
-    """A pad that no op takes in. One of nothing still copies: later code may write to the copy."""
+    """Run a pad that no op takes in. An empty one still copies, as later code may write to it."""
     if len(plan.pads) == 0:
         return F.pad(checked(x, plan), [0, 0])
     return padded(x, plan)
@@ -148,7 +148,7 @@ def _may_be_float(x: Tensor) -> bool:
 
 
 def _average_of_real_cells(x: Tensor, amounts: list[int], plan: FlatPlan) -> Tensor:
-    """The op counts an explicit pad, so divide by the share of each window that is real."""
+    """Average without the pad: divide by the share of each window that is real."""
     share = _average(_pad(_ones_for(x, plan), amounts, plan), plan, True, None)
     return _average(_pad(x, amounts, plan), plan, True, None) / share
 

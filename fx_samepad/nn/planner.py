@@ -34,7 +34,7 @@ def measure(x: Tensor | fx.Proxy, var: Var) -> Size:
 
 
 class Planner:
-    """An eager call takes the cheapest plan for its size; any other takes the `portable` one."""
+    """Gives an eager call the cheapest plan for its size, and any other the `portable` one."""
 
     def __init__(self, op: PaddedOp, uneven: str, guard: RemainderGuard | None = None) -> None:
         self.op, self.uneven, self.guard = op, uneven, guard
@@ -111,7 +111,7 @@ def revive(
     residues: list[tuple[int | str, int, int]],
     complaint: str,
 ) -> Planner:
-    """Stored models name this function and pass it plain data. Keep its path and arguments."""
+    """Rebuild a pickled planner. Stored models name this function: keep its path and arguments."""
 
     def own(dim: int | str) -> Var:
         return rank_of(None) if dim == "rank" else size_of(None, int(dim))

@@ -21,7 +21,7 @@ def label(name: str, rank: int) -> list[tuple[str, Any]]:
 
 
 def is_recording() -> bool:
-    """Dynamo writes a label of its own; non-strict export does not."""
+    """Whether a non-strict export is running. Dynamo writes a label of its own."""
     return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 

@@ -78,7 +78,7 @@ class _ConvTranspose(Replanned):
 
 
 def _unless_defaulted(output_size: Any) -> Any:
-    """Tracing a layer on its own turns the optional argument into a proxy. Trace the default."""
+    """`output_size`, or None for the proxy that tracing a lone layer makes of its default."""
     node = output_size.node if isinstance(output_size, fx.Proxy) else None
     if node is None or (node.op, node.args) != ("placeholder", (None,)):
         return output_size

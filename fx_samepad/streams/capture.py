@@ -101,9 +101,9 @@ class Captured:
 
 
 def capture(call: Call) -> Captured:
-    """Dynamo takes every size to be two or more, which would hold the first results back.
+    """Capture the model's graph, if possible without assuming that sizes are two or more.
 
-    So it is first told not to. Some code needs that assumption, as `x[..., :1].expand(...)` does.
+    That assumption holds the first results back, but `x[..., :1].expand(...)` needs it.
     """
     try:
         with contextlib.suppress(CaptureFailed):
@@ -156,12 +156,12 @@ def _long_length(call: Call) -> int:
 
 
 def _call(module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """The copy lets the model write to its input, as an in-place activation in front does."""
+    """Call the model on a copy, which an in-place activation in front may write to."""
     return module(x.clone(), *args, **kwargs)
 
 
 def _drop_copy(graph: fx.Graph, writes: Writes) -> None:
-    """A kernel copies a chunk itself before it writes."""
+    """Erase the copy that `_call` made. A kernel copies a chunk itself before it writes."""
     copy = graph.find_nodes(op="call_method", target="clone")[0]
     (chunk,) = copy.all_input_nodes
     copy.replace_all_uses_with(chunk)

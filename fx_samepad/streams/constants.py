@@ -16,7 +16,7 @@ Values = dict[fx.Node, Any]
 
 
 class Constants:
-    """Those that follow from the weights serve every caller. The others follow from conditions."""
+    """Computes the constants: those of the weights once for all, and those of conditions."""
 
     def __init__(self, flow: Flow, conditions: Sequence[Tensor]) -> None:
         self._flow, inputs = flow, flow.captured.inputs
@@ -53,11 +53,11 @@ class Constants:
         return self._of_weights
 
     def _sum_up(self) -> list[Any]:
-        """As text, so that a NaN equals itself."""
+        """A checksum of each weight, as text, so that a NaN equals itself."""
         return [str(weight.sum().item()) for weight in self._weights if not weight.is_meta]
 
     def _only_needed(self, values: Values) -> Values:
-        """A weight norm's operands would double the memory."""
+        """The values that some op reads. A weight norm's operands would double the memory."""
         readers = [*self._conditioned, *(cut.op for cut in self._flow.cuts.values())]
         needed = {x for reader in readers for x in (reader, *reader.all_input_nodes)}
         return {node: value for node, value in values.items() if node in needed}

@@ -70,7 +70,7 @@ class Flow:
         return torch.empty(shape, dtype=meta.dtype, device=meta.device)
 
     def kernel(self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: Sizes) -> Kernel[Any]:
-        """A portable one, which a step needs, and which is also the quicker on short pieces."""
+        """A node's portable kernel, which a step needs, and which is quicker on short pieces."""
         cut = self.cuts[node]
         if isinstance(cut.reach, reach.Padded):
             (operand,) = cut.operands
@@ -216,12 +216,12 @@ class Flow:
         return False
 
     def _is_unsteady(self, formula: Any) -> bool:
-        """A formula may name the length, and yet have one value."""
+        """Whether a formula takes several values. It may name the length and yet have one."""
         lengths = self.lengths.samples() if self.lengths.varies(formula) else ()
         return len({self.lengths.at(length)(formula) for length in lengths}) > 1
 
     def _uniform_cut(self, node: fx.Node) -> Cut:
-        """An embedding that is expanded along the axis keeps pace with a tensor of its length."""
+        """The cut of a constant, such as an embedding, that is expanded along the axis."""
         shape = self._formulas.tensors[node].shape if node in self._formulas.tensors else ()
         dims = [dim for dim in range(-len(shape), 0) if self.lengths.varies(shape[dim])]
         if op_name(node) in _UNIFORM and len(dims) == 1:
@@ -269,7 +269,7 @@ class Flow:
             yield (self.rates[node] / period).denominator
 
     def _check_lengths(self) -> None:
-        """Interpolation to a size samples other points wherever that size is not in proportion."""
+        """Refuse an interpolation to a size that is out of proportion at some length."""
         for node, cut in self.cuts.items():
             if isinstance(cut.reach, reach.Resampled) and not cut.reach.by_factor:
                 taken = (n for n in self.lengths.samples() if not self.lengths.broken_limit(n))

@@ -47,7 +47,7 @@ class Fronts:
         return self._counter(number) == number
 
     def filled(self, x: Tensor, place: Place, fill: float) -> Tensor:
-        """What was computed in front of the input may be NaN, so no product would do."""
+        """Fill the cells in front of the input. They may be NaN, so no product would do."""
         if not place.in_front:
             return x
         if fill == -torch.inf and not x.is_floating_point():

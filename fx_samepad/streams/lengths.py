@@ -43,7 +43,7 @@ def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
 
 
 def _is_a_limit(guard: Any, length: Any, may_be_short: bool) -> bool:
-    """Most of an op's guards only pick a kernel, or reject an input that is too short."""
+    """Whether a guard limits the graph. Most only pick a kernel, or reject a short input."""
     test, place = formula_of(guard.expr), str(guard.sloc.framework_loc)
     is_least = evaluator([(str(length.expr), ENDLESS)])(test)
     if "argument_guards.py" in str(guard.sloc.maybe_user_loc) and not is_least:

@@ -128,7 +128,7 @@ class StreamedModel:
         return self._schedule
 
     def step(self) -> Step:
-        """It is built at its first use, and again after a change of the weights."""
+        """The step, which is built at its first use and again after the weights change."""
         weights = self.constants.of_weights(look_closely=self._step is None)
         if self._step is None or self._step.weights is not weights:
             with self._refusing("has no step"), torch.inference_mode(False), torch.no_grad():

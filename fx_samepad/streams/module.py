@@ -34,13 +34,13 @@ def step_module(
 
 
 def _drop_aliases(graph: fx.Graph) -> None:
-    """A slice that cuts nothing is recorded as one, which would end a delegate of ExecuTorch."""
+    """Bypass `aten.alias`, a slice of everything, which would end a delegate of ExecuTorch."""
     for node in graph.find_nodes(op="call_function", target=aten.alias.default):
         node.replace_all_uses_with(node.all_input_nodes[0])
 
 
 def _fold_constants(gm: fx.GraphModule) -> None:
-    """A kernel may reshape a weight, which a step should not do at each call."""
+    """Store the result of each op on constants, such as a kernel's reshape of a weight."""
     for node in gm.graph.nodes:
         operands = node.all_input_nodes
         if node.op == "call_function" and operands and all(x.op == "get_attr" for x in operands):
@@ -52,7 +52,7 @@ def _fold_constants(gm: fx.GraphModule) -> None:
 
 
 def _check_like(chunk: fx.Node, example: Tensor) -> None:
-    """A longer chunk would pass through the slices of fixed cells, and give a wrong result."""
+    """Assert the chunk's shape and dtype. A longer one would silently give a wrong result."""
     graph = chunk.graph
     complaint = f"this step takes a {example.dtype} chunk of shape {tuple(example.shape)}"
     for name, expected in (("shape", tuple(example.shape)), ("dtype", example.dtype)):

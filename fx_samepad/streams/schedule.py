@@ -65,7 +65,7 @@ class Schedule:
         return range(-self.delays[node], self.counts[node] - self.delays[node])
 
     def _least_delay(self, node: fx.Node) -> int:
-        """No step makes a cell that a trim would cut off if the input ended there."""
+        """The delay at which no step makes a cell that a trim at the end would cut off."""
         length = self._flow.lengths.at(self._far * self._chunk)(self._flow.length_of(node))
         return self._far * self.counts[node] - length
 

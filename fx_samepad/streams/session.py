@@ -36,7 +36,7 @@ def cells_to_keep(flow: Flow, cut: Cut) -> int:
 
 
 class Session:
-    """It has only the cells that some op will read again, so its memory does not grow."""
+    """Runs the pushes of one input. It keeps only the cells that some op will read again."""
 
     def __init__(self, flow: Flow, kept: dict[fx.Node, int], values: Values) -> None:
         self._flow, self._kept, self._values = flow, kept, values
@@ -58,7 +58,7 @@ class Session:
         return [self._queues[node].readers[_RESULT] for node in self._flow.captured.outputs]
 
     def copy(self) -> Session:
-        """The two share their chunks, to which nothing writes."""
+        """A session that goes on alone. The two share their chunks, to which nothing writes."""
         new = copy.copy(self)
         new._queues = {node: queue.copy() for node, queue in self._queues.items()}
         new._lags = dict(self._lags)

@@ -85,7 +85,7 @@ class StepBuilder:
         return (*state, *(condition.clone() for condition in conditions))
 
     def names(self) -> list[str]:
-        """Those of the state's tensors in front of the conditions."""
+        """The names of the state's tensors in front of the conditions."""
         names = [f"history_{str(dtype).removeprefix('torch.')}" for dtype in self._slots]
         return (["history"] if len(names) == 1 else names) + ["steps"] * self._has_counter
 
@@ -196,7 +196,7 @@ class StepBuilder:
         return self._fronts.filled(x, place, kind.fill)
 
     def _recur(self, kernel: RecurrentKernel, x: Tensor) -> Tensor:
-        """The state starts anew at the first true cell, which may lie in the middle of a step."""
+        """Run a recurrent layer. Its state starts at the first true cell, even mid-step."""
         node, schedule = kernel.cut.result.tensor, self._schedule
         first_step, meaningless = divmod(schedule.delays[node], schedule.counts[node])
         given, cells = kernel.state, schedule.far(node, schedule.made(node))

@@ -180,7 +180,7 @@ class Stream:
         return [condition.detach().clone() for condition in conditions]
 
     def _condition_names(self) -> list[str]:
-        """Each is named after the model's argument."""
+        """A name for each condition, after the model's argument."""
         call = self._model.call
         args, kwargs = call.others
         parameters = list(inspect.signature(call.module.forward).parameters)[1:]

@@ -68,7 +68,7 @@ def _emit(step: Step) -> None:
 
 
 def _apply_settings(root: nn.Module, graph: fx.Graph, settings: dict[fx.Node, Settings]) -> None:
-    """The calls of one module agree on its settings, and a leaf's module needs no new ones."""
+    """Write each op's new arguments. A module changes only if all of its calls do."""
     for node in settings:
         if node.op == "call_function":
             write_call(node, settings[node])

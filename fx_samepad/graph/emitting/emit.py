@@ -43,7 +43,7 @@ class Emitter:
 
     @contextlib.contextmanager
     def before(self, position: fx.Node) -> Iterator[list[fx.Node]]:
-        """New nodes go in front of `position`. The list holds them once the block has ended."""
+        """Insert new nodes in front of `position`. The list holds them after the block."""
         last = position.prev
         added: list[fx.Node] = []
         with position.graph.inserting_before(position):
@@ -117,7 +117,7 @@ class AtenEmitter(Emitter):
         return self.call(aten.sym_size.int, self.proxy(tensor), self._axis(int(var.dim), var.owner))
 
     def _axis(self, dim: int, owner: fx.Node | None = None) -> int:
-        """ONNX export mistranslates a negative axis of `sym_size`."""
+        """The dim counted from the front, since ONNX mistranslates `sym_size` of a negative."""
         value = self._value(owner)
         return dim if value is None else dim % value.dim()
 
@@ -179,7 +179,7 @@ def redirect(old: fx.Node, new: fx.Node, users: Iterable[fx.Node] | None = None)
 
 
 def forget_value(node: fx.Node) -> None:
-    """The node now gives a tensor of another shape or dtype than was recorded."""
+    """Drop a node's recorded value, once it gives another shape or dtype."""
     for key in ("val", "example_value", "tensor_meta"):
         node.meta.pop(key, None)
 
@@ -210,5 +210,5 @@ def erase_orphans(root: nn.Module, nodes: Iterable[fx.Node], also: Iterable[fx.N
 
 
 def _is_used(user: fx.Node) -> bool:
-    """Unpacking a shape leaves reads that nothing uses."""
+    """Whether a user counts. Unpacking a shape leaves reads that nothing uses."""
     return bool(user.users) or not is_size_arithmetic(user)

@@ -36,7 +36,7 @@ _IN_A_LEAF = Refusal(
 
 
 def lower_layers(gm: fx.GraphModule) -> list[Decision]:
-    """Returns a refusal for each layer that has to stay."""
+    """Replace the graph's layers, and return a refusal for each one that has to stay."""
     calls = module_calls(gm.graph)
     refusals = []
     for path, nodes in calls.items():

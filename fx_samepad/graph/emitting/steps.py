@@ -142,7 +142,7 @@ def _why_alone(site: LonePad) -> str:
 def _specialized(
     site: PaddedSite | LonePad, examples: Sequence[Example]
 ) -> tuple[PaddedOp, tuple[Residue, ...]]:
-    """A site that meets two residues keeps its table."""
+    """The op at the examples' residues, and those. A site that meets two keeps its table."""
     results = {specialize(site.op, _measurer(example, site.unpadded)) for example in examples}
     return results.pop() if len(results) == 1 else (site.op, ())
 
@@ -165,7 +165,7 @@ def _fixed_sizes(site: PaddedSite, sizes: Sizes) -> dict[Var, int]:
 
 
 def _window_counts_pinned_by(residues: Sequence[Residue], op: PaddedOp) -> dict[Var, int]:
-    """Only a residue of the whole stride says where the last window ends."""
+    """The residues that span a whole stride, and so say where the last window ends."""
     pinned = {}
     for own, window in zip(own_sizes(len(op.windows)), op.windows, strict=True):
         for size, period, remainder in residues:
@@ -180,7 +180,7 @@ class Channels(NamedTuple):
 
 
 def channels_of(call: Call, sizes: Sizes) -> Channels | None:
-    """None for a pool, or where the shape of the weight is not known."""
+    """A conv's channel counts; None for a pool, or if the weight's shape is not known."""
     if not call.kind.has_weight:
         return None
     groups = call.arguments["groups"]

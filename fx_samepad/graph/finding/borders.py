@@ -114,7 +114,7 @@ class BorderReader:
         return is_read and value.args == (self._unpadded, attribute)  # type: ignore[attr-defined]
 
     def _cast(self, node: fx.Node, border: Border) -> Border | None:
-        """Only zeros are the same in whichever dtype they were made."""
+        """A border of zeros after a cast. Only zeros are the same in every dtype."""
         if (border.mode, border.fill) != ("constant", 0.0):
             return None
         given = [*node.args[1:], *node.kwargs.values()]
@@ -129,7 +129,7 @@ class BorderReader:
         return replace(border, obstacle="") if border.obstacle == OTHER_DTYPE else border
 
     def _repeated(self, node: fx.Node, border: Border) -> Border | None:
-        """The other axes cannot change, or the `cat` would raise."""
+        """A border of one cell, repeated. The `cat` would raise if other axes changed."""
         if border.cells != 1 or border.mode not in ("constant", "replicate"):
             return None
         name = op_name(node)
@@ -146,7 +146,7 @@ class BorderReader:
         return replace(border, cells=cells, is_contiguous=border.is_contiguous or name != "expand")
 
     def _slice(self, node: fx.Node, in_front: bool) -> Border | None:
-        """In front, `x[..., :1]` replicates, `x[..., 1:2]` reflects, and `x[..., -2:]` wraps."""
+        """A slice as a border. In front, `:1` replicates, `1:2` reflects and `-2:` wraps."""
         found = self._cut(node)
         if found is None:
             return None
@@ -163,7 +163,7 @@ class BorderReader:
         return Border("circular", cells, nodes, obstacle=obstacle)
 
     def _reflection(self, node: fx.Node, in_front: bool) -> Border | None:
-        """`node` is a flip of a slice, or a slice of one cell."""
+        """A flip of a slice, or a slice of one cell, as a reflected border."""
         part: Any = node
         if op_name(node) == "flip":
             dims = _numbers(node.args[1:] or [node.kwargs.get("dims")])
@@ -212,7 +212,7 @@ class BorderReader:
         return (cut, tuple(nodes)) if is_constant else None
 
     def _picked_cell(self, node: fx.Node) -> _Picked | None:
-        """`x[..., i].unsqueeze(-1)` or `x[..., i, None]`."""
+        """Read `x[..., i].unsqueeze(-1)` or `x[..., i, None]` as a slice."""
         nodes, is_unsqueezed = [node], op_name(node) == "unsqueeze"
         if is_unsqueezed:
             given = bind(node, {"input": None, "dim": None})
@@ -266,7 +266,7 @@ def is_contiguous(tensor: fx.Node) -> bool:
 
 
 def _size_at_one(tensor: fx.Node, dim: int) -> int | None:
-    """Export records sizes as if each open one were 2 or more, yet runs the program at 1 too."""
+    """A size when open sizes are 1. Export assumes 2 or more, yet runs the program at 1."""
     value = recorded(tensor)
     size = value.shape[dim] if isinstance(value, Tensor) else None
     if not isinstance(size, SymInt):
@@ -297,7 +297,7 @@ def _stem(name: str) -> str:
 
 
 def _numbers(operands: Any) -> tuple[Any, ...]:
-    """Those of `f(a, b)` and `f([a, b])`, or the last ones of `f(x.shape[:-1] + (b,))`."""
+    """The numbers of `f(a, b)` and `f([a, b])`, or the last of `f(x.shape[:-1] + (b,))`."""
     if len(operands) != 1:
         return tuple(operands)
     (only,) = operands

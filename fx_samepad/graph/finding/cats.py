@@ -116,7 +116,7 @@ def reader_of(root: nn.Module, tensor: fx.Node) -> Reader | None:
 
 
 def read_cat(node: fx.Node, sizes: Sizes, effects: Effects) -> Cat | None:
-    """None unless `node` is a `cat` along a spatial axis, in front of a convolution or pool."""
+    """Read a `cat` along a spatial axis in front of a conv or pool; None for any other node."""
     operands = cat_operands(node)
     reader = reader_of(sizes.shapes.root, node) if operands else None
     if operands is None or reader is None:
@@ -151,7 +151,7 @@ def _rank(
 
 
 def _axes_named(index: object) -> int:
-    """`None` adds an axis and `...` may stand for none, so neither shows one of the input."""
+    """How many of the input's axes an index shows. `None` and `...` show none."""
     parts = index if isinstance(index, tuple) else (index,)
     return sum(part is not None and part is not Ellipsis for part in parts)
 
@@ -213,9 +213,9 @@ def write_as_pad(root: nn.Module, cat: Cat, is_whole_model: bool) -> None:
 
 
 def _needs_contiguous_input(cat: Cat, is_whole_model: bool) -> bool:
-    """A `cat` with a contiguous border is contiguous, while a pad keeps `channels_last`.
+    """Whether the pad needs `contiguous()`, as it keeps `channels_last` where a `cat` may not.
 
-    A later `view` may rely on that. In one module's graph it may be the caller's.
+    A later `view` may rely on the `cat`'s format. In one module's graph it may be the caller's.
     """
     assert cat.unpadded is not None
     if cat.reader.rank == 1 or not any(border.is_contiguous for border in cat.borders):

@@ -100,7 +100,7 @@ def _if_movable(site: CroppedSite, effects: Effects) -> CroppedSite | None:
 
 
 def _relies_on_copy(crop: fx.Node, effects: Effects) -> bool:
-    """These ops copy a crop but alias a whole output, which a later write would show."""
+    """Whether a user copies the crop but would alias a whole output, and a write follows."""
     copied = any(op_name(user) in ("contiguous", "reshape", "flatten") for user in crop.users)
     return copied and len(crop.users) > 1 and effects.disturbs(crop, crop, crop)
 
@@ -133,7 +133,7 @@ def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list
 
 
 def cuts_of(node: fx.Node, sizes: Sizes) -> list[Cut] | None:
-    """None unless all that the node does is to cut axes of its input."""
+    """The slices that a node takes of its input; None if it does anything else."""
     name, rest = op_name(node), [sizes.value(value) for value in node.args[1:]]
     pad = read_pad(sizes.shapes.root, node)
     if pad:

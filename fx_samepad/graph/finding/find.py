@@ -159,7 +159,7 @@ class _Finder:
                 self._refuse(call, _describe(call, (), computed), why)
 
     def _find_objected(self, call: Call) -> None:
-        """A transposed convolution that has to give its padding up again, for a runtime."""
+        """Add a transposed conv whose padding the runtime does not take."""
         site = uncropped_site(call, self._sizes)
         if site and FIXED not in call.node.meta and self._forms.objection_to(site.op):
             self._sites[call.node] = site
@@ -225,7 +225,7 @@ class _Finder:
                     raise Stays("its input or its result may be changed in place")
 
     def _check_worthwhile(self, call: Call, pads: Sequence[PadCall], op: PaddedOp) -> None:
-        """Where a pad has to stay, it is not to be a second one, or a new one before a hook."""
+        """Raise if a pad has to stay that would be a second one, or one that a hook sees."""
         if make_plan(self._forms.fitted(op)).outer.is_empty:
             return
         if call.is_observed:
@@ -237,7 +237,7 @@ class _Finder:
                     raise Stays("it has another user")
 
     def _gives_up_its_mode(self, call: Call) -> bool:
-        """Quantized convs reject two modes, so a converted conv gets an explicit pad for those."""
+        """Whether a converted conv has a `padding_mode` that quantized convs reject."""
         is_converted = WAS in call.node.meta or isinstance(call.arguments["padding"], str)
         is_rejected = call.arguments.get("padding_mode") in ("replicate", "circular")
         return is_converted and is_rejected and not call.is_observed
@@ -265,7 +265,7 @@ class _Finder:
             self._sites[pad.node] = LonePad(pad, pad.input, bare_pad(table), was, reason, awkward)
 
     def _note_untabled(self, pad: fx.Node, verdict: Untabled) -> None:
-        """Where an op has taken in the other axes, its decision speaks for this pad too."""
+        """Record a pad with no table, in the decision of any op that took its other axes."""
         sites = [site for site in self._sites_with_pads() if site.unpadded is pad]
         for site in sites:
             self._sites[site.node] = replace(site, untabled=verdict)

@@ -85,7 +85,7 @@ def _name_of(node: fx.Node, shapes: Shapes) -> str:
 
 
 def padding_mode_decision(name: str, conv: nn.Module) -> Decision | None:
-    """torch pads a copy for such a convolution, even where that adds no cell."""
+    """The decision on a conv with a `padding_mode`, for which torch always pads a copy."""
     mode = vars(conv).get("padding_mode", "zeros")
     if not isinstance(conv, nn.modules.conv._ConvNd) or mode == "zeros" or is_layer(conv):
         return None

@@ -37,7 +37,7 @@ class Tables:
         return PadTable(self._axes(pad.amounts, windows), pad.mode, fill)
 
     def by_axis(self, pad: PadCall, windows: Windows) -> list[AxisPad | None]:
-        """With None for each axis that has no table."""
+        """The table of each axis of a pad, or None for one that has none."""
         _check_plain(pad)
         axes: list[AxisPad | None] = []
         for dim in range(-len(pad.amounts) // 2, 0):
@@ -79,7 +79,7 @@ class Tables:
         return tuple(self._axis(amounts, dim, windows) for dim in range(-len(amounts) // 2, 0))
 
     def _axis(self, amounts: Sequence[object], dim: int, windows: Windows) -> AxisPad:
-        """From the graph's own arithmetic if that will do; else from the sizes recorded on it."""
+        """One axis's table, from the graph's arithmetic or else from its recorded sizes."""
         pair = amounts[-2 * dim - 2 : -2 * dim]
         stride = windows[dim].stride if windows and -dim <= len(windows) else 1
         try:

@@ -48,7 +48,7 @@ def tidy(
     is_whole_model: bool = True,
     only_constant_pads: bool = False,
 ) -> None:
-    """`on_change` records the values of new nodes, which the next round may need.
+    """Apply each rewrite. `on_change` records the values of new nodes for the next round.
 
     With `only_constant_pads`, a `cat` of an edge, a reflection or a wrap stays one.
     """
@@ -65,7 +65,7 @@ def tidy(
 
 
 def _cats_to_pads(analysis: Analysis, is_whole_model: bool, only_constant: bool) -> int:
-    """One round. A `cat` in front of one that is now a pad is seen in the next."""
+    """Write cats as pads, and count them. A `cat` in front of a new pad needs another round."""
     cats = []
     for node in filter(cat_operands, analysis.graph.nodes):
         cat = read_cat(node, analysis.sizes, analysis.effects)
@@ -85,7 +85,7 @@ def _only_reader(tensor: fx.Node) -> fx.Node | None:
 
 
 def _drop_whole_slice(analysis: Analysis, pad: PadCall) -> Edit | None:
-    """Code that extends short inputs cuts the extension off again, even if there is none.
+    """Drop a slice of all of a pad, as code that extends short inputs leaves behind.
 
     p = pad(x, [6, 0]);  y = p[..., : p.size(-1) - 0]      ->      y = pad(x, [6, 0])
     """
@@ -109,7 +109,7 @@ def _is_whole(cut: Cut, length: Size) -> bool:
 
 
 def _cast_first(analysis: Analysis, pad: PadCall) -> Edit | None:
-    """A zero is a zero in every dtype.
+    """Move a cast in front of a pad of zeros, which are the same in every dtype.
 
     y = conv(pad(x, [1, 1]).to(dtype))      ->      y = conv(pad(x.to(dtype), [1, 1]))
     """
@@ -140,7 +140,7 @@ def _cast_first(analysis: Analysis, pad: PadCall) -> Edit | None:
 
 
 def _split_by_axis(analysis: Analysis, pad: PadCall) -> Edit | None:
-    """An axis with no table stays in a pad of its own, and the op can take the others in.
+    """Split off the axes that have no table, so that the op can take the others in.
 
     y = conv3d(pad(x, [1, 1, 1, 1, t, 0]))    ->    p = pad(x, [0, 0, 0, 0, t, 0])
                                                     y = conv3d(pad(p, [1, 1, 1, 1, 0, 0]))

@@ -61,7 +61,7 @@ def _helper(gm: fx.GraphModule) -> str:
 
 
 def _recorded_getattr(module: fx.Node, name: str) -> fx.Node:
-    """The default is never used. It is an input, so that a trace records the call."""
+    """Add a `getattr` that a later trace records, since its unused default is an input."""
     default = module.graph.find_nodes(op="placeholder")[:1]
     value = module.graph.call_function(getattr, (module, name, *default))
     value.meta["is_wrapped"] = True
@@ -75,7 +75,7 @@ def _at_the_start(graph: fx.Graph) -> Iterator[None]:
 
 
 def check_modes(gm: fx.GraphModule, modes: Mapping[str, bool]) -> None:
-    """`modes` has the `training` flags by the modules' paths."""
+    """Raise unless each module, by its path, has the `training` flag that `modes` gives."""
     graph, name = gm.graph, type(gm).__name__
     complaint = (
         f"this graph holds the code that {name} runs in the mode in which it was traced; "

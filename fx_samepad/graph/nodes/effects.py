@@ -53,7 +53,7 @@ def is_library_call(node: fx.Node) -> bool:
 
 
 class Effects:
-    """Tensors that may share memory form a group, and a write to one is a write to all."""
+    """A graph's aliases and writes. A write to a tensor is one to all that may share memory."""
 
     def __init__(self, root: nn.Module, graph: fx.Graph) -> None:
         self._root = root
@@ -135,7 +135,7 @@ class Effects:
         return False
 
     def epoch(self, tensor: fx.Node, user: fx.Node) -> int:
-        """Equal for two users only if a copy that is made for the first would serve the second."""
+        """A count of the writes and mode switches before `user`. Equal ones can share a copy."""
         position = self._position[user]
         changes = self._changes.get(self._group(tensor), [])
         return sum(bisect.bisect_left(at, position) for at in (changes, self._mode_positions))
@@ -192,7 +192,7 @@ class Effects:
         return written
 
     def _sets_mode(self, node: fx.Node) -> bool:
-        """Dynamo writes `with torch.no_grad():` as two calls that take and give no tensor."""
+        """Whether the node is an end of Dynamo's `with no_grad():`, a call with no tensor."""
         if node.op != "call_function" or is_aten(node.target):
             return False
         takes_values = any(operand not in self._mode_changes for operand in node.all_input_nodes)
@@ -216,7 +216,7 @@ def _reads_metadata(node: fx.Node) -> bool:
 
 
 def _origin(node: fx.Node) -> object:
-    """A caller may pass one tensor twice, but not as two dtypes, or as an input and a weight."""
+    """A key that two inputs share if a caller may pass one tensor for both."""
     if node.op == "get_attr":
         return node.target
     value = recorded(node)

@@ -45,7 +45,7 @@ ARITHMETIC |= {
 
 
 class Sizes:
-    """Names each size by the earliest tensor that has it, and those of `unpadded` as its own."""
+    """Reads sizes as expressions, each named after `unpadded` or the first tensor to have it."""
 
     def __init__(
         self,

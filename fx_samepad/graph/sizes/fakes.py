@@ -16,13 +16,13 @@ from .recurrent import open_sequence_lengths
 
 
 def has_guarded_sizes(gm: fx.GraphModule) -> bool:
-    """Dynamo's graphs, and those of `ExportedProgram.module()`, run behind guards on sizes."""
+    """Whether guards check the graph's sizes, as in Dynamo and `ExportedProgram.module()`."""
     placeholders = gm.graph.find_nodes(op="placeholder")
     return hasattr(gm, GUARD_MODULE) or any("grapharg" in node.meta for node in placeholders)
 
 
 def sizes_may_be_one(may: bool) -> contextlib.AbstractContextManager[object]:
-    """Otherwise an op goes by the example, and takes a size that is 1 there to be 1 always."""
+    """A context in which fake ops do not go by the example to decide whether a size is 1."""
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=may)  # type: ignore[attr-defined]
@@ -90,6 +90,6 @@ def _propagate(gm: fx.GraphModule, key: str, *inputs: object) -> object:
 
 
 def _is_plain(node: fx.Node) -> bool:
-    """An operator on sizes, or `getitem`, in an exported graph."""
+    """Whether the node is an operator on sizes, or `getitem`, in an exported graph."""
     home = getattr(node.target, "__module__", "")
     return "val" in node.meta and home in ("_operator", "math", "torch")

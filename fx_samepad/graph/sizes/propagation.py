@@ -63,5 +63,5 @@ class PropagatedSizes(Sizes):
 
 
 def _is_a_size(value: Size) -> bool:
-    """Arithmetic could come to -1, which a reshape works out from the other sizes."""
+    """Whether the value is a tensor's size. Arithmetic could come to a reshape's -1."""
     return isinstance(value, Var) and value.dim != "value"

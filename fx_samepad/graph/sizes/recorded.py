@@ -84,7 +84,7 @@ class RecordedSizes(Sizes):
         return self._translated[term]
 
     def remainder(self, tensor: fx.Node, dim: int, period: int) -> int | None:
-        """What a size leaves at every input, as one of `32 * Dim("blocks")` does modulo 2."""
+        """A size modulo `period`, if that is fixed, as for `32 * Dim("blocks")` modulo 2."""
         size = self.of(tensor, dim)
         remainder = only_value(size % period) if self._multiples or isinstance(size, int) else None
         return None if remainder is None else int(remainder)
@@ -134,6 +134,6 @@ def _by_residue(pair: Sequence[Size], size: Size, period: int) -> dict[int, Pair
 
 
 def _filled(table: dict[int, Pair], size: Var, period: int) -> AxisPad:
-    """The guards exclude the missing residues, so any pads serve there."""
+    """The table as an `AxisPad`. The guards exclude missing residues, so any pads serve there."""
     spare = next(iter(table.values()))
     return Periodic.build([(size, period)], lambda sizes: table.get(sizes[size], spare))

@@ -43,7 +43,7 @@ def unrolling_rules() -> dict[Any, Callable[..., Any]]:
 
 
 def _shapes_only(unrolled: Kernel, x: Tensor, *operands: Any) -> tuple[Tensor, ...]:
-    """A tracer that looks inside the op gets the real steps."""
+    """A recurrent op's shapes, from one step. A tracer that looks inside gets all steps."""
     batch_first = operands[-1]
     length = x.size(1 if batch_first else 0)
     if isinstance(length, int) or get_proxy_mode() is not None:
