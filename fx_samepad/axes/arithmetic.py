@@ -27,7 +27,7 @@ def orderless(op: Op) -> Passage:
     return op.passage()
 
 
-def orderless_along(op: Op) -> Passage:
+def softmax(op: Op) -> Passage:
     """An op that mixes the cells of some dims in any order, as a softmax does."""
     given = op.listed("dim")
     if not given or not all(type(dim) is int for dim in given) or op.rank == 0:
@@ -85,13 +85,13 @@ def _norm_of_groups(op: Op, groups: int | None) -> Passage:
     return replace(per_channel(op), reach=reach)
 
 
-def per_channel_with_statistics(op: Op) -> Passage:
+def native_norm(op: Op) -> Passage:
     """One of ATen's norms, which also return statistics with no spatial dims."""
     results = tuple(part for index, part in op.parts() if index == 0)
     return replace(per_channel(op), results=results)
 
 
-def per_instance(op: Op) -> Passage:
+def instance_norm_module(op: Op) -> Passage:
     """An instance norm module, which counts its dims from the end."""
     return op.passage(blocked=frozenset(op.dims[: -op.spatial_rank]))
 
@@ -123,14 +123,14 @@ def embedding(op: Op) -> Passage:
     )
 
 
-def on_last_dims(op: Op) -> Passage:
+def layer_norm(op: Op) -> Passage:
     """A norm with parameters for its last dims."""
     shape = op.arguments["normalized_shape"]
     if not isinstance(shape, tuple | list):
         raise NoPassage
     blocked = frozenset(range(-len(shape), 0))
     if op.name == "native_layer_norm":
-        return op.passage(blocked=blocked, results=op.first_part())
+        return op.passage(blocked=blocked, results=op.first_outputs())
 
     def over_them(dim: int) -> Reach:
         weight, bias, eps = (op.arguments.get(name) for name in ("weight", "bias", "eps"))
@@ -152,11 +152,11 @@ def reduce(op: Op) -> Passage:
     return op.reordered([dim for dim in op.dims if dim not in dims])
 
 
-def extreme(op: Op) -> Passage:
+def max_or_min(op: Op) -> Passage:
     """`max` or `min` over a dim, whose indices must go unused."""
     if type(op.arguments["dim"]) is not int:
         raise NoPassage
-    return replace(reduce(op), results=op.first_part())
+    return replace(reduce(op), results=op.first_outputs())
 
 
 def recurrent(op: Op) -> Passage:
@@ -170,4 +170,4 @@ def recurrent(op: Op) -> Passage:
     def reach(dim: int) -> Reach | None:
         return Recurrent() if dim == time and not (arguments["bidirectional"] or draws) else None
 
-    return op.passage(results=op.first_part(), blocked=frozenset(op.dims), reach=reach)
+    return op.passage(results=op.first_outputs(), blocked=frozenset(op.dims), reach=reach)

@@ -12,7 +12,7 @@ from torch import fx
 
 from ..graph.nodes.calls import is_open_end
 from ..graph.nodes.dialects import op_name
-from ..graph.nodes.uses import data_users, parts_of
+from ..graph.nodes.uses import data_users, getitem_users
 from .passage import (
     DIMS,
     NoPassage,
@@ -25,7 +25,7 @@ from .passage import (
     each_cell,
     nowhere,
 )
-from .reach import EACH_CELL, Border, Expanded, Joined, Padded, Reach, Reshaped, Sliced
+from .reach import EACH_CELL, Border, Concatenated, Expanded, Padded, Reach, Reshaped, Sliced
 
 _LONGEST_BORDER = 4096
 
@@ -37,7 +37,7 @@ def along(op: Op, there: Reaches = nowhere) -> Passage:
 
 
 def cat(op: Op) -> Passage:
-    return along(op, lambda dim: Joined())
+    return along(op, lambda dim: Concatenated())
 
 
 def narrow(op: Op) -> Passage:
@@ -66,7 +66,7 @@ def unbind(op: Op) -> Passage:
     return replace(select(op), results=tuple(part for _, part in op.parts()))
 
 
-def index(op: Op) -> Passage:
+def getitem(op: Op) -> Passage:
     """`x[...]` with slices, integers and None. A flip passes through the dims that stay whole."""
     given = op.arguments["index"]
     parts = list(given) if isinstance(given, tuple) else [given]
@@ -97,7 +97,7 @@ def index(op: Op) -> Passage:
     return op.reordered(order, blocked=frozenset(cut), reach=each_cell(but=cut, there=sliced))
 
 
-def new_dim(op: Op) -> Passage:
+def unsqueeze(op: Op) -> Passage:
     """`unsqueeze`, or `stack`."""
     dim = op.dim(op.arguments["dim"], added=1)
     order: list[int | None] = list(op.dims)
@@ -163,7 +163,7 @@ def reshape(op: Op) -> Passage:
     before, after = op.shape_of(op.inputs[0]), op.shape_of(op.node)
     if before is None or after is None:
         raise NoPassage
-    if round_trip := _standardised(op, before, after):
+    if round_trip := _weight_standardization(op, before, after):
         return round_trip
     kept = 0
     while kept < min(len(before), len(after)) and before[-1 - kept] == after[-1 - kept]:
@@ -171,11 +171,11 @@ def reshape(op: Op) -> Passage:
     blocked = frozenset(range(-len(before), -kept))
     moves = {dim: dim for dim in range(-kept, 0)}
     return op.passage(
-        rank=len(after), blocked=blocked, moves=moves, reach=functools.partial(_regrouped, op)
+        rank=len(after), blocked=blocked, moves=moves, reach=functools.partial(_reshape_reach, op)
     )
 
 
-def _regrouped(op: Op, dim: int) -> Reach | None:
+def _reshape_reach(op: Op, dim: int) -> Reach | None:
     """The reach of a reshape: a dim goes on as the one with as many cells in front of it.
 
     It may take in the dims behind it, or give cells to them: (n, 2) -> (2n), or (n) -> (n/3, 3).
@@ -192,7 +192,7 @@ def _regrouped(op: Op, dim: int) -> Reach | None:
     return None
 
 
-def _standardised(op: Op, before: Shape, rows: Shape) -> Passage | None:
+def _weight_standardization(op: Op, before: Shape, rows: Shape) -> Passage | None:
     """Weight standardisation: `batch_norm(w.reshape(1, n, -1)).reshape_as(w)`.
 
     A flip within a row only changes the order of the cells that the norm treats alike.
@@ -201,7 +201,7 @@ def _standardised(op: Op, before: Shape, rows: Shape) -> Passage | None:
     if len(rows) != 3 or norm is None or "batch_norm" not in op_name(norm):
         return None
     inner = [norm]
-    if parts := parts_of(norm):
+    if parts := getitem_users(norm):
         inner += [part for position, part in parts if position == 0]
     back = _only_user(inner[-1])
     if back is None or op_name(back) not in ("view", "reshape", "view_as", "reshape_as"):

@@ -14,7 +14,7 @@ from typing import Any
 from torch import fx
 
 from ..graph.nodes.leaves import Settings
-from ..graph.nodes.uses import first_part, parts_of
+from ..graph.nodes.uses import first_outputs, getitem_users
 from .reach import EACH_CELL, Reach
 
 # Each size is an integer, or else a value that equals another only if the two sizes always do.
@@ -138,14 +138,14 @@ class Op:
 
     def parts(self) -> list[tuple[int, fx.Node]]:
         """The nodes that take the items of the op's tuple, by index."""
-        parts = parts_of(self.node)
+        parts = getitem_users(self.node)
         if parts is None or any(part.target is not operator.getitem for _, part in parts):
             raise NoPassage
         return parts
 
-    def first_part(self) -> tuple[fx.Node, ...]:
+    def first_outputs(self) -> tuple[fx.Node, ...]:
         """The nodes that take the first item, which has to be the only one in use."""
-        results = first_part(self.node)
+        results = first_outputs(self.node)
         if results is None:
             raise NoPassage
         return results

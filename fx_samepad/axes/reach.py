@@ -24,7 +24,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Periodic(Reach):
+class Blockwise(Reach):
     """Each `inputs` cells give `outputs` cells, which may read `halo` periods to either side."""
 
     inputs: int = 1
@@ -36,26 +36,26 @@ class Periodic(Reach):
         return Fraction(self.outputs, self.inputs)
 
 
-EACH_CELL = Periodic()
+EACH_CELL = Blockwise()
 
 
 @dataclass(frozen=True)
-class Reshaped(Periodic):
+class Reshaped(Blockwise):
     """A reshape. Its arguments spell the whole shape, so each chunk gets a shape of its own."""
 
     dim: int = field(kw_only=True)  # of the result. A flip does not follow it there
 
 
-class Expanded(Periodic):
+class Expanded(Blockwise):
     """An `expand`, whose arguments spell the whole shape too."""
 
 
-class Uniform(Periodic):
+class Uniform(Blockwise):
     """The result has one value all along the axis, and takes only its length from the operand."""
 
 
 @dataclass(frozen=True)
-class Resampled(Periodic):
+class Interpolated(Blockwise):
     """Interpolation. With `by_factor` it scales by its factor, and otherwise to its size."""
 
     by_factor: bool = field(kw_only=True)
@@ -74,7 +74,7 @@ class Sliced(Reach):
         return Fraction(1, self.step)
 
 
-class Joined(Reach):
+class Concatenated(Reach):
     """The operands follow each other, as in `cat`."""
 
 
@@ -101,11 +101,11 @@ class Windowed(Reach):
         return Fraction(1, self.window.stride)
 
 
-class Batched(Periodic):
+class Batched(Blockwise):
     """The batch of a convolution or a pool."""
 
 
-class Spread(Windowed):
+class Transposed(Windowed):
     """A transposed convolution."""
 
     @property

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from .passage import NoPassage, Op, Passage, WrongRank, by_dim, each_cell, nowhere
-from .reach import Periodic, Reach, Resampled
+from .reach import Blockwise, Interpolated, Reach
 
 # The periods that each mode reads to either side. Antialiasing reads one more.
 _HALOS = {"nearest": 0, "nearest-exact": 0, "area": 0, "bicubic": 2}
@@ -31,16 +31,16 @@ def adaptive_pool(op: Op) -> Passage:
     is_pythons = op.node.op == "call_module" or op.node.target is getattr(F, op.name, None)
     reach = each_cell(but=range(-count, 0))
     if "max" in op.name.lower() and not is_pythons:
-        return op.passage(sizes=sizes, results=op.first_part(), reach=reach)
+        return op.passage(sizes=sizes, results=op.first_outputs(), reach=reach)
     return op.passage(sizes=sizes, reach=reach)
 
 
-def resize(op: Op) -> Passage:
+def interpolate(op: Op) -> Passage:
     """Interpolation, where the points that it samples lie alike from both ends."""
     count = op.rank - 2
     mode = op.arguments.get("mode", op.name)
-    sizes = _spread(op.arguments["size"], count)
-    factors = _spread(op.arguments["scale_factor"], count)
+    sizes = _per_dim(op.arguments["size"], count)
+    factors = _per_dim(op.arguments["scale_factor"], count)
     if count < 1 or (mode in ("bilinear", "bicubic") and count != 2):
         raise WrongRank
     aligns = op.arguments.get("align_corners")
@@ -63,7 +63,9 @@ def resize(op: Op) -> Passage:
         if not is_even or op.arguments.get("antialias"):
             blocked.add(dim)
     known = [factor for factor in factors if isinstance(factor, int | float)]
-    reach = each_cell(but=range(-count, 0), there=functools.partial(_resampled, op, factors))
+    reach = each_cell(
+        but=range(-count, 0), there=functools.partial(_interpolation_reach, op, factors)
+    )
     return op.passage(
         blocked=frozenset(blocked),
         sizes=by_dim(sizes),
@@ -72,7 +74,7 @@ def resize(op: Op) -> Passage:
     )
 
 
-def _resampled(op: Op, factors: list[Any], dim: int) -> Reach | None:
+def _interpolation_reach(op: Op, factors: list[Any], dim: int) -> Reach | None:
     """The reach of an interpolation whose sample points repeat. Aligned corners prevent that."""
     mode, before, after = op.arguments["mode"], op.lengths()[dim], op.lengths(op.node)[dim]
     recomputes = op.arguments["recompute_scale_factor"] or mode == "area"
@@ -87,7 +89,7 @@ def _resampled(op: Op, factors: list[Any], dim: int) -> Reach | None:
     halo = _HALOS[mode] + bool(op.arguments["antialias"])
     if by_factor and step.numerator > 1:  # torch takes a last, partial period for a plain copy
         halo = max(halo, 1)
-    return Resampled(step.numerator, step.denominator, halo, by_factor=by_factor)
+    return Interpolated(step.numerator, step.denominator, halo, by_factor=by_factor)
 
 
 def _is_periodic_in_float32(mode: str, step: Fraction, length: int) -> bool:
@@ -113,7 +115,7 @@ def _is_exact_factor(factor: Any) -> bool:
     return _is_whole(factor) and (factor <= 16 or int(factor).bit_count() == 1)
 
 
-def _spread(value: object, count: int) -> list[Any]:
+def _per_dim(value: object, count: int) -> list[Any]:
     if not isinstance(value, tuple | list):
         return [value] * max(count, 0)
     if len(value) != count:
@@ -121,7 +123,7 @@ def _spread(value: object, count: int) -> list[Any]:
     return list(value)
 
 
-def shuffle_pixels(op: Op) -> Passage:
+def pixel_shuffle(op: Op) -> Passage:
     """`pixel_shuffle` or its inverse. A flip would have to reorder the channels too."""
     after = op.result_shape()
     reach = each_cell(but=(-3, -2, -1), there=lambda dim: None if dim == -3 else _scaled(op, dim))
@@ -138,4 +140,4 @@ def repeat_interleave(op: Op) -> Passage:
 
 def _scaled(op: Op, dim: int) -> Reach:
     step = Fraction(op.lengths()[dim], op.lengths(op.node)[dim])
-    return Periodic(step.numerator, step.denominator)
+    return Blockwise(step.numerator, step.denominator)

@@ -56,8 +56,8 @@ _functions(
     "type long int byte bool zeros_like full_like",
     arithmetic.unary,
 )
-_functions("softmax _softmax log_softmax _log_softmax", arithmetic.orderless_along, dim=None)
-_functions("normalize", arithmetic.orderless_along, p=2, dim=1)
+_functions("softmax _softmax log_softmax _log_softmax", arithmetic.softmax, dim=None)
+_functions("normalize", arithmetic.softmax, p=2, dim=1)
 _functions("dropout dropout#d", arithmetic.dropout, p=0.5, training=True)
 _functions("local_response_norm prelu", arithmetic.along_channels)
 _functions("batch_norm", arithmetic.batch_norm, **_STATISTICS, **_AFFINE, training=False)
@@ -70,19 +70,19 @@ _functions(
 _functions(
     "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
     "_native_batch_norm_legit_functional native_group_norm",
-    arithmetic.per_channel_with_statistics,
+    arithmetic.native_norm,
 )
 _functions("linear", arithmetic.linear, **_AFFINE)
 _functions("embedding", arithmetic.embedding, weight=None, padding_idx=None, max_norm=None)
 _functions("matmul", arithmetic.matmul, other=None)
 _functions(
     "layer_norm native_layer_norm",
-    arithmetic.on_last_dims,
+    arithmetic.layer_norm,
     normalized_shape=None,
     **_AFFINE,
     eps=1e-5,
 )
-_functions("rms_norm", arithmetic.on_last_dims, normalized_shape=None, weight=None, eps=None)
+_functions("rms_norm", arithmetic.layer_norm, normalized_shape=None, weight=None, eps=None)
 _functions(
     "lstm gru rnn_tanh rnn_relu",
     arithmetic.recurrent,
@@ -98,8 +98,8 @@ _functions("split split_with_sizes chunk", layout.split, sections=None, dim=0)
 _functions("slice", layout.aten_slice, dim=0, start=None, end=None, step=1)
 _functions("select", layout.select, dim=None)
 _functions("unbind", layout.unbind, dim=0)
-_functions("getitem", layout.index, index=None)
-_functions("unsqueeze stack", layout.new_dim, dim=0)
+_functions("getitem", layout.getitem, index=None)
+_functions("unsqueeze stack", layout.unsqueeze, dim=0)
 _functions("permute", layout.permute, dims=None)
 _functions("transpose swapdims swapaxes", layout.transpose, dim0=None, dim1=None)
 _functions("movedim moveaxis", layout.movedim, source=None, destination=None)
@@ -110,7 +110,7 @@ _functions("view reshape view_as reshape_as flatten unflatten squeeze", layout.r
 _functions("sum mean amax amin logsumexp", arithmetic.reduce, dim=None, keepdim=False)
 _functions("var std", arithmetic.reduce, dim=None, unbiased=True, keepdim=False)
 _functions("linalg_vector_norm norm", arithmetic.reduce, order=2, dim=None, keepdim=False)
-_functions("max min", arithmetic.extreme, dim=None, keepdim=False)
+_functions("max min", arithmetic.max_or_min, dim=None, keepdim=False)
 _functions(
     "adaptive_avg_pool#d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool#d",
     resampling.adaptive_pool,
@@ -119,20 +119,23 @@ _functions(
 )
 _functions(
     "interpolate",
-    resampling.resize,
+    resampling.interpolate,
     **dict.fromkeys(("size", "scale_factor")),
     mode="nearest",
     **dict.fromkeys(("align_corners", "recompute_scale_factor", "antialias")),
 )
 _functions(
-    "upsample_nearest#d _upsample_nearest_exact#d", resampling.resize, size=None, scale_factor=None
+    "upsample_nearest#d _upsample_nearest_exact#d",
+    resampling.interpolate,
+    size=None,
+    scale_factor=None,
 )
 _functions(
     "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d",
-    resampling.resize,
+    resampling.interpolate,
     **dict.fromkeys(("size", "align_corners", "scale_factor")),
 )
-_functions("pixel_shuffle pixel_unshuffle", resampling.shuffle_pixels)
+_functions("pixel_shuffle pixel_unshuffle", resampling.pixel_shuffle)
 _functions("repeat_interleave", resampling.repeat_interleave, repeats=None, dim=None)
 _functions("pad", layout.pad, pad=None, mode="constant", value=None)
 _functions("constant_pad_nd", layout.pad, pad=None, value=None)
@@ -146,12 +149,12 @@ _modules("Dropout", arithmetic.dropout)
 _modules(
     "BatchNorm#d SyncBatchNorm GroupNorm LocalResponseNorm PReLU Dropout#d", arithmetic.per_channel
 )
-_modules("InstanceNorm#d", arithmetic.per_instance)
+_modules("InstanceNorm#d", arithmetic.instance_norm_module)
 _modules("Linear", arithmetic.linear)
-_modules("LayerNorm RMSNorm", arithmetic.on_last_dims)
+_modules("LayerNorm RMSNorm", arithmetic.layer_norm)
 _modules("GLU", layout.along)
 _modules("AdaptiveAvgPool#d AdaptiveMaxPool#d", resampling.adaptive_pool)
-_modules("Upsample UpsamplingNearest2d UpsamplingBilinear2d", resampling.resize)
+_modules("Upsample UpsamplingNearest2d UpsamplingBilinear2d", resampling.interpolate)
 _modules("ZeroPad#d", layout.pad)
 MODULES.update(dict.fromkeys(PAD_MODULES, layout.pad))
 
@@ -159,7 +162,7 @@ _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "train": "training"}
 _IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow")
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
     rule: Rule
     name: str
     arguments: Settings
@@ -169,16 +172,16 @@ class Found(NamedTuple):
         return self.rule is arithmetic.pointwise
 
 
-def look_up(root: nn.Module, node: fx.Node) -> Found | None:
+def look_up(root: nn.Module, node: fx.Node) -> Match | None:
     if node.op == "call_module":
         module = fetch(root, node.target)
         kind = plain_class(module)
         if kind not in MODULES or not runs_as(module, kind) or is_observed(module):
             return None
-        return Found(MODULES[kind], kind.__name__, vars(module) | bind(node, {"input": None}))
+        return Match(MODULES[kind], kind.__name__, vars(module) | bind(node, {"input": None}))
 
     if node.target is getattr and node.args[1] == "mT":  # as torch.fx and older Dynamos record it
-        return Found(layout.transpose, "mT", {"input": node.args[0]} | FUNCTIONS["mT"].parameters)
+        return Match(layout.transpose, "mT", {"input": node.args[0]} | FUNCTIONS["mT"].parameters)
     name = op_name(node).removesuffix("_")
     name = name[1:] if name in _IN_PLACE_OPERATORS else name
     if name not in FUNCTIONS or not _is_torchs(node) or node.kwargs.get("out") is not None:
@@ -190,7 +193,7 @@ def look_up(root: nn.Module, node: fx.Node) -> Found | None:
     arguments |= {new: arguments[old] for old, new in _SYNONYMS.items() if old in arguments}
     if arguments["input"] is None:
         arguments["input"] = arguments.get("tensors")
-    return Found(rule, name, arguments)
+    return Match(rule, name, arguments)
 
 
 def _is_torchs(node: fx.Node) -> bool:

@@ -9,7 +9,7 @@ from torch import fx
 
 from ..axes.reach import Normalized, Sliced
 from .cuts import Cut
-from .sizes import Sizes
+from .sizes import ConcreteSizes
 
 _MB = 2**20
 # A CPU's chunk should stay in its cache. No accelerator was measured: there a chunk has to be
@@ -24,7 +24,7 @@ _POSITIONS_FOR_WEIGHTS, _OVERSIZE = 1024, 4
 _POSITIONS_BETWEEN_NORMS = 4096
 
 
-class Step(NamedTuple):
+class ChunkLength(NamedTuple):
     """The number of cells that an op makes at a time."""
 
     least: int
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 class Budget:
     """Sizes the chunks of one call. `chunk_bytes` is the user's choice, if any."""
 
-    def __init__(self, graph: fx.Graph, sizes: Sizes, chunk_bytes: int | None) -> None:
+    def __init__(self, graph: fx.Graph, sizes: ConcreteSizes, chunk_bytes: int | None) -> None:
         self._tensors, self._chunk_bytes = sizes.tensors, chunk_bytes
         # What is computed from parameters alone, such as a weight norm, is never cut.
         weights = set(sizes.parameters)
@@ -50,12 +50,12 @@ class Budget:
     def is_large(self, node: fx.Node) -> bool:
         return self._tensors[node].nbytes > _LEAST_CHUNKS * self.chunk_for(node)
 
-    def steps_for(self, cuts: dict[fx.Node, Cut]) -> dict[fx.Node, Step]:
+    def steps_for(self, cuts: dict[fx.Node, Cut]) -> dict[fx.Node, ChunkLength]:
         has_norms = any(isinstance(cut.reach, Normalized) for cut in cuts.values())
         least_positions = _POSITIONS_BETWEEN_NORMS if has_norms else _POSITIONS_FOR_WEIGHTS
         return {node: self._step_for(cut, least_positions) for node, cut in cuts.items()}
 
-    def _step_for(self, cut: Cut, least_positions: int) -> Step:
+    def _step_for(self, cut: Cut, least_positions: int) -> ChunkLength:
         node, dim = cut.result
         meta, chunk = self._tensors[node], self.chunk_for(node)
         cell_bytes = meta.cell_bytes(dim)
@@ -69,7 +69,7 @@ class Budget:
         if positions := self._positions_with_weights(cut):
             wanted = math.ceil(least_positions * meta.shape[dim] / positions)
             least = max(least, min(wanted, _OVERSIZE * chunk // cell_bytes))
-        return Step(least, max(least, most))
+        return ChunkLength(least, max(least, most))
 
     def _positions_with_weights(self, cut: Cut) -> int:
         """At how many positions the op applies its weights; 0 if it has none."""

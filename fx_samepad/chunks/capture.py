@@ -26,9 +26,9 @@ from ..graph.nodes.dialects import is_model_file, recorded
 from ..graph.sizes.recurrent import open_sequence_lengths
 from ..nn.dynamo import constant_result, turn_shortcut_off, until_compiled
 from .cuts import Axis
-from .plan import Plan, make_plan
+from .plan import ChunkPlan, make_plan
 from .run import Run
-from .sizes import Formulas, Sizes
+from .sizes import ConcreteSizes, SymbolicSizes
 from .writes import Writes
 
 CaptureFailed = exc.TorchDynamoException
@@ -47,11 +47,11 @@ class Request:
     dim: int | None  # of `first_input`, and negative
     progress: bool = False
     only_plans: bool = False
-    plan: Plan | None = None
+    plan: ChunkPlan | None = None
     has_captured: bool = False
 
 
-class Planned(Exception):
+class PlanReady(Exception):
     """Ends a call that only wanted the plan, before it has run or changed anything."""
 
 
@@ -63,7 +63,7 @@ class Capture:
     """Calls `forward(module, ...)` through graphs of its own, which no other model shares."""
 
     def __init__(self) -> None:
-        self._compiled, self._graphs = compiled_anew(_backend), 0
+        self._compiled, self._graphs = compile_afresh(_backend), 0
 
     def __call__(
         self,
@@ -74,7 +74,7 @@ class Capture:
         kwargs: dict[str, Any],
     ) -> Any:
         if self._graphs >= config.recompile_limit:  # Dynamo would refuse one more
-            self._compiled, self._graphs = compiled_anew(_backend), 0
+            self._compiled, self._graphs = compile_afresh(_backend), 0
         token = _REQUEST.set(request)
         try:
             return self._compiled(forward, module, args, kwargs)
@@ -105,7 +105,7 @@ def _call(forward: Callable[..., Any], self: nn.Module, args: Any, kwargs: Any) 
     return forward(self, *args, **kwargs)
 
 
-def compiled_anew(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+def compile_afresh(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """Compile `_call` afresh. Dynamo keeps graphs by code object, and seen sizes by name."""
     code = _call.__code__.replace(co_name=f"chunked_{next(_NUMBERS)}")
     function = types.FunctionType(code, _call.__globals__)
@@ -133,15 +133,17 @@ def _backend(gm: fx.GraphModule, _example_inputs: list[Any]) -> Callable[..., An
 
 class _ChunkedGraph:
     def __init__(self, gm: fx.GraphModule) -> None:
-        self._gm, self._writes, self._formulas = gm, Writes(gm), Formulas(gm.graph)
+        self._gm, self._writes, self._formulas = gm, Writes(gm), SymbolicSizes(gm.graph)
         self._plan_for = functools.lru_cache(_PLANS_KEPT)(self._plan)
         computed = [recorded(node) for node in gm.graph.nodes if node.op.startswith("call")]
         self._records_gradients = any(getattr(x, "grad_fn", None) for x in computed)
 
     def _plan(
         self, symbols: tuple[tuple[str, int], ...], chunk_bytes: int | None, asked: Axis | None
-    ) -> Plan:
-        return make_plan(self._gm, self._writes, Sizes(self._formulas, symbols), chunk_bytes, asked)
+    ) -> ChunkPlan:
+        return make_plan(
+            self._gm, self._writes, ConcreteSizes(self._formulas, symbols), chunk_bytes, asked
+        )
 
     def run(self, *inputs: Any) -> Any:
         request, asked = _REQUEST.get(), None
@@ -153,7 +155,7 @@ class _ChunkedGraph:
         symbols = self._formulas.symbols_at(inputs)
         plan = request.plan = self._plan_for(symbols, request.chunk_bytes, asked)
         if request.only_plans:
-            raise Planned
+            raise PlanReady
         if not plan.cuts:
             return self._gm.forward(*inputs)
         if not request.progress:  # even a hidden bar would start a thread

@@ -12,36 +12,41 @@ from ..axes.reach import Normalized, Padded, Windowed
 from ..graph.nodes.uses import reads_cells
 from .budget import Budget
 from .cuts import Axis, Cut, possible_cuts
-from .sizes import Sizes
-from .strides import draws, in_doubt_before
+from .sizes import ConcreteSizes
+from .strides import ops_with_uncertain_strides, uses_rng
 from .writes import Writes
 
 # Chunks of the last dim are short rows, and a 2-D or 3-D kernel is slow on those.
 _LEAST_ROW = 32
 
 
-class Choice:
+class CutChoice:
     """Picks the cut of each node. `asked` is the input's dim that the user chose, if any."""
 
     def __init__(
-        self, gm: fx.GraphModule, writes: Writes, sizes: Sizes, budget: Budget, asked: Axis | None
+        self,
+        gm: fx.GraphModule,
+        writes: Writes,
+        sizes: ConcreteSizes,
+        budget: Budget,
+        asked: Axis | None,
     ) -> None:
         self._gm, self._writes, self._tensors, self._budget = gm, writes, sizes.tensors, budget
         every_cut = possible_cuts(gm, sizes)
         self.have_rules = {cuts[0].op for cuts in every_cut.values()}
-        readers = set(filter(self._shows_memory, gm.graph.nodes))
-        self.left_as_written = in_doubt_before(gm.graph, sizes, readers)
+        readers = set(filter(self._depends_on_strides, gm.graph.nodes))
+        self.left_as_written = ops_with_uncertain_strides(gm.graph, sizes, readers)
         may_be_cut = budget.activations - self.left_as_written
         possible = {node: cuts for node, cuts in every_cut.items() if node in may_be_cut}
         self.whole_for: dict[fx.Node, fx.Node] = {}  # ops that could be cut, and who hinders it
         self.cuts = self._along_best_axes(possible, asked)  # in the order of the graph
         self._drop_needless(self.cuts)
 
-    def _shows_memory(self, node: fx.Node) -> bool:
+    def _depends_on_strides(self, node: fx.Node) -> bool:
         """Whether a write that shows, or a random draw, depends on where the op's tensors lie."""
         writes = self._writes
         is_exposed = writes.may_be_alias(node) and bool(writes.memories[node] & writes.exposed)
-        return is_exposed or (node not in self.have_rules and draws(node))
+        return is_exposed or (node not in self.have_rules and uses_rng(node))
 
     def _along_best_axes(
         self, possible: dict[fx.Node, list[Cut]], asked: Axis | None

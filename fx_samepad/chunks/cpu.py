@@ -24,12 +24,12 @@ from .sizes import TensorMeta
 
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16)
 _LEAST_CHANNELS, _LEAST_WINDOWS_IN_A_ROW = 16, 4
-_MOST_TAPPED = 32  # positions of a result
+_MOST_FOR_LINEAR = 32  # positions of a result
 _HEAVY_BYTES, _WEIGHT_BYTES = 2**17, 4 * 2**20
 _LANES = 64  # oneDNN is quickest on a multiple of this many outputs
 
 
-def spelling(name: str, result: TensorMeta, portable: bool) -> Callable[..., Tensor] | None:
+def faster_function(name: str, result: TensorMeta, portable: bool) -> Callable[..., Tensor] | None:
     """A function that takes the arguments of the op of this name; None if the op is best.
 
     A `portable` one does not depend on how its operands lie in memory.
@@ -37,10 +37,12 @@ def spelling(name: str, result: TensorMeta, portable: bool) -> Callable[..., Ten
     is_usual = result.device.type == "cpu" and result.dtype in _ONEDNN_DTYPES
     if portable:
         return _elu if is_usual and name == "elu" else None
-    return _SPELLINGS.get(name) if is_usual else None
+    return _FASTER_FUNCTIONS.get(name) if is_usual else None
 
 
-def joined(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+def cat_keeping_layout(
+    tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None
+) -> Tensor:
     """`torch.cat`, in the layout of the largest tensor. torch's own knows only a few layouts."""
     if len(tensors) == 1:
         return tensors[0]
@@ -51,7 +53,7 @@ def joined(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) 
     return result.permute([order.index(each) for each in range(len(order))])
 
 
-def _as_it_lies(x: Tensor, *_args: object, **_kwargs: object) -> Tensor:
+def _identity(x: Tensor, *_args: object, **_kwargs: object) -> Tensor:
     return x
 
 
@@ -73,9 +75,9 @@ def _scalar(value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
-_SPELLINGS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(CAT_NAMES, joined),
-    "contiguous": _as_it_lies,
+_FASTER_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(CAT_NAMES, cat_keeping_layout),
+    "contiguous": _identity,
     "elu": _elu,
 }
 
@@ -84,7 +86,7 @@ def laid_out_for_short_inputs(call: Call, x: TensorMeta, weight: Tensor) -> Tens
     """The same weight, with its channels innermost if that makes a 1-D conv quicker.
 
     On a few positions torch's own kernel then takes a third of the time, and a transposed conv an
-    eighth. A batch could lead into the oneDNN kernels that `_is_common` keeps away.
+    eighth. A batch could lead into the oneDNN kernels that `_is_safe_for_onednn` keeps away.
     """
     is_dilated = call.per_axis("dilation") != (1,)
     is_plain = call.rank == 1 and call.arguments["groups"] == 1
@@ -104,7 +106,7 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     geometry = _geometry(replace(call, arguments=arguments))
     planes = x.unsqueeze(2) if call.rank == 1 else x  # there is no channels-last in one dim
     weight = weight.unsqueeze(2) if call.rank == 1 else weight
-    if not _is_common(call, planes, weight, geometry):
+    if not _is_safe_for_onednn(call, planes, weight, geometry):
         y = run_portably(call, x, arguments)
         return _channels_last(y) if y.shape[1] >= _LEAST_CHANNELS else y
 
@@ -119,7 +121,7 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
         y = convolve(weight, bias)
     else:
         biases = itertools.repeat(None) if bias is None else bias.split(at_once)
-        y = joined(list(map(convolve, weight.split(at_once, outputs_dim), biases)), 1)
+        y = cat_keeping_layout(list(map(convolve, weight.split(at_once, outputs_dim), biases)), 1)
     return y.squeeze(2) if call.rank == 1 else y
 
 
@@ -131,7 +133,9 @@ def _convolution(call: Call, x: Tensor) -> Callable[..., Tensor]:
     return getattr(F, f"{call.kind.function}{x.dim() - 2}d")
 
 
-def _is_common(call: Call, x: Tensor, weight: Tensor, geometry: dict[str, list[int]]) -> bool:
+def _is_safe_for_onednn(
+    call: Call, x: Tensor, weight: Tensor, geometry: dict[str, list[int]]
+) -> bool:
     """Whether a conv is of the common shape on which oneDNN's channels-last kernels are right.
 
     They can crash, or read memory that nothing has written, on few channels with one window in a
@@ -175,25 +179,25 @@ def run_portably(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
         arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
         return getattr(F, call.type.name)(x, **arguments)
     if call.rank == 1 and (dilation := (call.per_axis("dilation") or (1,))[0]) > 1:
-        if _suits_taps(call, x, arguments, dilation):
-            return _by_taps(x, arguments["weight"], arguments["bias"], dilation)
-        if arguments["padding"] != [0]:
-            arguments = arguments | {"weight": arguments["weight"].contiguous()}  # see `_is_common`
+        if _suits_linear(call, x, arguments, dilation):
+            return _conv_as_linear(x, arguments["weight"], arguments["bias"], dilation)
+        if arguments["padding"] != [0]:  # see `_is_safe_for_onednn`
+            arguments = arguments | {"weight": arguments["weight"].contiguous()}
     return function_of(call.node)(x.contiguous() if x.is_cpu else x, *arguments.values())
 
 
-def _suits_taps(call: Call, x: Tensor, arguments: dict[str, Any], dilation: int) -> bool:
+def _suits_linear(call: Call, x: Tensor, arguments: dict[str, Any], dilation: int) -> bool:
     """Whether a dilated 1-D conv has few positions, and a weight that is laid out for those."""
     if not (call.kind.is_plain_conv and x.is_cpu and x.dim() == 3):
         return False
     weight = arguments["weight"]
     is_plain = arguments["padding"] == [0] and call.per_axis("stride") == (1,)
-    is_short = x.shape[-1] - (weight.shape[-1] - 1) * dilation <= _MOST_TAPPED
+    is_short = x.shape[-1] - (weight.shape[-1] - 1) * dilation <= _MOST_FOR_LINEAR
     is_laid_out = weight.stride(1) == 1 and arguments["groups"] == 1
     return is_plain and is_short and is_laid_out
 
 
-def _by_taps(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+def _conv_as_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
     """A dilated conv as a linear layer on the cells under each tap, six times as quick."""
     taps = weight.shape[-1]
     length = x.shape[-1] - (taps - 1) * dilation

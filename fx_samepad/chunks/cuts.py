@@ -11,13 +11,13 @@ import torch
 from torch import fx
 
 from ..axes.passage import NoPassage, Op, Passage, WrongRank
-from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Spread, Windowed
+from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Transposed, Windowed
 from ..axes.table import look_up
 from ..core.geometry import Window
 from ..graph.nodes.dialects import Call, read_call
 from ..graph.nodes.leaves import Settings
-from ..graph.nodes.uses import has_two_roles, mentions, outputs_of, reads_cells
-from .sizes import Sizes
+from ..graph.nodes.uses import argument_nodes, is_passed_twice, outputs_of, reads_cells
+from .sizes import ConcreteSizes
 
 
 class Axis(NamedTuple):
@@ -57,7 +57,7 @@ class Cut:
         return [each for each in operands if reads_cells(self.op, each)]
 
 
-def possible_cuts(gm: fx.GraphModule, sizes: Sizes) -> dict[fx.Node, list[Cut]]:
+def possible_cuts(gm: fx.GraphModule, sizes: ConcreteSizes) -> dict[fx.Node, list[Cut]]:
     """Every cut of each node, by the node of its result. The outermost dim comes first."""
     cuts = defaultdict(list)
     for node in gm.graph.nodes:
@@ -73,12 +73,12 @@ def possible_cuts(gm: fx.GraphModule, sizes: Sizes) -> dict[fx.Node, list[Cut]]:
             continue
         for cut in found:
             in_chunks = [operand.tensor for operand in cut.operands]
-            if sizes.tensors[cut.result.tensor].nbytes and not has_two_roles(node, in_chunks):
+            if sizes.tensors[cut.result.tensor].nbytes and not is_passed_twice(node, in_chunks):
                 cuts[cut.result.tensor].append(cut)
     return dict(cuts)
 
 
-def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut]:
+def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: ConcreteSizes) -> Iterator[Cut]:
     found = look_up(gm, node)
     if found is None:
         return
@@ -105,26 +105,26 @@ def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut
                 yield Cut(Axis(result, moved), operands, reach, node, found.name, arguments)
 
 
-def _has_usual_dtypes(norm: Normalized, operand: fx.Node, sizes: Sizes) -> bool:
+def _has_usual_dtypes(norm: Normalized, operand: fx.Node, sizes: ConcreteSizes) -> bool:
     """Whether a norm's dtypes go together. torch rejects most others only at run time."""
     dtype = sizes.tensors[operand].dtype
     others = {sizes.tensors[each].dtype for each in (norm.weight, norm.bias) if each}
     return others <= {dtype} or (others == {torch.float32} and dtype.itemsize == 2)
 
 
-def _not_broadcast(node: fx.Node, dim: int, sizes: Sizes) -> tuple[Axis, ...]:
+def _not_broadcast(node: fx.Node, dim: int, sizes: ConcreteSizes) -> tuple[Axis, ...]:
     """The operands of a pointwise op that are as long as its result, once for each mention."""
     length = sizes.tensors[node].shape[dim]
-    shapes = [(operand, sizes.shape_of(operand) or ()) for operand in mentions(node)]
+    shapes = [(operand, sizes.shape_of(operand) or ()) for operand in argument_nodes(node)]
     return tuple(Axis(x, dim) for x, shape in shapes if len(shape) >= -dim and shape[dim] == length)
 
 
-def _alike(passage: Passage, dim: int, sizes: Sizes) -> tuple[Axis, ...]:
+def _alike(passage: Passage, dim: int, sizes: ConcreteSizes) -> tuple[Axis, ...]:
     ranks = {len(sizes.shape_of(operand) or ()) for operand in passage.operands}
     return tuple(Axis(operand, dim) for operand in passage.operands) if len(ranks) == 1 else ()
 
 
-def _window_cuts(call: Call, sizes: Sizes) -> Iterator[Cut]:
+def _window_cuts(call: Call, sizes: ConcreteSizes) -> Iterator[Cut]:
     """The cuts of a convolution or a pool: along its batch, and along each spatial axis."""
     call = replace(call, arguments=sizes.with_numbers(call.arguments))
     results = outputs_of(call)
@@ -145,7 +145,7 @@ def _window_cuts(call: Call, sizes: Sizes) -> Iterator[Cut]:
         window, padding = Window(kernel[dim], strides[dim], dilations[dim]), paddings[dim]
         if isinstance(padding, str):
             padding = (window.extent - 1) // 2 if padding == "same" else 0
-        reaches[dim] = (Spread if call.kind.is_transposed else Windowed)(window, padding)
+        reaches[dim] = (Transposed if call.kind.is_transposed else Windowed)(window, padding)
     for dim, reach in reaches.items():
         for result in results:
             operands, name = (Axis(call.input, dim),), call.type.name

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ..axes.reach import (
+    Blockwise,
     Border,
+    Concatenated,
     Expanded,
-    Joined,
+    Interpolated,
     Padded,
-    Periodic,
     Reach,
     Recurrent,
-    Resampled,
     Reshaped,
     Sliced,
     Uniform,
@@ -27,7 +27,7 @@ from ..axes.reach import (
 from ..graph.nodes.calls import function_of
 from . import cpu
 from .cuts import Cut
-from .sizes import Sizes
+from .sizes import ConcreteSizes
 
 R = TypeVar("R", bound=Reach)
 Values = Mapping[fx.Node, Any]
@@ -49,7 +49,7 @@ class Kernel(Generic[R]):
     def __init__(
         self,
         cut: Cut,
-        sizes: Sizes,
+        sizes: ConcreteSizes,
         values: Values,
         overwritten: fx.Node | None = None,
         portable: bool = False,
@@ -59,7 +59,7 @@ class Kernel(Generic[R]):
         self.result = sizes.tensors[cut.result.tensor]
         self.lengths = [sizes.tensors[tensor].shape[dim] for tensor, dim in cut.operands]
         self._overwritten, self._portable = overwritten, portable
-        self._function = cpu.spelling(cut.name, self.result, portable) or function_of(cut.op)
+        self._function = cpu.faster_function(cut.name, self.result, portable) or function_of(cut.op)
 
     def reads(self, cells: range) -> Sequence[range]:
         """The cells of each operand that these cells of the result need: by default, the same."""
@@ -90,10 +90,10 @@ class Kernel(Generic[R]):
         return dict(fx.map_arg(named, self.values.__getitem__)) | changes
 
 
-P = TypeVar("P", bound=Periodic)
+P = TypeVar("P", bound=Blockwise)
 
 
-class PeriodicKernel(Kernel[P]):
+class BlockwiseKernel(Kernel[P]):
     """Pointwise ops, and all others that map whole periods to whole periods."""
 
     def reads(self, cells: range) -> Sequence[range]:
@@ -118,24 +118,24 @@ class PeriodicKernel(Kernel[P]):
         return self.result.chunk_shape(self.dim, periods * self.reach.outputs)
 
 
-class ReshapeKernel(PeriodicKernel[Reshaped]):
+class ReshapeKernel(BlockwiseKernel[Reshaped]):
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         return chunks[0].reshape(self.shape_from(chunks[0]))
 
 
-class ExpandKernel(PeriodicKernel[Expanded]):
+class ExpandKernel(BlockwiseKernel[Expanded]):
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         return chunks[0].expand(self.shape_from(chunks[0]))
 
 
-class UniformKernel(PeriodicKernel[Uniform]):
+class UniformKernel(BlockwiseKernel[Uniform]):
     """Expands the one cell of its result that `values` has."""
 
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         return self.values[self.cut.op].expand(self.shape_from(chunks[0]))
 
 
-class ResampleKernel(PeriodicKernel[Resampled]):
+class InterpolateKernel(BlockwiseKernel[Interpolated]):
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         if self.reach.by_factor:
             return self.call(chunks)
@@ -154,7 +154,7 @@ class SliceKernel(Kernel[Sliced]):
         return chunks[0][self.reach.others][stepped]
 
 
-class JoinKernel(Kernel[Joined]):
+class CatKernel(Kernel[Concatenated]):
     def reads(self, cells: range) -> Sequence[range]:
         starts = itertools.accumulate(self.lengths, initial=0)
         return [
@@ -163,7 +163,7 @@ class JoinKernel(Kernel[Joined]):
         ]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        return cpu.joined([chunk.to(self.result.dtype) for chunk in chunks], self.dim)
+        return cpu.cat_keeping_layout([chunk.to(self.result.dtype) for chunk in chunks], self.dim)
 
 
 class BorderKernel(Kernel[Border]):

@@ -22,7 +22,7 @@ from .report import ChunkReport, report_on
 
 if TYPE_CHECKING:
     from .capture import Capture, Request
-    from .plan import Plan
+    from .plan import ChunkPlan
 
 _GRADIENTS = "it records gradients"
 _NO_GRAPH = "Dynamo is switched off, or found no op"
@@ -97,7 +97,7 @@ class _Whole(NamedTuple):
     """The sizes up to which calls gain nothing, and so go straight to the model's code."""
 
     sizes: tuple[int, ...]
-    outcome: Plan | str
+    outcome: ChunkPlan | str
 
 
 class ChunkedForward:
@@ -116,7 +116,7 @@ class ChunkedForward:
         self._capture: Capture | None = None
         self._whole: dict[Hashable, _Whole] = {}
         self._warned: set[str] = set()
-        self._latest: Plan | str | None = None  # a plan, or why there was none
+        self._latest: ChunkPlan | str | None = None  # a plan, or why there was none
 
     def __getstate__(self) -> tuple[object, ...]:
         return self.module, self.options, self.own_forward
@@ -146,9 +146,9 @@ class ChunkedForward:
             self._latest = known.outcome
             return self.__wrapped__(*args, **kwargs)
         if self._records_gradients(inputs):
-            self._announce(_GRADIENTS)
+            self._warn_whole(_GRADIENTS)
         elif are_all_observed():  # Dynamo has no guard on such hooks
-            self._announce(_OBSERVED)
+            self._warn_whole(_OBSERVED)
         else:
             return self._try_chunks(request, inputs, args, kwargs)
         return self.__wrapped__(*args, **kwargs)
@@ -173,23 +173,23 @@ class ChunkedForward:
         # A whole run may be killed for its memory, so the warning comes first. A bad input gets
         # the model's own error, and no warning.
         if not may_be_bad_input:
-            self._announce(reason, depth=2)
+            self._warn_whole(reason, depth=2)
         result = self.__wrapped__(*args, **kwargs)
-        self._announce(reason, depth=2)
+        self._warn_whole(reason, depth=2)
         if reason is not _GRADIENTS:  # a much larger input may take another branch
             self._remember(inputs.kind, _Whole(tuple(2 * size for size in inputs.sizes), reason))
         return result
 
     def explain(self, args: tuple[Any, ...] | None, kwargs: dict[str, Any]) -> ChunkReport:
         """Plan a call without running it. With no arguments, report on the latest call."""
-        from .capture import CaptureFailed, Planned
+        from .capture import CaptureFailed, PlanReady
 
         outcome = self._latest
         if args is not None or kwargs:
             request = self._request(_Inputs.of(self.module, args or (), kwargs))
             request.only_plans = True
             try:
-                with torch.no_grad(), contextlib.suppress(Planned):
+                with torch.no_grad(), contextlib.suppress(PlanReady):
                     self._captured(request, args or (), kwargs)
                 outcome = request.plan or _NO_GRAPH
             except CaptureFailed as error:
@@ -241,7 +241,7 @@ class ChunkedForward:
             self._whole.clear()
         self._whole[kind] = whole
 
-    def _announce(self, reason: str, depth: int = 1) -> None:
+    def _warn_whole(self, reason: str, depth: int = 1) -> None:
         """Warn, once for each remedy, that a call runs whole. `depth` counts our own frames."""
         self._latest = reason
         remedy = _REMEDIES.get(reason, _FOR_CAPTURE)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import SamePadError
 from ..graph.nodes.dialects import site_name
-from .budget import Step
+from .budget import ChunkLength
 from .kernels import Kernel
 from .norms import NormKernel
 from .plan import Span
@@ -71,7 +71,12 @@ class Producer(Stage):
     """A stage that makes its chunks when a later one asks for them."""
 
     def __init__(
-        self, kernel: Kernel[Any], sources: list[Source], queue: ChunkQueue, step: Step, span: Span
+        self,
+        kernel: Kernel[Any],
+        sources: list[Source],
+        queue: ChunkQueue,
+        step: ChunkLength,
+        span: Span,
     ) -> None:
         super().__init__(kernel, sources, queue)
         self.step, self.span = step, span
@@ -89,10 +94,10 @@ class Producer(Stage):
         )
         return furthest - cells.stop / self.length
 
-    def next_cells(self, wanted: int, is_prompt: bool) -> range:
+    def next_cells(self, wanted: int, is_immediate: bool) -> range:
         """The next chunk on the way to `wanted` cells. A long way is cut into equal steps."""
         start = self.queue.stop
-        count = wanted - start if is_prompt else max(wanted - start, self.step.least)
+        count = wanted - start if is_immediate else max(wanted - start, self.step.least)
         count = math.ceil(count / max(round(count / self.step.most), 1))
         return range(start, min(self.kernel.rounded(start + count), self.length))
 
@@ -164,18 +169,18 @@ def _related_to(producers: list[Producer], waiting: list[Producer]) -> list[Prod
 class _Request(NamedTuple):
     producer: Producer
     cells: int
-    is_prompt: bool = False  # they are there to be made, however few
+    is_immediate: bool = False  # they are there to be made, however few
 
 
 def _pull(sink: Producer, wanted: int, on_progress: Callable[[int], object]) -> None:
     """Have `sink` make its first `wanted` cells. Recursion would overflow on a deep model."""
     requests = [_Request(sink, wanted)]
     while requests:
-        producer, wanted, is_prompt = requests[-1]
+        producer, wanted, is_immediate = requests[-1]
         if not producer.is_open or producer.queue.stop >= wanted:
             requests.pop()
             continue
-        cells = producer.next_cells(wanted, is_prompt)
+        cells = producer.next_cells(wanted, is_immediate)
         reads = producer.kernel.reads(cells)
         lacking = [
             _Request(source.producer, read.stop)
@@ -191,6 +196,6 @@ def _pull(sink: Producer, wanted: int, on_progress: Callable[[int], object]) -> 
             on_progress(len(cells) * producer.kernel.result.cell_bytes(producer.kernel.dim))
         for follower in producer.followers:
             ready = min((source.queue.stop for source in follower.sources), default=0)
-            requests.append(_Request(follower, ready, is_prompt=True))
+            requests.append(_Request(follower, ready, is_immediate=True))
         if cells.stop == producer.length:
             producer.close()

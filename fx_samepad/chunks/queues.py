@@ -10,7 +10,7 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from .cpu import joined
+from .cpu import cat_keeping_layout
 from .kernels import clipped, narrowed
 
 _START = operator.itemgetter(0)
@@ -52,7 +52,7 @@ class ChunkQueue:
             start, chunk = self._chunks[index]
             wanted = clipped(cells.start - start, cells.stop - start, chunk.shape[self.dim])
             parts.append(narrowed(chunk, self.dim, wanted.start, len(wanted)))
-        return joined(parts, self.dim)
+        return cat_keeping_layout(parts, self.dim)
 
     def trim(self) -> None:
         """Let go of the cells that every reader has passed."""

@@ -10,7 +10,7 @@ from ..graph.nodes.dialects import location_of, op_name, site_name
 from ..tabulated import Tabulated
 
 if TYPE_CHECKING:
-    from .plan import Plan  # it imports sympy, which is slow
+    from .plan import ChunkPlan  # it imports sympy, which is slow
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _in_megabytes(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count:,} bytes"
 
 
-def report_on(plan: Plan) -> ChunkReport:
+def report_on(plan: ChunkPlan) -> ChunkReport:
     made = [meta.nbytes for node, meta in plan.sizes.tensors.items() if node.op.startswith("call")]
     stops = tuple(
         Stop(site_name(node), op_name(node), str(location_of(node) or ""), *held)

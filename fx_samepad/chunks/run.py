@@ -20,25 +20,25 @@ from .choice import is_cut
 from .cuts import Axis, Cut
 from .kernels import Kernel
 from .norms import NormKernel
-from .plan import Plan
+from .plan import ChunkPlan
 from .producers import Producer, Source, Statistics, complete
 from .queues import ChunkQueue
 from .writes import Writes
 
 KERNELS: dict[type[reach.Reach], type[Kernel[Any]]] = {
-    reach.Periodic: kernels.PeriodicKernel,
+    reach.Blockwise: kernels.BlockwiseKernel,
     reach.Reshaped: kernels.ReshapeKernel,
     reach.Expanded: kernels.ExpandKernel,
     reach.Uniform: kernels.UniformKernel,
-    reach.Resampled: kernels.ResampleKernel,
+    reach.Interpolated: kernels.InterpolateKernel,
     reach.Sliced: kernels.SliceKernel,
-    reach.Joined: kernels.JoinKernel,
+    reach.Concatenated: kernels.CatKernel,
     reach.Border: kernels.BorderKernel,
     reach.Padded: kernels.PadKernel,
     reach.Recurrent: kernels.RecurrentKernel,
     reach.Batched: windows.BatchKernel,
     reach.Windowed: windows.WindowKernel,
-    reach.Spread: windows.SpreadKernel,
+    reach.Transposed: windows.TransposedKernel,
     reach.Normalized: NormKernel,
 }
 
@@ -47,7 +47,11 @@ class Run:
     """Runs one call. `on_progress` gets the bytes of each chunk that is made."""
 
     def __init__(
-        self, gm: fx.GraphModule, writes: Writes, plan: Plan, on_progress: Callable[[int], object]
+        self,
+        gm: fx.GraphModule,
+        writes: Writes,
+        plan: ChunkPlan,
+        on_progress: Callable[[int], object],
     ) -> None:
         self._gm, self._writes, self._plan, self._on_progress = gm, writes, plan, on_progress
         self._values: dict[fx.Node, Any] = {}
@@ -116,12 +120,14 @@ class Run:
         values = self._whole_values(
             cut.op, [x for x in cut.op.all_input_nodes if x not in in_chunks]
         )
-        kernel = KERNELS[type(cut.reach)](cut, plan.sizes, values, self._writes.on_a_copy.get(node))
+        kernel = KERNELS[type(cut.reach)](
+            cut, plan.sizes, values, self._writes.functionalized.get(node)
+        )
         step, span = plan.steps[node], plan.spans[node]
         if isinstance(kernel, NormKernel):
             source = self._source(cut.operands[0], cut.op, reader="statistics")
             statistics = Statistics(kernel, [source], ChunkQueue(kernel.dim), step, span)
-            self._add(statistics, is_prompt=True)
+            self._add(statistics, is_immediate=True)
             self._complete([statistics])
 
         sources = [
@@ -130,13 +136,13 @@ class Run:
         queue = ChunkQueue(kernel.dim, kernel.result.empty() if node in plan.gathered else None)
         queue.readers = dict.fromkeys(self._later_readers[node], 0)
         producer = self._producers[node] = Producer(kernel, sources, queue, step, span)
-        self._add(producer, node in plan.prompt)
+        self._add(producer, node in plan.immediate)
         if not producer.is_wanted:
             producer.close()
 
-    def _add(self, producer: Producer, is_prompt: bool) -> None:
+    def _add(self, producer: Producer, is_immediate: bool) -> None:
         self._open.append(producer)
-        for upstream in producer.upstream() if is_prompt else ():
+        for upstream in producer.upstream() if is_immediate else ():
             upstream.followers.append(producer)
 
     def _source(self, operand: Axis, user: fx.Node, reader: object) -> Source:

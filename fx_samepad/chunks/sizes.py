@@ -51,7 +51,7 @@ class TensorMeta(NamedTuple):
         return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
 
 
-class Formulas:
+class SymbolicSizes:
     """The shapes and numbers of one graph, as Python expressions in the sizes of its inputs.
 
     They are read at capture, so that no fake tensor outlives it, and no guard can be added later.
@@ -108,10 +108,10 @@ def evaluator(symbols: Iterable[tuple[str, int]]) -> Callable[[Any], Any]:
     return value_of
 
 
-class Sizes:
-    """What `Formulas` come to at one call. A size that depends on the data is in neither table."""
+class ConcreteSizes:
+    """What `SymbolicSizes` come to at one call, less those that depend on the data."""
 
-    def __init__(self, formulas: Formulas, symbols: tuple[tuple[str, int], ...]) -> None:
+    def __init__(self, formulas: SymbolicSizes, symbols: tuple[tuple[str, int], ...]) -> None:
         self.tensors: dict[fx.Node, TensorMeta] = {}
         self.numbers: dict[fx.Node, Any] = {}
         self.parameters = formulas.parameters

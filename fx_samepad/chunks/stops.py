@@ -9,10 +9,10 @@ from torch import fx
 
 from ..axes.reach import Normalized
 from .budget import Budget
-from .choice import Choice, follows, whole_reader
-from .sizes import Sizes
-from .strides import draws
-from .writes import Writes, op_behind
+from .choice import CutChoice, follows, whole_reader
+from .sizes import ConcreteSizes
+from .strides import uses_rng
+from .writes import Writes, producing_op
 
 # A whole result is not worth reporting if the largest tensor is this many times its size.
 _NOTABLE_SHARE = 8
@@ -23,7 +23,9 @@ class Held(NamedTuple):
     reason: str
 
 
-def find_stops(choice: Choice, writes: Writes, sizes: Sizes, budget: Budget) -> dict[fx.Node, Held]:
+def find_stops(
+    choice: CutChoice, writes: Writes, sizes: ConcreteSizes, budget: Budget
+) -> dict[fx.Node, Held]:
     """The ops that need a cut tensor whole, or make a large one at once, in order."""
     cuts, held = choice.cuts, defaultdict[fx.Node, set[fx.Node]](set)
     for node, cut in cuts.items():
@@ -35,7 +37,7 @@ def find_stops(choice: Choice, writes: Writes, sizes: Sizes, budget: Budget) -> 
     notable = max(made.values(), default=0) // _NOTABLE_SHARE
     for node in made.keys() - cuts.keys():
         if budget.is_large(node) and made[node] >= notable and not writes.is_view(node):
-            held[_blamed(op_behind(node), choice)].add(node)
+            held[_blamed(producing_op(node), choice)].add(node)
     return {
         op: Held(sum(sizes.tensors[x].nbytes for x in held[op]), _reason(op, choice))
         for op in sorted(held)
@@ -43,16 +45,16 @@ def find_stops(choice: Choice, writes: Writes, sizes: Sizes, budget: Budget) -> 
     }
 
 
-def _blamed(op: fx.Node, choice: Choice) -> fx.Node:
+def _blamed(op: fx.Node, choice: CutChoice) -> fx.Node:
     """The op for whose sake this one runs whole, or else this one."""
     while op in choice.whole_for:
         op = choice.whole_for[op]
     return op
 
 
-def _reason(op: fx.Node, choice: Choice) -> str:
+def _reason(op: fx.Node, choice: CutChoice) -> str:
     if op in choice.cuts and isinstance(choice.cuts[op].reach, Normalized):
         return "its statistics span the axis"
     if op in choice.left_as_written:
-        return "it draws at random" if draws(op) else "a write or a draw depends on its memory"
+        return "it draws at random" if uses_rng(op) else "a write or a draw depends on its memory"
     return "it reads the whole axis" if op in choice.have_rules else "it has no rule for chunks"

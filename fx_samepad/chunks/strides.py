@@ -19,13 +19,13 @@ from torch._subclasses import FakeTensorMode
 from ..axes.table import look_up
 from ..graph.nodes.calls import function_of
 from ..graph.nodes.dialects import aten, op_name
-from .sizes import Sizes, TensorMeta
+from .sizes import ConcreteSizes, TensorMeta
 from .writes import Writes
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
-def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
+def correct_strides(gm: fx.GraphModule, sizes: ConcreteSizes, writes: Writes) -> None:
     """Correct the recorded strides of dims of size 1, as behind a VAE's attention at batch 1.
 
     Fake reshapes and pointwise ops give a dim of size 1 another stride than real ones do. That
@@ -65,7 +65,9 @@ def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
             mended[node] = [_described(x, device) for x in result]
 
 
-def in_doubt_before(graph: fx.Graph, sizes: Sizes, readers: set[fx.Node]) -> set[fx.Node]:
+def ops_with_uncertain_strides(
+    graph: fx.Graph, sizes: ConcreteSizes, readers: set[fx.Node]
+) -> set[fx.Node]:
     """The ops that have to run whole, so that `readers` get the model's very strides."""
     in_doubt: set[fx.Node] = set()
     for node in graph.nodes if readers else ():
@@ -80,7 +82,7 @@ def in_doubt_before(graph: fx.Graph, sizes: Sizes, readers: set[fx.Node]) -> set
     return needed
 
 
-def draws(node: fx.Node) -> bool:
+def uses_rng(node: fx.Node) -> bool:
     """Whether an op may fill a tensor with random numbers. Attention lays out a mask of its own."""
     name = op_name(node)
     packet = getattr(aten, name, None) if name and "attention" not in name else None

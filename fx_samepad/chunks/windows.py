@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..axes.reach import Batched, Reach, Spread, Windowed
+from ..axes.reach import Batched, Reach, Transposed, Windowed
 from . import cpu
 from .kernels import Kernel, clipped, narrowed
 
@@ -69,7 +69,7 @@ class WindowKernel(_SlidingKernel[Windowed]):
         return narrowed(self.call_with(chunks[0]), self.dim, cells.start - first, len(cells))
 
 
-class SpreadKernel(_SlidingKernel[Spread]):
+class TransposedKernel(_SlidingKernel[Transposed]):
     """Runs a transposed conv with no padding on the axis, and slices its result."""
 
     def reads(self, cells: range) -> Sequence[range]:

@@ -46,7 +46,7 @@ class Writes:
         self._storages = _storages(nodes)
         self.memories = _memories(nodes, self._storages)
         self.written: dict[fx.Node, set[Hashable]] = {}  # what each op may write to
-        self.on_a_copy: dict[fx.Node, fx.Node] = {}  # each harmless write, with its target
+        self.functionalized: dict[fx.Node, fx.Node] = {}  # each harmless write, with its target
         self.exposed: set[Hashable] = set()  # its views have to be the model's own
         self.mode_switches = {node for node in nodes if _switches_mode(node)}
         self.is_shape_known = not any(map(_reshapes_in_place, nodes))
@@ -54,8 +54,8 @@ class Writes:
         holders: dict[Hashable, list[fx.Node]] = defaultdict(list)
         for node in nodes:
             targets = effects.written_by(node)
-            if len(targets) == 1 and self._make_harmless(node, targets[0], holders):
-                self.on_a_copy[node] = targets[0]
+            if len(targets) == 1 and self._functionalize(node, targets[0], holders):
+                self.functionalized[node] = targets[0]
             else:
                 targets = targets or _may_write_unseen(node)
                 self.exposed |= self._of(targets)
@@ -71,15 +71,15 @@ class Writes:
 
     def is_view(self, node: fx.Node) -> bool:
         """Whether the node's result lies in the memory of an operand."""
-        operands = op_behind(node).all_input_nodes
+        operands = producing_op(node).all_input_nodes
         shares = any(self._storages[node] & self._storages[operand] for operand in operands)
-        return shares and node not in self.on_a_copy
+        return shares and node not in self.functionalized
 
     def may_be_alias(self, node: fx.Node) -> bool:
         """Whether the model's own op may return its operand, or a view of it."""
-        return self.is_view(node) or node in self.on_a_copy or op_name(node) in _MAY_COPY
+        return self.is_view(node) or node in self.functionalized or op_name(node) in _MAY_COPY
 
-    def _make_harmless(
+    def _functionalize(
         self, write: fx.Node, target: fx.Node, holders: dict[Hashable, list[fx.Node]]
     ) -> bool:
         """Have all later readers of `target` read `write`, unless one of them reads a view."""
@@ -95,7 +95,7 @@ class Writes:
         return True
 
 
-def op_behind(node: fx.Node) -> fx.Node:
+def producing_op(node: fx.Node) -> fx.Node:
     """The node itself, or the op out of whose tuple it takes an item."""
     if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
         return node.args[0] if isinstance(recorded(node.args[0]), tuple | list) else node

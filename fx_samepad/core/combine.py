@@ -22,15 +22,15 @@ def union(of_graphs: Sequence[Sequence[Decision]]) -> list[Decision]:
     """The sites of graphs that stand for one `forward`. One that they share counts once."""
     decisions: list[Decision] = []
     for of_graph in of_graphs:
-        unmatched = Counter(map(_likeness, decisions))
+        unmatched = Counter(map(_site_key, decisions))
         for decision in of_graph:
-            unmatched[_likeness(decision)] -= 1
-            if unmatched[_likeness(decision)] < 0:
+            unmatched[_site_key(decision)] -= 1
+            if unmatched[_site_key(decision)] < 0:
                 decisions.append(decision)
     return decisions
 
 
-def _likeness(decision: Decision) -> Hashable:
+def _site_key(decision: Decision) -> Hashable:
     """A key for one site in any graph. It leaves out the nodes that a table names."""
     site = decision.name, decision.subject, decision.outcome, decision.reason
     if not isinstance(decision, Planned):

@@ -46,7 +46,7 @@ class Forms:
             return ""
         return objection.reason
 
-    def fitted(self, op: Op) -> Op:
+    def restricted(self, op: Op) -> Op:
         """The same op, with only so much of its padding foldable as the runtime wants."""
         if isinstance(op, PaddedOp) and not self.in_torch:
             op = replace(op, may_train_on_gpu=False)  # type: ignore[call-arg]

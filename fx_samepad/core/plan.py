@@ -61,7 +61,7 @@ class Plan:
         return Outcome.CONSTANT_PAD if self.outer.is_constant else Outcome.VARYING_PAD
 
 
-class _Need(NamedTuple):
+class _PadRange(NamedTuple):
     """At one residue: the pads as given, and the right pads that give the same windows."""
 
     left: int
@@ -81,7 +81,7 @@ def make_plan(
     if isinstance(op, CroppedOp):
         return _plan_transposed(op)
     needs = _needs(op, sizes or {})
-    axes = tuple(map(_tidiest, needs))
+    axes = tuple(map(_most_even_pads, needs))
     limits = _limits(op)
     inner = tuple(map(_shared_by_both_sides, axes, limits))
     outer = op.table.with_axes(map(_without, axes, inner))
@@ -134,7 +134,7 @@ def plan_crop(op: PaddedOp, sizes: Mapping[Var, int] | None = None) -> Plan | No
             # on that. One more window at each end makes it a true slice at every size.
             front, backs = 1, {back + 1 for back in backs}
         padding = left + front * stride
-        tidy = _tidiest(need)
+        tidy = _most_even_pads(need)
         if padding > limit or (len(backs) > 1 and not tidy.is_constant):
             return None
         inner.append(padding)
@@ -204,7 +204,7 @@ def simplified(op: PaddedOp, dims: Collection[int], sizes: Mapping[Var, int]) ->
     """The op with the most even pads along `dims` that give its windows at the known `sizes`."""
     axes, needs = list(op.table.axes), _needs(op, sizes)
     for dim in dims:
-        axes[dim] = _tidiest(needs[dim])
+        axes[dim] = _most_even_pads(needs[dim])
     return replace(op, table=op.table.with_axes(axes))
 
 
@@ -228,7 +228,7 @@ def _ceil_mode_overhang(window: Window, spare: int, own: int) -> int:
     return overhang if spare and overhang + own < window.extent else 0
 
 
-def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int) -> bool:
+def _ceil_mode_fits(need: Periodic[_PadRange], window: Window, left: int, limit: int) -> bool:
     """Whether padding by `left` under `ceil_mode` gives the needed windows at every size."""
     for at_residue in need.values:
         spare = left - at_residue.snug
@@ -240,15 +240,15 @@ def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int
     return left <= limit
 
 
-def _needs(op: PaddedOp, known: Mapping[Var, int]) -> list[Periodic[_Need]]:
+def _needs(op: PaddedOp, known: Mapping[Var, int]) -> list[Periodic[_PadRange]]:
     axes = zip(op.table.axes, op.windows, own_sizes(len(op.windows)), strict=True)
     return [_need(axis, window, size, op.table.mode, known) for axis, window, size in axes]
 
 
 def _need(
     axis: AxisPad, window: Window, size: Var, mode: str, known: Mapping[Var, int]
-) -> Periodic[_Need]:
-    def at(sizes: Mapping[Var, int]) -> _Need:
+) -> Periodic[_PadRange]:
+    def at(sizes: Mapping[Var, int]) -> _PadRange:
         left, right = axis.at(sizes)
         length = sizes[size] if size in sizes else known[size]
         snug = right - (length + left + right - window.extent) % window.stride
@@ -257,13 +257,13 @@ def _need(
             least = most = right  # these modes may read what the other side crops
         elif mode in ("reflect", "circular"):
             most = min(most, max(left, right))  # a longer pad would reject short inputs
-        return _Need(left, right, least, most, snug)
+        return _PadRange(left, right, least, most, snug)
 
     free = size in axis.variables or size not in known
     return Periodic.build([*axis.cycles, *([(size, window.stride)] if free else [])], at)
 
 
-def _tidiest(need: Periodic[_Need]) -> AxisPad:
+def _most_even_pads(need: Periodic[_PadRange]) -> AxisPad:
     """Pads with one total at every size if that is possible, and as even as they can be."""
     least = max(n.left + n.least for n in need.values)
     most = min(n.left + n.most for n in need.values)
@@ -273,7 +273,7 @@ def _tidiest(need: Periodic[_Need]) -> AxisPad:
     return need.map(lambda n: (n.left, total - n.left))
 
 
-def _fixed_lefts(needs: Sequence[Periodic[_Need]]) -> tuple[int, ...] | None:
+def _fixed_lefts(needs: Sequence[Periodic[_PadRange]]) -> tuple[int, ...] | None:
     lefts = [{n.left for n in need.values} for need in needs]
     if any(len(left) > 1 or min(left) < 0 for left in lefts):
         return None

@@ -114,7 +114,7 @@ class LonePad:
     op: PaddedOp  # a `bare_pad`
     was: str
     reason: str  # why the op that it reaches does not; empty if it reaches none
-    awkward: bool  # its amounts are spelled in a way that exporters get wrong
+    needs_respelling: bool  # its amounts are spelled in a way that exporters get wrong
 
     @property
     def node(self) -> fx.Node:

@@ -64,7 +64,7 @@ def copy_back(
     for key, trained in state.items():
         if key in targets or not _TRACED_CONSTANT.fullmatch(key):
             target, dims = _target_of(key, trained, targets)
-            value = _fitted(key, trained, dims, target)
+            value = _unmirrored_value(key, trained, dims, target)
             is_read = key in read or is_pinned(key, read)
             entries[target].append(_Entry(key, value, bool(dims), is_read))
     if not entries:
@@ -152,7 +152,7 @@ def _earlier_names(name: str) -> Iterator[tuple[str, Orientation]]:
         yield name, dims
 
 
-def _fitted(key: str, trained: Tensor, dims: Orientation, target: Tensor) -> Tensor:
+def _unmirrored_value(key: str, trained: Tensor, dims: Orientation, target: Tensor) -> Tensor:
     for tensor, side in ((trained, "the mirrored model"), (target, "the original")):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise _mismatch(f"{key} has no values in {side}.")

@@ -16,7 +16,7 @@ from ..axes.passage import DIMS, NoPassage, Op, Passage, Shape, WrongRank
 from ..axes.table import look_up
 from ..graph.analysis import Analysis
 from ..graph.nodes.dialects import read_call, recorded
-from ..graph.nodes.uses import has_two_roles
+from ..graph.nodes.uses import is_passed_twice
 
 ANY_RANK = range(64)
 # At higher ranks, a dim that counts from the front is further from the end than any spatial one.
@@ -84,7 +84,7 @@ class Facts(ABC):
             except NoPassage:
                 if rank:  # a scalar has no dims to ask about
                     return {}
-        is_mixed = any(has_two_roles(node, passage.operands) for passage in passages.values())
+        is_mixed = any(is_passed_twice(node, passage.operands) for passage in passages.values())
         return {} if is_mixed and not found.is_pointwise else passages
 
     def _indexes_a_tensor(self, node: fx.Node, ranks: range) -> bool:

@@ -13,7 +13,7 @@ from ..graph.emitting.emit import Emitter
 from ..graph.nodes.dialects import aten, is_aten, recorded, site_name
 from ..graph.nodes.uses import data_users
 from .narrows import mirror_crop
-from .problem import Problem, Read
+from .problem import FlipProblem, Read
 from .returned import forbid_autograd
 from .strides import swap_with_batch
 
@@ -29,7 +29,7 @@ class Flips:
     def __init__(
         self,
         graph: fx.Graph,
-        problem: Problem,
+        problem: FlipProblem,
         mirrorings: Mapping[Choice, Mirroring],
         for_inference: bool,
     ) -> None:
@@ -81,7 +81,7 @@ class Flips:
         channel_dim = self._problem.expanded.channel_dim(tensor, read.user)
         if channel_dim is not None and min(dims) <= channel_dim:
             channel_dim = None
-        key = tensor, read.epoch, dims, channel_dim
+        key = tensor, read.version, dims, channel_dim
         if key not in self._shared:
             self._shared[key] = self._flip(tensor, dims, read, channel_dim)
             self.made.append(Flip(self._shared[key], read.tensor, dims, blocker))

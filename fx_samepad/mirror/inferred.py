@@ -18,7 +18,7 @@ from ..core.geometry import own_sizes
 from ..graph.analysis import Analysis
 from ..graph.emitting.steps import Example, channels_of
 from ..graph.nodes.dialects import Call, fetch, read_call
-from ..graph.nodes.uses import first_part, outputs_of
+from ..graph.nodes.uses import first_outputs, outputs_of
 from ..graph.site import PaddedSite
 from ..graph.sizes.arithmetic import ARITHMETIC, rank_read
 from ..graph.sizes.shapes import Shapes, size_read
@@ -79,7 +79,7 @@ class InferredFacts(Facts):
             elif node.target is torch._assert:
                 self._learn_assertion(node.args[0])
             elif node in self._calls and self._calls[node].arguments.get("return_indices"):
-                for values in first_part(node) or ():
+                for values in first_outputs(node) or ():
                     self._ranks.join(values, node)
             elif operand := self._first_operand(node):
                 self._learn_passage(node, operand)

@@ -28,14 +28,14 @@ _LETTERS = {-3: "d", -2: "h", -1: "w"}
 _MIRRORED_NAME = re.compile(r"(.+)_mirrored_([dhw]+)_*")
 
 
-class Kernel(NamedTuple):
+class ConvWeight(NamedTuple):
     """The weight of a conv module."""
 
     size: tuple[int, ...]  # on the spatial axes
     tensor: Tensor | None  # None if it cannot be stored mirrored
 
 
-class Store:
+class StoredTensors:
     """Finds and replaces the tensors that a graph stores.
 
     `lifted` has the tensors of a program's placeholders. With None, nothing may be replaced.
@@ -63,12 +63,12 @@ class Store:
             return self._replaceable(tensors_of(owner).get(name))
         return self._replaceable((self._lifted or {}).get(node))
 
-    def kernel_of(self, call: Call) -> Kernel | None:
+    def kernel_of(self, call: Call) -> ConvWeight | None:
         conv = call.module
         if conv is None or not call.kind.has_weight:
             return None
         weight = self._replaceable(conv._parameters.get("weight"))
-        return Kernel(tuple(call.arguments["kernel_size"]), weight)
+        return ConvWeight(tuple(call.arguments["kernel_size"]), weight)
 
     def _replaceable(self, tensor: Tensor | None) -> Tensor | None:
         if self._lifted is None or tensor is None or type(tensor) not in (Tensor, nn.Parameter):

@@ -16,14 +16,14 @@ from ..graph.nodes.dialects import aten, is_aten, op_name, read_call
 from ..graph.sizes.arithmetic import Sizes
 
 
-def is_fitting_crop(node: fx.Node, sizes: Sizes) -> bool:
+def is_output_size_crop(node: fx.Node, sizes: Sizes) -> bool:
     if op_name(node) not in ("narrow", "slice") or len(node.args) != 4 or node.kwargs:
         return False
     tensor, dim, start, last = node.args
     if not isinstance(tensor, fx.Node) or type(dim) is not int:
         return False
     call = read_call(sizes.shapes.root, tensor)
-    if not (call.kind.is_transposed if call else is_fitting_crop(tensor, sizes)):
+    if not (call.kind.is_transposed if call else is_output_size_crop(tensor, sizes)):
         return False
     # A negative start counts from the end, and a slice may stop short of where it is told to.
     claims = [Expr("ge", (sizes.value(start), 0))]

@@ -23,7 +23,7 @@ _REPLACED = ("_parameters", "_buffers", "_modules")
 # These have code that is bound to the one instance.
 _COMPILED = (torch.jit.ScriptModule, fx.GraphModule)
 # Through these the whole process can be reached.
-_ENDS = (Tensor, type, types.ModuleType, types.FrameType, fx.Graph, fx.Node)
+_NOT_FOLLOWED = (Tensor, type, types.ModuleType, types.FrameType, fx.Graph, fx.Node)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -66,7 +66,7 @@ def _reachable(roots: list[object]) -> Iterator[object]:
         yield value
         if type(value) is types.FunctionType:  # not its globals
             pending += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-        elif not issubclass(type(value), _ENDS):
+        elif not issubclass(type(value), _NOT_FOLLOWED):
             pending += gc.get_referents(value)
 
 

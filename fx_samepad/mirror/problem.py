@@ -19,10 +19,10 @@ from ..graph.emitting.steps import Context
 from ..graph.nodes.dialects import FIXED
 from ..graph.nodes.uses import data_users, reads_cells
 from .facts import Facts
-from .kernels import Kernel, Store
-from .narrows import is_fitting_crop
+from .kernels import ConvWeight, StoredTensors
+from .narrows import is_output_size_crop
 from .returned import is_for_inference, needs_gradients, path_to_other_users
-from .strides import Expanded
+from .strides import ExpandedInputs
 from .windows import WindowCall
 
 _LAST_DIMS: Frame = (-1, -2, -3)
@@ -31,19 +31,23 @@ _SMALL_KERNEL = 2**14
 
 
 class Read(NamedTuple):
-    """One use of a tensor's values. Reads with the same `epoch` can share a flip."""
+    """One use of a tensor's values. Reads with the same `version` can share a flip."""
 
     tensor: fx.Node
     user: fx.Node
     end: End
-    epoch: Hashable
+    version: Hashable
 
 
-class Problem:
+class FlipProblem:
     """Builds choices and links. Each tensor's own end is in `makers`, or else in `stored`."""
 
     def __init__(
-        self, windows: Mapping[fx.Node, WindowCall], facts: Facts, store: Store, context: Context
+        self,
+        windows: Mapping[fx.Node, WindowCall],
+        facts: Facts,
+        store: StoredTensors,
+        context: Context,
     ) -> None:
         self.choices: dict[fx.Node, Choice] = {}
         self.stored: dict[Tensor, End] = {}
@@ -55,7 +59,7 @@ class Problem:
         self._facts, self._effects, self._store = facts, facts.effects, store
         self._prices = context.forms.prices
         self._frames: dict[fx.Node, Frame] = {}
-        self.expanded = Expanded(windows.values(), facts, context)
+        self.expanded = ExpandedInputs(windows.values(), facts, context)
 
         graph = facts.graph
         self.absorbed = _absorbed_pads(graph, windows)
@@ -96,8 +100,8 @@ class Problem:
 
     def _read(self, tensor: fx.Node, user: fx.Node, end: End) -> None:
         # No flip may be shared across the boundary of a module whose call is preserved.
-        epoch = user if FIXED in tensor.meta else self._effects.epoch(tensor, user)
-        self.reads.append(Read(tensor, user, end, epoch))
+        version = user if FIXED in tensor.meta else self._effects.version(tensor, user)
+        self.reads.append(Read(tensor, user, end, version))
 
     def _read_upright(self, user: fx.Node, tensors: Iterable[fx.Node]) -> None:
         for tensor in tensors:
@@ -125,7 +129,7 @@ class Problem:
         passage = self._facts.passage(node)
         if passage is None or any(FIXED in part.meta for part in passage.results + passage.inner):
             return None
-        if len(passage.blocked) == 1 and is_fitting_crop(node, self._facts.sizes):
+        if len(passage.blocked) == 1 and is_output_size_crop(node, self._facts.sizes):
             (self.crops[node],) = passage.blocked
             return replace(passage, blocked=frozenset())
         return passage
@@ -176,19 +180,19 @@ class Problem:
             if kernel := self._store.kernel_of(op.call):
                 self._read_kernel(op, kernel, stored_end(kernel.tensor))
 
-    def _read_kernel(self, op: WindowCall, kernel: Kernel, stored: End) -> None:
+    def _read_kernel(self, op: WindowCall, kernel: ConvWeight, stored: End) -> None:
         """Tie a conv module to its stored kernel, since no flip can stand between the two."""
         frame = tuple(None if dim and kernel.size[dim] == 1 else dim for dim in op.frame)
         self.links.append(Link(NEVER, [stored, End(self.choices[op.call.node], frame)]))
 
     def _add_returned(self, output: fx.Node) -> None:
         """Note the returned tensors whose flip can serve all of their other users too."""
-        epochs = defaultdict(set)
+        versions = defaultdict(set)
         for read in self.reads:
-            epochs[read.tensor].add(read.epoch)
+            versions[read.tensor].add(read.version)
         for tensor in output.all_input_nodes:
             path = path_to_other_users(tensor, self._effects)
-            if path == [tensor] and len(epochs[tensor]) == 1:
+            if path == [tensor] and len(versions[tensor]) == 1:
                 self.returned.add(tensor)
             else:
                 self._unflipped.update(zip(path, [output, *path], strict=False))
@@ -199,7 +203,7 @@ class Problem:
             if self._needs_original(read) or self.expanded.forbids_flip(read.tensor, read.user):
                 self.links.append(Link(NEVER, [self.makers[read.tensor], read.end]))
             else:
-                sharing[read.tensor, read.epoch].append(read.end)
+                sharing[read.tensor, read.version].append(read.end)
         for (tensor, _), ends in sharing.items():
             cells = max(self._facts.cells(tensor), 1)
             price = _kernel_price(cells) if tensor in self.kernels else cells

@@ -20,7 +20,7 @@ from ..graph.nodes.effects import Effects, is_library_call
 from ..graph.nodes.uses import data_users
 
 # Besides the ops that work in place, these may return their operand itself.
-_HANDING_ON = frozenset(
+_MAY_RETURN_INPUT = frozenset(
     "contiguous to type type_as float double half bfloat16 cpu cuda flatten dropout dropout1d "
     "dropout2d dropout3d feature_dropout alpha_dropout".split()
 )
@@ -64,6 +64,6 @@ def path_to_other_users(output: fx.Node, effects: Effects) -> list[fx.Node]:
 def _same_tensor(node: fx.Node, effects: Effects) -> Iterator[fx.Node]:
     yield node
     is_unknown = node.op == "call_module" or not is_library_call(node)
-    if is_unknown or effects.may_change(node) or op_name(node) in _HANDING_ON:
+    if is_unknown or effects.may_change(node) or op_name(node) in _MAY_RETURN_INPUT:
         for base in effects.bases(node)[:1]:
             yield from _same_tensor(base, effects)

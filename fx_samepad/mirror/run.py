@@ -30,8 +30,8 @@ from ..graph.site import LonePad, OpSite, PaddedSite, pads_of
 from .facts import Facts, RecordedFacts
 from .flips import Flip, Flips
 from .inferred import InferredFacts
-from .kernels import Store
-from .problem import Problem
+from .kernels import StoredTensors
+from .problem import FlipProblem
 from .returned import is_for_inference
 from .windows import WindowCall
 
@@ -56,14 +56,14 @@ class Mirror:
             self._facts = RecordedFacts(found.analysis)
         else:
             self._facts = InferredFacts(found.analysis, sites, next(iter(context.examples), None))
-        self._store = Store(gm, gm.graph, context.lifted)
+        self._store = StoredTensors(gm, gm.graph, context.lifted)
         self._decide(sites, keep_padding=context.shared)
         self._flips = Flips(gm.graph, self._problem, self._mirrorings, is_for_inference(context))
 
     def _decide(self, sites: Mapping[fx.Node, PaddedSite], keep_padding: Set[str]) -> None:
         """Choose each op's mirroring. A module whose calls would disagree keeps its padding."""
         self._windows = {op.call.node: op for op in self._window_ops(sites, keep_padding)}
-        self._problem = Problem(self._windows, self._facts, self._store, self._context)
+        self._problem = FlipProblem(self._windows, self._facts, self._store, self._context)
         self._mirrorings = orient(self._problem.all_choices(), self._problem.links, self._offers())
         steps = [op.step(self._mirroring(node)) for node, op in self._windows.items()]
         if conflicts := modules_in_conflict(self._gm, self._gm.graph, filter(None, steps)):

@@ -28,7 +28,7 @@ _EXPANDING = ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "as_st
 _LEAST_RANK = 4  # that has a channels-last format
 
 
-class Expanded:
+class ExpandedInputs:
     """Says how each user of a tensor that may be expanded can be given a flip of it."""
 
     def __init__(self, windows: Collection[WindowCall], facts: Facts, context: Context) -> None:
@@ -65,7 +65,9 @@ def _may_be_expanded(facts: Facts, lifted: Mapping[fx.Node, torch.Tensor] | None
     found: set[fx.Node] = set()
     for node in facts.graph.nodes:
         if node.op == "placeholder":
-            is_expanded = node not in (lifted or {}) and _is_open_input(node, lifted is not None)
+            is_expanded = node not in (lifted or {}) and _may_be_given_expanded(
+                node, lifted is not None
+            )
         else:
             bases = facts.effects.bases(node)
             is_expanded = op_name(node) in _EXPANDING or not found.isdisjoint(bases)
@@ -74,7 +76,7 @@ def _may_be_expanded(facts: Facts, lifted: Mapping[fx.Node, torch.Tensor] | None
     return found & _with_visible_format(facts)
 
 
-def _is_open_input(node: fx.Node, is_outermost: bool) -> bool:
+def _may_be_given_expanded(node: fx.Node, is_outermost: bool) -> bool:
     """Whether an input may be expanded. In Dynamo's graph or a nested one, its example says."""
     value = recorded(node)
     if is_outermost or not isinstance(value, torch.Tensor) or value.layout is not torch.strided:

@@ -70,11 +70,11 @@ class WindowCall:
             return UPRIGHT
         lacks_kernel = isinstance(self.site, PaddedSite) and not self.site.kernel_known
         if self.site is None or lacks_kernel or self._keeps_padding:
-            return self._even_axes
+            return self._symmetric_axes
         return frozenset(range(self.call.rank))
 
     @functools.cached_property
-    def _even_axes(self) -> Mirroring:
+    def _symmetric_axes(self) -> Mirroring:
         """The axes on which a plain op is its own mirror image, given the mirrored kernel."""
         call = self.call
         if self.upright or self.crops or isinstance(call.arguments["padding"], str):
@@ -99,11 +99,11 @@ class WindowCall:
 
     def step(self, mirroring: Mirroring) -> Step | None:
         """The op's step under a mirroring; None if it stays as it is written."""
-        return self.upright if mirroring <= self._even_axes else self._planned(mirroring)
+        return self.upright if mirroring <= self._symmetric_axes else self._planned(mirroring)
 
     def price(self, mirroring: Mirroring) -> int | None:
         """What the op's pad or crop costs under a mirroring; None if it cannot run so."""
-        if not mirroring <= self._even_axes:
+        if not mirroring <= self._symmetric_axes:
             step = self._planned(mirroring)
             if step is None or (self.crops and step.plan.crops):
                 return None

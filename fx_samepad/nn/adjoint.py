@@ -68,7 +68,7 @@ def trimmed(y: Tensor, plan: FlatPlan) -> Tensor:
     return y.clone() if len(plan.crop) > 0 else y
 
 
-def resized(
+def conv_transpose_to_size(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -82,7 +82,7 @@ def resized(
     """The output at `sizes`, around which the forward layer would pad by `amounts`."""
     uncut = _as_numbers([0 for _ in stride])
     y = conv_transpose(x, weight, bias, stride, uncut, _as_numbers(slack), groups, dilation)
-    return fitted(y, stride, sizes, amounts, slack)
+    return cropped_to_size(y, stride, sizes, amounts, slack)
 
 
 def _as_numbers(values: list[int]) -> Numbers:
@@ -111,7 +111,7 @@ def slack_of(plan: FlatPlan) -> list[int]:
     return slack
 
 
-def fitted(
+def cropped_to_size(
     y: Tensor, stride: Numbers, sizes: list[int], amounts: list[int], slack: list[int]
 ) -> Tensor:
     """Cut the whole output, which has `slack` cells appended, to `sizes`."""

@@ -71,7 +71,7 @@ def _is_pair(pair: object) -> bool:
     return all(hasattr(side, "__index__") and side >= 0 for side in pair)
 
 
-def forbid(name: str, given: bool, padding: Extended) -> None:
+def reject_if_given(name: str, given: bool, padding: Extended) -> None:
     if given:
         raise ValueError(
             f"{name} has no meaning with padding={padding!r}, which sets the output size itself"

@@ -50,7 +50,7 @@ class Replanned(nn.Module):
         kernel = weight.shape[2:] if weight is not None and is_whole else state["kernel_size"]
         return geometry_of(kernel, state["stride"], state.get("dilation", 1), self._rank)
 
-    def _follow(self, weight: Tensor | None) -> None:
+    def _replan_if_resized(self, weight: Tensor | None) -> None:
         """Plan again if `weight.data` or a parametrization has changed the kernel's size."""
         if isinstance(weight, fx.Proxy):
             weight = self._parameters.get("weight")
@@ -64,7 +64,7 @@ class Replanned(nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """Bring the plan up to date, since TorchScript keeps the one that it finds."""
-        self._follow(self._parameters.get("weight"))
+        self._replan_if_resized(self._parameters.get("weight"))
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -111,7 +111,7 @@ class Padded(Replanned):
         check_uneven(uneven)
         geometry = self._geometry(weight)
         if isinstance(padding, Custom):
-            self.use(padding.fitted(self._kind, geometry, uneven))
+            self.use(padding.with_geometry(self._kind, geometry, uneven))
         elif chosen := extended(padding, self._rank):
             self.use(self._planner_for(geometry, chosen))
         else:

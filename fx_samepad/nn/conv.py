@@ -57,10 +57,10 @@ class _Conv(Padded, nn.modules.conv._ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.jit.is_scripting():
             planner = self.__dict__["_planner"]
-            sized = None if planner is None else planner.remembered(input, weight)
+            sized = None if planner is None else planner.cached_plan(input, weight)
             if sized is not None:
                 return ops.sized_conv(input, sized, weight, bias, self.groups)
-            self._follow(weight)
+            self._replan_if_resized(weight)
         return ops.conv(input, self._plan_for(input, weight), weight, bias, self.groups)
 
 

@@ -136,7 +136,7 @@ def sides_at(axis: AxisPads, sizes: list[int]) -> list[int]:
     return [axis.lefts[index], axis.rights[index]]
 
 
-def checked(x: Tensor, plan: FlatPlan) -> Tensor:
+def check_remainders(x: Tensor, plan: FlatPlan) -> Tensor:
     """`x`, if it has the remainders that the plan was specialized for."""
     if len(plan.required) == 0:
         return x

@@ -24,10 +24,10 @@ from .arguments import (
     Padding,
     counts_pad,
     extended,
-    forbid,
     geometry_of,
     per_axis,
     positive,
+    reject_if_given,
 )
 from .planner import plan_for_call
 
@@ -137,7 +137,9 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
             if output_size is not None:
                 raise ValueError("output_size needs a string or pairs; else use output_padding")
             return native(input, weight, bias, stride, padding, output_padding, groups, dilation)
-        forbid("output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen)
+        reject_if_given(
+            "output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen
+        )
         geometry = _geometry(weight, stride, dilation, rank)
         plan = None if isinstance(weight, fx.Proxy) else adjoint.default_plan(geometry, chosen)
         if plan is not None and output_size is None:
@@ -145,7 +147,7 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         sizes, amounts = adjoint.sizes_and_amounts(input, geometry, chosen, output_size)
         _, strides, dilations = geometry
         slack = [step - 1 for step in strides] if plan is None else adjoint.slack_of(plan)
-        return adjoint.resized(
+        return adjoint.conv_transpose_to_size(
             input, weight, bias, strides, groups, dilations, sizes, amounts, slack
         )
 
@@ -182,7 +184,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         chosen = extended(padding, rank)
         if chosen is None:
             return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-        forbid("ceil_mode", ceil_mode, chosen)
+        reject_if_given("ceil_mode", ceil_mode, chosen)
         geometry = geometry_of(kernel_size, stride, dilation, rank)
         plan = plan_for_call(input, None, Kind.MAX_POOL, geometry, chosen, uneven)
         run = ops.max_pool_with_indices if return_indices else ops.max_pool
@@ -225,7 +227,7 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         if chosen is None:
             rest = (ceil_mode, counted, divisor_override)[: 2 if rank == 1 else 3]
             return native(input, kernel_size, stride or kernel_size, padding, *rest)
-        forbid("ceil_mode", ceil_mode, chosen)
+        reject_if_given("ceil_mode", ceil_mode, chosen)
         geometry = geometry_of(kernel_size, stride, 1, rank)
         plain = counted or divisor_override is not None
         plan = plan_for_call(input, None, Kind.AVG_POOL, geometry, chosen, uneven, plain)

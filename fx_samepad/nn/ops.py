@@ -10,13 +10,13 @@ from torch import Tensor, fx
 
 from . import provenance
 from .adjoint import trimmed
-from .flat_plan import FlatPlan, SizedPlan, amounts_for, checked, fill_for
+from .flat_plan import FlatPlan, SizedPlan, amounts_for, check_remainders, fill_for
 from .state import is_transformed
 
 
 def padded(x: Tensor, plan: FlatPlan) -> Tensor:
     """The op's input: `x`, checked and with the plan's explicit pad."""
-    return _pad(checked(x, plan), amounts_for(x, plan), plan)
+    return _pad(check_remainders(x, plan), amounts_for(x, plan), plan)
 
 
 def _pad(x: Tensor, amounts: list[int], plan: FlatPlan) -> Tensor:
@@ -30,7 +30,7 @@ def _pad(x: Tensor, amounts: list[int], plan: FlatPlan) -> Tensor:
 def pad_alone(x: Tensor, plan: FlatPlan) -> Tensor:
     """Run a pad that no op takes in. An empty one still copies, as later code may write to it."""
     if len(plan.pads) == 0:
-        return F.pad(checked(x, plan), [0, 0])
+        return F.pad(check_remainders(x, plan), [0, 0])
     return padded(x, plan)
 
 
@@ -96,7 +96,7 @@ def max_pool(x: Tensor, plan: FlatPlan) -> Tensor:
 
 def max_pool_with_indices(x: Tensor, plan: FlatPlan) -> tuple[Tensor, Tensor]:
     amounts = amounts_for(x, plan)
-    wide, ceil_mode = _pad(checked(x, plan), amounts, plan), plan.ceil_mode
+    wide, ceil_mode = _pad(check_remainders(x, plan), amounts, plan), plan.ceil_mode
     kernel, stride, padding, dilation = plan.kernel, plan.stride, plan.padding, plan.dilation
     if len(kernel) == 1:
         y, at = F.max_pool1d_with_indices(wide, kernel, stride, padding, dilation, ceil_mode)
@@ -126,7 +126,7 @@ def _unpadded_indices(at: Tensor, x: Tensor, amounts: list[int], plan: FlatPlan)
 
 def avg_pool(x: Tensor, plan: FlatPlan, count_include_pad: bool, divisor: int | None) -> Tensor:
     amounts = amounts_for(x, plan)
-    x = checked(x, plan)
+    x = check_remainders(x, plan)
     if len(amounts) == 0 or count_include_pad or divisor is not None:
         y = _average(_pad(x, amounts, plan), plan, count_include_pad, divisor)
         return _cropped(y, plan)

@@ -54,7 +54,7 @@ class Planner:
             sized = self._plans[key] = SizedPlan(plan, amounts_for(x, plan))
         return sized.plan
 
-    def remembered(self, x: Tensor, weight: Tensor) -> SizedPlan | None:
+    def cached_plan(self, x: Tensor, weight: Tensor) -> SizedPlan | None:
         """The plan that an earlier eager call got, if one was like this call."""
         return self._plans.get(_key(x, weight)) if is_eager(x) else None
 
@@ -139,7 +139,7 @@ class Custom(str):
     def __reduce__(self) -> tuple[object, ...]:
         return Custom, (self.planner,)
 
-    def fitted(self, kind: Kind, geometry: Geometry, uneven: str) -> Planner:
+    def with_geometry(self, kind: Kind, geometry: Geometry, uneven: str) -> Planner:
         """The same pads in front of other windows."""
         op, windows = self.planner.op, tuple(map(Window, *geometry))
         if (kind, len(windows)) != (op.kind, len(op.windows)):

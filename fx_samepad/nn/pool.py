@@ -8,13 +8,13 @@ from ..core.geometry import PadTable
 from ..core.kinds import Kind
 from ..core.plan import Plan
 from . import ops
-from .arguments import Extended, Geometry, Ints, Padding, counts_pad, forbid
+from .arguments import Extended, Geometry, Ints, Padding, counts_pad, reject_if_given
 from .base import Padded
 from .planner import Custom, Planner, planner_for
 
 
 class _Pool(Padded):
-    def _start(self, padding: Padding, uneven: str) -> None:
+    def _init_padding(self, padding: Padding, uneven: str) -> None:
         self.padding: Any = self._own_padding(padding) or self.padding
         self.uneven = uneven
         self.replan()
@@ -38,10 +38,10 @@ class _MaxPool(_Pool):
         uneven: str = "auto",
     ) -> None:
         super().__init__(kernel_size, stride, padding, dilation, return_indices, ceil_mode)
-        self._start(padding, uneven)
+        self._init_padding(padding, uneven)
 
     def _planner_for(self, geometry: Geometry, padding: Extended) -> Planner:
-        forbid("ceil_mode", bool(self.ceil_mode), padding)
+        reject_if_given("ceil_mode", bool(self.ceil_mode), padding)
         return planner_for(Kind.MAX_POOL, geometry, padding, self.uneven)
 
     # TorchScript infers the return type from the constant `return_indices`.
@@ -72,10 +72,10 @@ class _AvgPool(_Pool):
             counted = not padding.planner.op.clips
         super().__init__(kernel_size, stride, padding, ceil_mode, counted)
         self.divisor_override = divisor_override
-        self._start(padding, uneven)
+        self._init_padding(padding, uneven)
 
     def _planner_for(self, geometry: Geometry, padding: Extended) -> Planner:
-        forbid("ceil_mode", bool(self.ceil_mode), padding)
+        reject_if_given("ceil_mode", bool(self.ceil_mode), padding)
         counted = bool(self.count_include_pad) or self.divisor_override is not None
         return planner_for(Kind.AVG_POOL, geometry, padding, self.uneven, "zeros", counted)
 

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from ..core.geometry import PadTable, Window
 from ..core.plan import Plan
 from . import adjoint
-from .arguments import Ints, Padding, extended, forbid, integers
+from .arguments import Ints, Padding, extended, integers, reject_if_given
 from .base import Replanned
 from .flat_plan import flatten
 
@@ -42,7 +42,7 @@ class _ConvTranspose(Replanned):
         extra = integers(self.output_padding, rank, "output_padding")
         chosen = extended(self.padding, rank)
         if chosen:
-            forbid("output_padding", any(extra), chosen)
+            reject_if_given("output_padding", any(extra), chosen)
             flat_plan = adjoint.default_plan(geometry, chosen)
         else:
             padding = integers(self.padding, rank, "padding")
@@ -53,7 +53,7 @@ class _ConvTranspose(Replanned):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         weight, bias = self.weight, self.bias
         if not torch.jit.is_scripting():
-            self._follow(weight)
+            self._replan_if_resized(weight)
             output_size = _unless_defaulted(output_size)
         plan = self._flat_plan
         if output_size is None:
@@ -72,7 +72,7 @@ class _ConvTranspose(Replanned):
             sizes = adjoint.spatial_part(output_size, len(kernel))
         amounts = adjoint.amounts_around(sizes, plan)
         slack = adjoint.slack_of(plan)
-        return adjoint.resized(
+        return adjoint.conv_transpose_to_size(
             input, weight, bias, stride, self.groups, dilation, sizes, amounts, slack
         )
 

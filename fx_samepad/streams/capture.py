@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ..chunks.capture import CaptureFailed, compiled_anew, why_not_captured
-from ..chunks.sizes import Formulas
+from ..chunks.capture import CaptureFailed, compile_afresh, why_not_captured
+from ..chunks.sizes import SymbolicSizes
 from ..chunks.writes import Writes
 from ..copying.copies import shared_copy
 from ..core.refusal import Refusal, Refused
 from ..graph.sizes.fakes import sizes_may_be_one
 from ..rewrite import prepare
 from ..trees import leaves_of, map_leaves
-from .lengths import Limit, limits_of
+from .lengths import LengthGuard, length_guards_of
 from .pools import open_pooled_lengths
 from .refusals import NOT_ALONG_AXIS
 
@@ -85,9 +85,9 @@ class Call:
 @dataclass
 class Captured:
     gm: fx.GraphModule
-    formulas: Formulas
+    formulas: SymbolicSizes
     writes: Writes
-    limits: list[Limit]
+    limits: list[LengthGuard]
     length: int = 0  # of the input that it was captured with
     symbol: str = ""  # for that length in the formulas
     inputs: dict[fx.Node, Any] = field(default_factory=dict)  # each placeholder's value
@@ -120,7 +120,7 @@ def _capture(call: Call, may_be_short: bool) -> Captured:
     args, kwargs = call.others
     try:
         with sizes_may_be_one(may_be_short), open_pooled_lengths(), torch.no_grad():
-            compiled = compiled_anew(backend, dynamic=False)
+            compiled = compile_afresh(backend, dynamic=False)
             result = compiled(_call, shared_copy(call.module), (long, *args), kwargs)
     finally:
         captured, tokens = backend.captured, backend.tokens
@@ -165,7 +165,9 @@ def _drop_copy(graph: fx.Graph, writes: Writes) -> None:
     copy = graph.find_nodes(op="call_method", target="clone")[0]
     (chunk,) = copy.all_input_nodes
     copy.replace_all_uses_with(chunk)
-    writes.on_a_copy.update({op: chunk for op, x in writes.on_a_copy.items() if x is copy})
+    writes.functionalized.update(
+        {op: chunk for op, x in writes.functionalized.items() if x is copy}
+    )
     graph.erase_node(copy)
 
 
@@ -180,11 +182,11 @@ class _Backend:
         self.tokens: list[tuple[Tensor, fx.Node]] = []  # each with the output that it stands for
 
     def __call__(self, gm: fx.GraphModule, _example_inputs: list[Any]) -> Callable[..., Any]:
-        limits = limits_of(gm, self._may_be_short)
+        limits = length_guards_of(gm, self._may_be_short)
         prepare(gm, recorded=True)  # it makes pads of the borders that `cat` joins
         writes = Writes(gm)
         _drop_copy(gm.graph, writes)
-        self.captured = Captured(gm, Formulas(gm.graph), writes, limits)
+        self.captured = Captured(gm, SymbolicSizes(gm.graph), writes, limits)
         return self._tokens
 
     def _tokens(self, *inputs: Any) -> list[Tensor]:

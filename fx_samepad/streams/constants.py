@@ -37,22 +37,22 @@ class Constants:
         self._sums: list[Any] = []
         self._of_weights: Values = {}
 
-    def of_weights(self, look_closely: bool = False) -> Values:
+    def of_weights(self, by_checksum: bool = False) -> Values:
         """Copies of the weights, and what follows from them. They are made anew after a write.
 
-        torch counts no write through `.data` or in inference mode. `look_closely` finds those too.
+        torch counts no write through `.data` or in inference mode. `by_checksum` finds those too.
         """
         versions = [weight._version for weight in self._counted]
-        if versions != self._versions or (look_closely and self._sum_up() != self._sums):
+        if versions != self._versions or (by_checksum and self._checksums() != self._sums):
             with torch.inference_mode(False):
                 values = self._given()
                 self._run([x for x in self._flow.constants if x not in self._conditioned], values)
                 self._lay_out(values)
             self._of_weights = self._only_needed(values)
-            self._versions, self._sums = versions, self._sum_up()
+            self._versions, self._sums = versions, self._checksums()
         return self._of_weights
 
-    def _sum_up(self) -> list[Any]:
+    def _checksums(self) -> list[Any]:
         """A checksum of each weight, as text, so that a NaN equals itself."""
         return [str(weight.sum().item()) for weight in self._weights if not weight.is_meta]
 
@@ -89,6 +89,6 @@ class Constants:
         captured = self._flow.captured
         for node in (node for node in nodes if node.op != "placeholder"):
             own = {operand: values[operand] for operand in node.all_input_nodes}
-            if overwritten := captured.writes.on_a_copy.get(node):
+            if overwritten := captured.writes.functionalized.get(node):
                 own[overwritten] = own[overwritten].clone()
             values[node] = run_node(captured.gm, node, own.__getitem__)

@@ -16,9 +16,9 @@ from ..axes.table import look_up
 from ..chunks.cuts import Axis, Cut, possible_cuts
 from ..chunks.kernels import Kernel
 from ..chunks.run import KERNELS
-from ..chunks.sizes import Sizes
-from ..chunks.strides import draws
-from ..chunks.writes import op_behind
+from ..chunks.sizes import ConcreteSizes
+from ..chunks.strides import uses_rng
+from ..chunks.writes import producing_op
 from ..core.refusal import Refusal, Refused
 from ..graph.nodes.dialects import op_name
 from ..graph.nodes.uses import reads_cells
@@ -27,7 +27,7 @@ from .capture import Captured
 from .lengths import ENDLESS, Lengths
 
 # With these reaches an argument may follow the length, since the kernel works it out for a chunk.
-_SPELL_LENGTHS = (reach.Padded, reach.Sliced, reach.Reshaped, reach.Expanded, reach.Resampled)
+_SPELL_LENGTHS = (reach.Padded, reach.Sliced, reach.Reshaped, reach.Expanded, reach.Interpolated)
 _UNIFORM = frozenset(
     "expand expand_as broadcast_to repeat tile ones zeros full new_ones new_zeros new_full".split()
 )
@@ -57,19 +57,21 @@ class Flow:
         self.stride = math.lcm(*self._strides())
         self._check_lengths()
 
-    def sizes_at(self, length: int) -> Sizes:
-        return Sizes(self._formulas, ((self.captured.symbol, length),))
+    def sizes_at(self, length: int) -> ConcreteSizes:
+        return ConcreteSizes(self._formulas, ((self.captured.symbol, length),))
 
     def length_of(self, node: fx.Node) -> Any:
         """The formula for a tensor's cells along the axis."""
         return self._formulas.tensors[node].shape[self.dims[node]]
 
-    def no_cells(self, node: fx.Node) -> Tensor:
+    def empty_result(self, node: fx.Node) -> Tensor:
         meta = self.endless.tensors[node]
         shape = meta.chunk_shape(self.dims[node], 0)
         return torch.empty(shape, dtype=meta.dtype, device=meta.device)
 
-    def kernel(self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: Sizes) -> Kernel[Any]:
+    def kernel(
+        self, node: fx.Node, values: Mapping[fx.Node, Any], sizes: ConcreteSizes
+    ) -> Kernel[Any]:
         """A node's portable kernel, which a step needs, and which is quicker on short pieces."""
         cut = self.cuts[node]
         if isinstance(cut.reach, reach.Padded):
@@ -78,7 +80,7 @@ class Flow:
             added -= sizes.tensors[operand.tensor].shape[operand.dim]
             cut = replace(cut, reach=replace(cut.reach, after=added - cut.reach.before))
         own = {x: values[x] for x in (cut.op, *cut.op.all_input_nodes) if x in values}
-        overwritten = self.captured.writes.on_a_copy.get(node)
+        overwritten = self.captured.writes.functionalized.get(node)
         return KERNELS[type(cut.reach)](cut, sizes, own, overwritten, portable=True)
 
     def lengths_at(self, cut: Cut, lengths: Iterable[int]) -> Iterator[tuple[int, int]]:
@@ -96,7 +98,7 @@ class Flow:
                 if not any(word in node.name for word in _SWITCHES):
                     continue
                 raise Refused(refusals.of_op(node, refusals.MODE_SWITCH))
-            if node in writes.written and node not in writes.on_a_copy:
+            if node in writes.written and node not in writes.functionalized:
                 is_training = "norm" in op_name(node)
                 why = refusals.TRAINING if is_training else refusals.VISIBLE_WRITE
                 raise Refused(refusals.of_op(node, why))
@@ -106,7 +108,7 @@ class Flow:
                 self._blocked[node] = why.refusal
 
     def _follow(self, node: fx.Node) -> None:
-        op = op_behind(node)
+        op = producing_op(node)
         read = [x for x in op.all_input_nodes if reads_cells(op, x)]
         for operand in (operand for operand in read if operand in self._blocked):
             raise Refused(self._blocked[operand])
@@ -116,7 +118,7 @@ class Flow:
         if flowing:
             self._add(self._cut_for(node, flowing))
             return
-        if draws(op) and node not in self._possible:  # dropout in eval mode has a cut
+        if uses_rng(op) and node not in self._possible:  # dropout in eval mode has a cut
             raise Refused(refusals.of_op(op, self._why_no_cut(op)))
         if self._varies(node) or any(map(self._varies, read)):
             self._add(self._uniform_cut(node))
@@ -124,7 +126,7 @@ class Flow:
 
     @staticmethod
     def _are_items(users: Mapping[fx.Node, None]) -> bool:
-        return all(op_behind(user) is not user for user in users)
+        return all(producing_op(user) is not user for user in users)
 
     def _varies(self, node: fx.Node) -> bool:
         """Whether a number, or the shape of a tensor, follows the input's length."""
@@ -133,7 +135,7 @@ class Flow:
         return self.lengths.varies(formulas.numbers.get(node, shape))
 
     def _cut_for(self, node: fx.Node, flowing: set[Axis]) -> Cut:
-        op = op_behind(node)
+        op = producing_op(node)
         for cut in self._possible.get(node, ()):
             in_chunks = {x for x in cut.operands if x.tensor in self.dims}
             if in_chunks == flowing:
@@ -152,7 +154,7 @@ class Flow:
             return refusals.TRAINING if is_random else refusals.LAST_STATE
         if "attention" in op_name(op) or "transformer" in op_name(op):
             return refusals.ATTENTION
-        if draws(op):
+        if uses_rng(op):
             return refusals.TRAINING if "dropout" in op_name(op) else refusals.RANDOM
         return refusals.WHOLE_AXIS
 
@@ -174,7 +176,7 @@ class Flow:
         if isinstance(cut.reach, reach.Padded) and cut.reach.mode == "circular":
             return refusals.CIRCULAR
         endless = sum(bool(self.rates.get(x.tensor)) for x in cut.operands)
-        most_endless = {reach.Border: 0, reach.Joined: 1}.get(type(cut.reach), endless)
+        most_endless = {reach.Border: 0, reach.Concatenated: 1}.get(type(cut.reach), endless)
         if endless > most_endless:
             return refusals.WHOLE_AXIS
         if self._has_varying_front(cut):
@@ -265,14 +267,14 @@ class Flow:
     def _strides(self) -> Iterator[int]:
         """For each tensor, the cells of the input that give it a whole number of periods."""
         for node, cut in self.cuts.items():
-            period = cut.reach.outputs if isinstance(cut.reach, reach.Periodic) else 1
+            period = cut.reach.outputs if isinstance(cut.reach, reach.Blockwise) else 1
             yield (self.rates[node] / period).denominator
 
     def _check_lengths(self) -> None:
         """Refuse an interpolation to a size that is out of proportion at some length."""
         for node, cut in self.cuts.items():
-            if isinstance(cut.reach, reach.Resampled) and not cut.reach.by_factor:
-                taken = (n for n in self.lengths.samples() if not self.lengths.broken_limit(n))
+            if isinstance(cut.reach, reach.Interpolated) and not cut.reach.by_factor:
+                taken = (n for n in self.lengths.samples() if not self.lengths.failed_guard(n))
                 pairs = self.lengths_at(cut, taken if self.rates[node] else ())
                 if any(before * cut.reach.rate != after for before, after in pairs):
                     raise Refused(refusals.of_op(cut.op, refusals.WHOLE_LENGTH))

@@ -17,7 +17,7 @@ from ..chunks.kernels import narrowed
 COUNTER = torch.int32  # LiteRT lacks some ops on int64
 
 
-class Place(NamedTuple):
+class ReadRange(NamedTuple):
     """The cells that an op reads in step 0, and how they move."""
 
     cells: range
@@ -26,14 +26,14 @@ class Place(NamedTuple):
     in_front: int  # how many of them lie in front of the input while the op makes a true cell
 
     @staticmethod
-    def of(cells: range, count: int, made: range, dim: int) -> Place:
+    def of(cells: range, count: int, made: range, dim: int) -> ReadRange:
         """The place of `cells`, for a reader that makes the cells `made` in step 0."""
         first_true_step = -made.start // len(made)
         in_front = min(max(-cells.start - first_true_step * count, 0), len(cells))
-        return Place(cells, count, dim, in_front)
+        return ReadRange(cells, count, dim, in_front)
 
 
-class Fronts:
+class LeftPadder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._tables: dict[Hashable, Tensor] = {}
@@ -46,7 +46,7 @@ class Fronts:
     def is_step(self, number: int) -> Tensor:
         return self._counter(number) == number
 
-    def filled(self, x: Tensor, place: Place, fill: float) -> Tensor:
+    def pad_constant(self, x: Tensor, place: ReadRange, fill: float) -> Tensor:
         """Fill the cells in front of the input. They may be NaN, so no product would do."""
         if not place.in_front:
             return x
@@ -55,7 +55,7 @@ class Fronts:
         value = self._table((fill, x.dtype), lambda: torch.full((1,), fill, dtype=x.dtype))
         return torch.where(self._is_in_front(place), value, x)
 
-    def mirrored(self, x: Tensor, place: Place, mode: str) -> Tensor:
+    def pad_from_edge(self, x: Tensor, place: ReadRange, mode: str) -> Tensor:
         """Reflect or replicate at the first cell. `x` may go on behind the cells of `place`."""
         dim, mended, length = place.dim, place.in_front, len(place.cells)
         if not mended:
@@ -68,7 +68,7 @@ class Fronts:
             return front
         return torch.cat([front, x.narrow(dim, mended, length - mended)], dim)
 
-    def behind(self, parts: Sequence[Tensor], x: Tensor, place: Place) -> Tensor:
+    def prepend(self, parts: Sequence[Tensor], x: Tensor, place: ReadRange) -> Tensor:
         """Put tensors in front of the input, as `cat` does."""
         if not place.in_front:
             return x
@@ -83,16 +83,16 @@ class Fronts:
         self.last_special_step = max(self.last_special_step, last_special_step)
         return self._steps
 
-    def _counter_for(self, place: Place) -> Tensor:
+    def _counter_for(self, place: ReadRange) -> Tensor:
         return self._counter((-place.cells.start - 1) // place.count)
 
-    def _positions(self, place: Place) -> tuple[Tensor, Tensor]:
+    def _positions(self, place: ReadRange) -> tuple[Tensor, Tensor]:
         """How far the cells have moved, and where those that may lie in front are now."""
         cells = place.cells[: place.in_front]
         moved = self._counter_for(place) * place.count
         return moved, self._table(cells, lambda: torch.tensor(cells, dtype=COUNTER)) + moved
 
-    def _is_in_front(self, place: Place) -> Tensor:
+    def _is_in_front(self, place: ReadRange) -> Tensor:
         key = place.cells, place.count, place.dim
 
         def first_true_steps() -> Tensor:

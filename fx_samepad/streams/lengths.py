@@ -20,29 +20,29 @@ ENDLESS = 2**40
 _LONGEST_PERIOD = 2**13
 
 
-class Limit(NamedTuple):
+class LengthGuard(NamedTuple):
     """A guard of the graph on the input's length."""
 
     test: CodeType
     words: str
 
 
-def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
+def length_guards_of(gm: fx.GraphModule, may_be_short: bool) -> list[LengthGuard]:
     """The guards that say where the graph stops being the model."""
     values = map(recorded, gm.graph.find_nodes(op="placeholder"))
     length: Any = next((value.node for value in values if isinstance(value, torch.SymInt)), None)
     if length is None:
         return []
-    limits = [] if may_be_short else [Limit(formula_of(length.expr >= 2), "n >= 2")]
+    limits = [] if may_be_short else [LengthGuard(formula_of(length.expr >= 2), "n >= 2")]
     for guard in length.shape_env.guards:
-        if _is_a_limit(guard, length, may_be_short):
+        if _limits_the_length(guard, length, may_be_short):
             condition = re.sub(r"\bs\d+\b", "n", str(guard.expr))
             line = str(guard.sloc.maybe_user_loc).replace("  # ", "` in ")
-            limits.append(Limit(formula_of(guard.expr), f"{condition}, from `{line}"))
+            limits.append(LengthGuard(formula_of(guard.expr), f"{condition}, from `{line}"))
     return limits
 
 
-def _is_a_limit(guard: Any, length: Any, may_be_short: bool) -> bool:
+def _limits_the_length(guard: Any, length: Any, may_be_short: bool) -> bool:
     """Whether a guard limits the graph. Most only pick a kernel, or reject a short input."""
     test, place = formula_of(guard.expr), str(guard.sloc.framework_loc)
     is_least = evaluator([(str(length.expr), ENDLESS)])(test)
@@ -73,7 +73,7 @@ def _recurs(test: CodeType, length: Any) -> bool:
 class Lengths:
     """Evaluates the formulas of one graph, whose only symbol is the input's length."""
 
-    def __init__(self, symbol: str, limits: list[Limit], captured: int) -> None:
+    def __init__(self, symbol: str, limits: list[LengthGuard], captured: int) -> None:
         self._symbol, self._limits = symbol, limits
         self._captured = captured  # the length that the graph came from
 
@@ -98,7 +98,7 @@ class Lengths:
             return tuple(map(self.with_ones, formula))
         return 1 if self.varies(formula) else self.at(1)(formula)
 
-    def broken_limit(self, length: int) -> Limit | None:
+    def failed_guard(self, length: int) -> LengthGuard | None:
         value = self.at(length)
         return next((limit for limit in self._limits if not value(limit.test)), None)
 
@@ -114,5 +114,5 @@ class Lengths:
                 raise Refused(Refusal(cause, "Take that branch out of the part that you stream"))
         return least
 
-    def _first_failure(self, limit: Limit, lengths: Iterable[int]) -> int | None:
+    def _first_failure(self, limit: LengthGuard, lengths: Iterable[int]) -> int | None:
         return next((length for length in lengths if not self.at(length)(limit.test)), None)

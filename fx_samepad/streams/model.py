@@ -22,7 +22,7 @@ from .session import Session, cells_to_keep
 from .step import StepBuilder
 
 
-class Step(NamedTuple):
+class BuiltStep(NamedTuple):
     module: fx.GraphModule
     builder: StepBuilder
     weights: Values  # those that it was built from
@@ -41,7 +41,7 @@ class StreamedModel:
         self.constants = Constants(self.flow, call.conditions)
         self._kept = {node: cells_to_keep(self.flow, cut) for node, cut in self.flow.cuts.items()}
         self._schedule: Schedule | None = None
-        self._step: Step | None = None
+        self._step: BuiltStep | None = None
 
     @contextlib.contextmanager
     def _refusing(self, verdict: str, original: nn.Module | None = None) -> Iterator[None]:
@@ -94,7 +94,7 @@ class StreamedModel:
             )
 
     def check_length(self, length: int) -> None:
-        if limit := self.flow.lengths.broken_limit(length):
+        if limit := self.flow.lengths.failed_guard(length):
             raise SamePadError(
                 f"{self._name} rejects an input of length n = {length}: it needs {limit.words}"
             )
@@ -114,9 +114,11 @@ class StreamedModel:
             rests.append(result.narrow(dim, count, result.shape[dim] - count))
         return captured.result_with(rests)
 
-    def no_cells(self) -> Any:
+    def empty_result(self) -> Any:
         flow = self.flow
-        return flow.captured.result_with([flow.no_cells(node) for node in flow.captured.outputs])
+        return flow.captured.result_with(
+            [flow.empty_result(node) for node in flow.captured.outputs]
+        )
 
     def _example_values(self) -> Values:
         return self.constants.with_conditions(self.constants.of_weights(), self.call.conditions)
@@ -127,15 +129,15 @@ class StreamedModel:
                 self._schedule = Schedule(self.flow, self._example_values(), self._chunk)
         return self._schedule
 
-    def step(self) -> Step:
+    def step(self) -> BuiltStep:
         """The step, which is built at its first use and again after the weights change."""
-        weights = self.constants.of_weights(look_closely=self._step is None)
+        weights = self.constants.of_weights(by_checksum=self._step is None)
         if self._step is None or self._step.weights is not weights:
             with self._refusing("has no step"), torch.inference_mode(False), torch.no_grad():
                 builder = StepBuilder(
                     self.flow, self.schedule(), self.constants, self.call.conditions
                 )
-                self._step = Step(builder.build(self.call.chunk), builder, weights)
+                self._step = BuiltStep(builder.build(self.call.chunk), builder, weights)
         return self._step
 
     def report(self) -> StreamReport:

@@ -22,7 +22,7 @@ def step_module(
 
     graph = fx.Graph()
     chunk, state = graph.placeholder("chunk"), graph.placeholder("state")
-    _check_like(chunk, example)
+    _assert_like(chunk, example)
     parts = [graph.call_function(operator.getitem, (state, place)) for place in range(state_size)]
     copies = dict(zip(recorded.graph.find_nodes(op="placeholder"), [chunk, *parts], strict=True))
     outputs: Any = graph.graph_copy(recorded.graph, copies)
@@ -51,7 +51,7 @@ def _fold_constants(gm: fx.GraphModule) -> None:
                 node.op, node.target, node.args, node.kwargs = "get_attr", name, (), {}
 
 
-def _check_like(chunk: fx.Node, example: Tensor) -> None:
+def _assert_like(chunk: fx.Node, example: Tensor) -> None:
     """Assert the chunk's shape and dtype. A longer one would silently give a wrong result."""
     graph = chunk.graph
     complaint = f"this step takes a {example.dtype} chunk of shape {tuple(example.shape)}"

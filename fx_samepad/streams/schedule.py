@@ -24,7 +24,7 @@ from .flow import Flow
 from .lengths import ENDLESS
 
 
-class Front(NamedTuple):
+class LeftPad(NamedTuple):
     """What a pad or a `cat` puts in front of `source`."""
 
     source: fx.Node
@@ -43,14 +43,14 @@ class Schedule:
         self._far = ENDLESS // 2 // chunk  # a step that is far from both ends
         self.counts = {node: int(rate * chunk) for node, rate in flow.rates.items()}
         self.delays = {flow.captured.chunk: 0}  # that of a pad may be negative
-        self.fronts: dict[fx.Node, Front] = {}
+        self.fronts: dict[fx.Node, LeftPad] = {}
         self.reads: dict[fx.Node, list[range]] = {}  # for each op, those of its operands
         self.histories: dict[fx.Node, int] = defaultdict(int)  # the cells kept from earlier steps
         self._first_steps = {flow.captured.chunk: 0}  # before which a tensor cannot be read
         for node, cut in flow.cuts.items():
             if not flow.rates[node]:
                 raise Refused(refusals.of_op(cut.op, refusals.JOINED_FRONT))
-            if isinstance(cut.reach, reach.Padded | reach.Joined):
+            if isinstance(cut.reach, reach.Padded | reach.Concatenated):
                 self._add_front(node)
             else:
                 self._add_op(node, values)
@@ -74,11 +74,11 @@ class Schedule:
         tensors = [operand.tensor for operand in cut.operands]
         source = next(tensor for tensor in tensors if tensor in self.delays)
         if isinstance(cut.reach, reach.Padded):
-            front = Front(source, cut.reach.before, cut.reach.mode)
+            front = LeftPad(source, cut.reach.before, cut.reach.mode)
         else:
             prefix = tuple(tensors[: tensors.index(source)])
             cells = sum(self._flow.endless.tensors[x].shape[cut.result.dim] for x in prefix)
-            front = Front(source, cells, "joined", prefix)
+            front = LeftPad(source, cells, "joined", prefix)
         self.fronts[node] = front
         self.delays[node] = max(self.delays[source] - front.cells, self._least_delay(node))
         self._first_steps[node] = self._first_steps[source]

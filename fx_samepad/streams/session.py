@@ -15,7 +15,7 @@ from ..chunks.cuts import Cut
 from ..chunks.kernels import RecurrentKernel
 from ..chunks.producers import Source, Stage
 from ..chunks.queues import ChunkQueue
-from ..chunks.sizes import Sizes
+from ..chunks.sizes import ConcreteSizes
 from ..errors import SamePadError
 from .constants import Values
 from .flow import Flow
@@ -70,7 +70,7 @@ class Session:
         self._values = values
         self._build_stages(self._flow.endless)
 
-    def _build_stages(self, sizes: Sizes) -> None:
+    def _build_stages(self, sizes: ConcreteSizes) -> None:
         stages = {}
         for node, cut in self._flow.cuts.items():
             kernel = self._flow.kernel(node, self._values, sizes)
@@ -121,7 +121,7 @@ class Session:
         queue = self._queues[node]
         cells = range(queue.readers[_RESULT], queue.stop)
         if not cells:
-            return self._flow.no_cells(node)
+            return self._flow.empty_result(node)
         # The caller may write to it, and an op may still read the chunk.
         result = queue.read(cells).clone(memory_format=torch.contiguous_format)
         queue.readers[_RESULT] = queue.stop

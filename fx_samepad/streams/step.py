@@ -19,7 +19,7 @@ from ..core.refusal import Refused
 from . import refusals
 from .constants import Constants, Values
 from .flow import Flow
-from .fronts import COUNTER, Fronts, Place
+from .fronts import COUNTER, LeftPadder, ReadRange
 from .module import step_module
 from .schedule import Schedule
 
@@ -64,11 +64,11 @@ class StepBuilder:
         for slot in slots_of(flow, schedule, constants.with_conditions(self._weights, conditions)):
             self._slots[slot.dtype].append(slot)
         self._device = flow.endless.tensors[flow.captured.chunk].device
-        self._fronts = Fronts(self._device)
+        self._fronts = LeftPadder(self._device)
         self._conditions, self._has_counter = conditions, True
 
     def build(self, chunk: Tensor) -> fx.GraphModule:
-        # The first run makes the tables of `Fronts`, which the second one finds as constants.
+        # The first run makes the tables of `LeftPadder`, which the second one finds as constants.
         self._step(chunk, *self.initial_state(self._conditions))
         self._has_counter = self._fronts.last_special_step >= 0
         state = self.initial_state(self._conditions)
@@ -135,14 +135,14 @@ class StepBuilder:
         kernel = self._flow.kernel(node, self._values, self._flow.endless)
         made, chunks, places = schedule.made(node), [], []
         for (operand, dim), cells in zip(kernel.cut.operands, schedule.reads[node], strict=True):
-            places.append(Place.of(cells, schedule.counts[operand], made, dim))
+            places.append(ReadRange.of(cells, schedule.counts[operand], made, dim))
             chunk = self._read(operand, cells, made)
             chunks.append(self._with_own_edge(kernel.cut, chunk, operand, places[-1]))
         if isinstance(kernel, RecurrentKernel):
             return self._recur(kernel, chunks[0])
         result = kernel.compute(schedule.far(node, made), chunks)
         if _averages_real_cells(kernel.cut) and places[0].in_front:
-            is_real = self._fronts.filled(torch.ones_like(chunks[0]), places[0], 0)
+            is_real = self._fronts.pad_constant(torch.ones_like(chunks[0]), places[0], 0)
             result = result / kernel.compute(schedule.far(node, made), [is_real])
         return result
 
@@ -155,20 +155,22 @@ class StepBuilder:
             return narrowed(buffer, dim, start, len(cells))
         front, cut = schedule.fronts[node], self._flow.cuts[node]
         own = range(cells.start - front.cells, cells.stop - front.cells)
-        place = Place.of(own, schedule.counts[node], made, dim)
+        place = ReadRange.of(own, schedule.counts[node], made, dim)
         if front.is_made_of_source:
             all_there = range(own.start, schedule.made(front.source).stop)
-            x = self._fronts.mirrored(self._read(front.source, all_there, made), place, front.mode)
+            x = self._fronts.pad_from_edge(
+                self._read(front.source, all_there, made), place, front.mode
+            )
         else:
             x = self._read(front.source, own, made)
         if front.mode == "joined" and front.cells:
-            x = self._fronts.behind([self._values[each] for each in front.prefix], x, place)
+            x = self._fronts.prepend([self._values[each] for each in front.prefix], x, place)
         x = _cast(x, self._flow.endless.tensors[node].dtype)
         if not isinstance(cut.reach, reach.Padded):
             return x
         kernel: Any = self._flow.kernel(node, self._values, self._flow.endless)
         if front.mode == "constant" and front.cells > 0 and not self._is_zero_in_front(node):
-            x = self._fronts.filled(x, place, kernel.arguments()["value"] or 0)
+            x = self._fronts.pad_constant(x, place, kernel.arguments()["value"] or 0)
         return kernel.padded(x, 0, 0)  # on the other axes
 
     def _is_zero_in_front(self, node: fx.Node) -> bool:
@@ -179,21 +181,21 @@ class StepBuilder:
         is_zero_pad = front.mode == "constant" and not self._flow.cuts[node].arguments["value"]
         return is_zero_pad and front.cells >= 0 and self._is_zero_in_front(front.source)
 
-    def _with_own_edge(self, cut: Cut, x: Tensor, operand: fx.Node, place: Place) -> Tensor:
+    def _with_own_edge(self, cut: Cut, x: Tensor, operand: fx.Node, place: ReadRange) -> Tensor:
         """Put the op's own padding in place of the cells in front of its operand."""
-        if isinstance(cut.reach, reach.Resampled) and cut.reach.halo:
+        if isinstance(cut.reach, reach.Interpolated) and cut.reach.halo:
             if cut.arguments["antialias"]:
                 raise Refused(refusals.of_op(cut.op, refusals.OWN_EDGE))
-            return self._fronts.mirrored(x, place, "replicate")
+            return self._fronts.pad_from_edge(x, place, "replicate")
         has_edge = isinstance(cut.reach, reach.Windowed) and (
-            cut.reach.padding or isinstance(cut.reach, reach.Spread)
+            cut.reach.padding or isinstance(cut.reach, reach.Transposed)
         )
         if not has_edge or cut.window is None:
             return x
         kind = cut.window.kind
         if kind.fill == 0 and self._is_zero_in_front(operand):
             return x
-        return self._fronts.filled(x, place, kind.fill)
+        return self._fronts.pad_constant(x, place, kind.fill)
 
     def _recur(self, kernel: RecurrentKernel, x: Tensor) -> Tensor:
         """Run a recurrent layer. Its state starts at the first true cell, even mid-step."""

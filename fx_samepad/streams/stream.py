@@ -86,7 +86,7 @@ class Stream:
             if self._held is not None:
                 self._held.append(piece)
         if self._session.received < self._model.least_length:
-            return self._model.no_cells()
+            return self._model.empty_result()
         results = self._session.advance()
         if self._held and all(self._session.returned):
             self._held = None
@@ -109,7 +109,7 @@ class Stream:
         elif self._held:
             result = model.rest_of_whole_run(self._held, self._conditions, self._session.returned)
         else:
-            result = model.no_cells()
+            result = model.empty_result()
         self._why_closed = "is finished"
         return result
 
@@ -130,7 +130,7 @@ class Stream:
         Args:
             *conditions: As in `reset`.
         """
-        self._model.constants.of_weights(look_closely=True)
+        self._model.constants.of_weights(by_checksum=True)
         return self._model.step().builder.initial_state(self._checked(conditions))
 
     @property
@@ -164,7 +164,7 @@ class Stream:
 
     def _follow_weights(self) -> None:
         constants = self._model.constants
-        weights = constants.of_weights(look_closely=not self._session.received)
+        weights = constants.of_weights(by_checksum=not self._session.received)
         if weights is not self._weights:
             self._session.use(constants.with_conditions(weights, self._conditions))
             self._weights = weights

@@ -194,7 +194,7 @@ class Samples(nn.Module):
             is_unary = is_unary and table.FUNCTIONS[name].rule.__name__ in (
                 "pointwise",
                 "unary",
-                "orderless_along",
+                "softmax",
             )
             default = [call(name)] if is_unary and name[0] != "_" else []
             results += [sample(inputs[1], self.w) for sample in SAMPLES.get(name, default)]

@@ -131,7 +131,7 @@ def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.No
                 asked = fx.map_arg(_output_size(node), emitter.proxy)
                 unpadded = emitter.proxy(x)
                 sizes, amounts = adjoint.sizes_and_amounts(unpadded, geometry, padding, asked)
-                y = adjoint.fitted(y, plan.stride, sizes, amounts, slack)
+                y = adjoint.cropped_to_size(y, plan.stride, sizes, amounts, slack)
                 node.args, node.kwargs = (x,), {}
             else:
                 y = adjoint.trimmed(y, plan)

@@ -69,7 +69,7 @@ def plan_step(site: Site, shapes: Shapes, context: Context) -> Step:
 
 
 def _plan_cropped(site: CroppedSite, context: Context) -> Step:
-    op = context.forms.fitted(site.op)
+    op = context.forms.restricted(site.op)
     plan = make_plan(op)
     decision = on_op(context.name(site.node), site.was, op, plan)
     reason = context.forms.objection_to(op)
@@ -89,8 +89,8 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
         lengths = context.examples[0](site.unpadded)[-call.rank :]
 
     op, residues = _specialized(site, context.examples)
-    known |= _window_counts_pinned_by(residues, op)
-    op = context.forms.fitted(op)
+    known |= _whole_stride_remainders(residues, op)
+    op = context.forms.restricted(op)
     croppable = site.kernel_known and not (site.needs_copy or call.arguments.get("return_indices"))
     # A crop is chosen by the size, which may differ between the calls of a module.
     uneven = context.uneven if croppable and site.node.target not in context.shared else "pad"
@@ -107,7 +107,9 @@ def _plan_padded(site: PaddedSite, shapes: Shapes, context: Context) -> Step:
     )
     if site.untabled:
         decision = site.untabled.noted_in(decision)
-    return Step(site, decision, settled=not residues and _reads_as(site, call, chosen, shapes))
+    return Step(
+        site, decision, settled=not residues and _is_written_as_planned(site, call, chosen, shapes)
+    )
 
 
 def _guard_against_short_inputs(site: PaddedSite, op: PaddedOp) -> bool:
@@ -126,9 +128,11 @@ def _guard_against_short_inputs(site: PaddedSite, op: PaddedOp) -> bool:
 
 def _plan_pad(site: LonePad, context: Context) -> Step:
     name = context.name(site.node)
-    op, residues = _specialized(site, context.examples if site.reason or site.awkward else ())
+    op, residues = _specialized(
+        site, context.examples if site.reason or site.needs_respelling else ()
+    )
     decision = on_pad(name, site.was, op.table, _why_alone(site), guard_for(name, residues))
-    return Step(site, decision, settled=not (residues or site.awkward))
+    return Step(site, decision, settled=not (residues or site.needs_respelling))
 
 
 def _why_alone(site: LonePad) -> str:
@@ -143,11 +147,11 @@ def _specialized(
     site: PaddedSite | LonePad, examples: Sequence[Example]
 ) -> tuple[PaddedOp, tuple[Residue, ...]]:
     """The op at the examples' residues, and those. A site that meets two keeps its table."""
-    results = {specialize(site.op, _measurer(example, site.unpadded)) for example in examples}
+    results = {specialize(site.op, _size_reader(example, site.unpadded)) for example in examples}
     return results.pop() if len(results) == 1 else (site.op, ())
 
 
-def _measurer(example: Example, unpadded: fx.Node) -> Callable[[Var], int]:
+def _size_reader(example: Example, unpadded: fx.Node) -> Callable[[Var], int]:
     def size(var: Var) -> int:
         shape = example(var.owner or unpadded)
         return len(shape) if var.dim == "rank" else shape[int(var.dim)]
@@ -164,7 +168,7 @@ def _fixed_sizes(site: PaddedSite, sizes: Sizes) -> dict[Var, int]:
     return known
 
 
-def _window_counts_pinned_by(residues: Sequence[Residue], op: PaddedOp) -> dict[Var, int]:
+def _whole_stride_remainders(residues: Sequence[Residue], op: PaddedOp) -> dict[Var, int]:
     """The residues that span a whole stride, and so say where the last window ends."""
     pinned = {}
     for own, window in zip(own_sizes(len(op.windows)), op.windows, strict=True):
@@ -206,7 +210,7 @@ def _workload(call: Call, sizes: Sizes, lengths: tuple[int, ...] | None) -> Work
     return Workload(*channels, channels.inputs // call.arguments["groups"], lengths)
 
 
-def _reads_as(site: PaddedSite, call: Call, chosen: Plan, shapes: Shapes) -> bool:
+def _is_written_as_planned(site: PaddedSite, call: Call, chosen: Plan, shapes: Shapes) -> bool:
     """Whether the site is already written as the plan would be."""
     if chosen.crops or chosen.outer.is_empty or len(site.pads) != 1:
         return False

@@ -14,7 +14,7 @@ from ..nodes.dialects import bind, op_name, recorded
 from ..nodes.effects import is_library_call
 from ..sizes.arithmetic import Sizes, from_the_end
 from ..sizes.recorded import RecordedSizes
-from .crops import Cut, cuts_of
+from .crops import AxisSlice, slices_of
 
 _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}  # `full` is given its own
 _REPEATS = ("repeat", "tile", "expand")
@@ -38,7 +38,7 @@ class Border:
 class _Picked(NamedTuple):
     """One cell of `tensor` that is taken by its index, and gets its axis back."""
 
-    cut: Cut
+    cut: AxisSlice
     nodes: tuple[fx.Node, ...]
     tensor: fx.Node
 
@@ -97,7 +97,7 @@ class BorderReader:
         cells = stop if start == 0 else -start if stop is None else None
         if cells is None or cells <= 0:
             return border
-        obstacle = self._unless_as_long(model, cells, needed=cells)
+        obstacle = self._obstacle_if_short(model, cells, needed=cells)
         return Border("constant", cells, (node, *nodes), border.fill, obstacle=obstacle)
 
     def _has_own_dtype(self, factory: fx.Node) -> bool:
@@ -159,7 +159,7 @@ class BorderReader:
         cells = -start if in_front else stop
         if not from_the_far_end or cells <= 0:
             return None
-        obstacle = self._unless_as_long(node, cells, needed=cells)
+        obstacle = self._obstacle_if_short(node, cells, needed=cells)
         return Border("circular", cells, nodes, obstacle=obstacle)
 
     def _reflection(self, node: fx.Node, in_front: bool) -> Border | None:
@@ -178,10 +178,10 @@ class BorderReader:
         if stop is None or not skips_the_edge or stop <= start:
             return None
         cells = stop - start
-        obstacle = self._unless_as_long(part, cells, needed=cells + 1)
+        obstacle = self._obstacle_if_short(part, cells, needed=cells + 1)
         return Border("reflect", cells, (node, *nodes), obstacle=obstacle)
 
-    def _unless_as_long(self, part: fx.Node, cells: int, needed: int) -> str:
+    def _obstacle_if_short(self, part: fx.Node, cells: int, needed: int) -> str:
         """An obstacle, unless `part` is sure to have `cells`. `x[..., -2:]` needs a length of 2."""
         if needed == 1:
             return ""
@@ -189,9 +189,9 @@ class BorderReader:
         is_sure = self._sizes.of(part, self._dim) == cells and (at_one is None or at_one >= needed)
         return "" if is_sure else TOO_SHORT
 
-    def _cut(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...]] | None:
+    def _cut(self, node: fx.Node) -> tuple[AxisSlice, tuple[fx.Node, ...]] | None:
         """The one constant cut by which `node` is taken from the tensor, and the ops that do it."""
-        cuts: list[Cut] = []
+        cuts: list[AxisSlice] = []
         nodes: list[fx.Node] = []
         while node is not self._unpadded:
             if picked := self._picked_cell(node):
@@ -199,7 +199,7 @@ class BorderReader:
                 nodes += picked.nodes
                 node = picked.tensor
                 continue
-            its_cuts = cuts_of(node, self._sizes) if node.args else None
+            its_cuts = slices_of(node, self._sizes) if node.args else None
             if its_cuts is None or not isinstance(node.args[0], fx.Node):
                 return None
             cuts += [cut for cut in its_cuts if not cut.is_full]
@@ -231,7 +231,7 @@ class BorderReader:
         is_plain = type(cell) is int and all(map(is_library_call, nodes))
         if not (is_plain and isinstance(tensor, fx.Node) and self._is_axis(dim)):
             return None
-        return _Picked(Cut(dim, cell, cell + 1 or None), tuple(nodes), tensor)
+        return _Picked(AxisSlice(dim, cell, cell + 1 or None), tuple(nodes), tensor)
 
     def _is_axis(self, dim: object) -> bool:
         return type(dim) is int and from_the_end(dim, self._rank) == self._dim
@@ -241,12 +241,12 @@ class BorderReader:
         return numbers[self._dim] if -len(numbers) <= self._dim < 0 else None
 
 
-def ranks_shown(part: fx.Node) -> Iterator[int]:
+def spelled_ranks(part: fx.Node) -> Iterator[int]:
     """The rank of a border, wherever its ops spell out a number for each axis."""
     node: Any = part
     while isinstance(node, fx.Node) and is_library_call(node) and node.args:
         name = op_name(node)
-        if is_new_tensor(node) or name in ("repeat", "expand"):
+        if is_factory(node) or name in ("repeat", "expand"):
             operands: Any = node.args if name in _FILLS else node.args[1:]
             if isinstance(operands[0] if operands else None, tuple | list):
                 yield len(operands[0])
@@ -255,7 +255,7 @@ def ranks_shown(part: fx.Node) -> Iterator[int]:
         node = node.args[0] if name in (*_COPIES, *_CASTS) else None
 
 
-def is_new_tensor(node: fx.Node) -> bool:
+def is_factory(node: fx.Node) -> bool:
     """Whether it fills a shape that is spelled out, as `zeros` does and `zeros_like` does not."""
     return op_name(node).removeprefix("new_") in _FILLS and is_library_call(node)
 

@@ -40,7 +40,7 @@ from ..nodes.effects import Effects, is_library_call
 from ..nodes.leaves import WINDOW_MODULES
 from ..sizes.arithmetic import Sizes, from_the_end, is_size_arithmetic
 from ..sizes.recorded import RecordedSizes
-from .borders import Border, BorderReader, is_contiguous, is_new_tensor, ranks_shown
+from .borders import Border, BorderReader, is_contiguous, is_factory, spelled_ranks
 
 CAT = "cat"
 
@@ -142,7 +142,7 @@ def _rank(
     if isinstance(sizes, RecordedSizes):
         return int(recorded(node).dim())
     known = [sizes.shapes.rank(tensor) for tensor in (node, *parts)]
-    known += [rank for part in parts for rank in ranks_shown(part)]
+    known += [rank for part in parts for rank in spelled_ranks(part)]
     indexed = [part.args[1] for part in parts if part.target is operator.getitem]
     spans_a_batch = any(_axes_named(index) == reader.rank + 2 for index in indexed)
     if dim == reader.rank + 1 or spans_a_batch:  # only a batch has that axis
@@ -221,7 +221,7 @@ def _needs_contiguous_input(cat: Cat, is_whole_model: bool) -> bool:
     if cat.reader.rank == 1 or not any(border.is_contiguous for border in cat.borders):
         return False
     parts, _ = cat_operands(cat.unpadded) or ((), 0)
-    if any(map(is_new_tensor, parts)):  # that `cat` is contiguous, and its pad will be too
+    if any(map(is_factory, parts)):  # that `cat` is contiguous, and its pad will be too
         return False
     later = (node for node in cat.node.graph.nodes if node > cat.node)
     if any(op_name(node) in STRIDE_DEPENDENT for node in later):

@@ -23,7 +23,7 @@ from ..sizes.recorded import RecordedSizes
 from ..sizes.shapes import shape_read, size_read
 
 
-class Cut(NamedTuple):
+class AxisSlice(NamedTuple):
     """Keep `start:stop` of an axis, read as Python does. None means to the end."""
 
     dim: int
@@ -84,7 +84,7 @@ def _runs(call: Call, sizes: Sizes) -> Iterator[CroppedSite]:
 def runs_of_crops(call: Call, sizes: Sizes) -> Iterator[tuple[tuple[fx.Node, ...], list[Pair]]]:
     """Each run that cuts the same cells at every size, with those cells, the shortest first."""
     crops: list[fx.Node] = []
-    cuts: list[Cut] = []
+    cuts: list[AxisSlice] = []
     while found := _next_crop(crops[-1] if crops else call.node, call, sizes):
         crop, its_cuts = found
         crops.append(crop)
@@ -105,7 +105,7 @@ def _relies_on_copy(crop: fx.Node, effects: Effects) -> bool:
     return copied and len(crop.users) > 1 and effects.disturbs(crop, crop, crop)
 
 
-def _dropped_by_axis(call: Call, cuts: list[Cut], sizes: Sizes) -> list[Pair] | None:
+def _dropped_by_axis(call: Call, cuts: list[AxisSlice], sizes: Sizes) -> list[Pair] | None:
     pairs = []
     for dim in range(-call.rank, 0):
         pair = _dropped(call.node, dim, cuts, sizes)
@@ -115,12 +115,12 @@ def _dropped_by_axis(call: Call, cuts: list[Cut], sizes: Sizes) -> list[Pair] | 
     return pairs
 
 
-def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list[Cut]] | None:
+def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list[AxisSlice]] | None:
     """The one user of `tensor` and its cuts, if all that it does is to cut spatial axes."""
     users = [user for user in tensor.users if not (size_read(user) or shape_read(user))]
     if len(users) != 1 or users[0].args[:1] != (tensor,):
         return None
-    cuts = cuts_of(users[0], sizes)
+    cuts = slices_of(users[0], sizes)
     if cuts is None:
         return None
     rank = sizes.shapes.rank(call.node)
@@ -132,7 +132,7 @@ def _next_crop(tensor: fx.Node, call: Call, sizes: Sizes) -> tuple[fx.Node, list
     return (users[0], cuts) if all(-call.rank <= cut.dim < 0 for cut in cuts) else None
 
 
-def cuts_of(node: fx.Node, sizes: Sizes) -> list[Cut] | None:
+def slices_of(node: fx.Node, sizes: Sizes) -> list[AxisSlice] | None:
     """The slices that a node takes of its input; None if it does anything else."""
     name, rest = op_name(node), [sizes.value(value) for value in node.args[1:]]
     pad = read_pad(sizes.shapes.root, node)
@@ -141,36 +141,38 @@ def cuts_of(node: fx.Node, sizes: Sizes) -> list[Cut] | None:
         if pad.mode != "constant" or not all(type(n) is int and n <= 0 for n in amounts):
             return None
         pairs = enumerate(zip(amounts[::2], amounts[1::2], strict=False))
-        return [Cut(-1 - index, -left, right or None) for index, (left, right) in pairs]
+        return [AxisSlice(-1 - index, -left, right or None) for index, (left, right) in pairs]
     if node.target is operator.getitem:
-        return _index_cuts(node.args[1], sizes)
+        return _getitem_slices(node.args[1], sizes)
     if node.kwargs or not rest or not isinstance(rest[0], int):
         return None
     if name == "narrow" and len(rest) == 3:
         dim, start, length = rest
         if type(start) is not int or type(length) is not int or length == 0:
-            return [Cut(dim, start, Expr("add", (start, length)))]
-        return [Cut(dim, start, start + length or None)]  # as in `narrow(dim, -1, 1)`
+            return [AxisSlice(dim, start, Expr("add", (start, length)))]
+        return [AxisSlice(dim, start, start + length or None)]  # as in `narrow(dim, -1, 1)`
     if name == "slice":
         dim, start, stop, step = rest + [0, None, None, 1][len(rest) :]
-        return [Cut(dim, start, None if is_open_end(stop) else stop)] if step == 1 else None
+        return [AxisSlice(dim, start, None if is_open_end(stop) else stop)] if step == 1 else None
     return None
 
 
-def _index_cuts(index: object, sizes: Sizes) -> list[Cut] | None:
+def _getitem_slices(index: object, sizes: Sizes) -> list[AxisSlice] | None:
     parts = index if isinstance(index, tuple) else (index,)
     cuts, offset = [], 0
     for position, part in enumerate(parts):
         if part is Ellipsis:
             offset = -len(parts)
         elif isinstance(part, slice) and part.step in (None, 1):
-            cuts.append(Cut(position + offset, sizes.value(part.start), sizes.value(part.stop)))
+            cuts.append(
+                AxisSlice(position + offset, sizes.value(part.start), sizes.value(part.stop))
+            )
         else:
             return None
     return cuts
 
 
-def _dropped(output: fx.Node, dim: int, cuts: list[Cut], sizes: Sizes) -> Pair | None:
+def _dropped(output: fx.Node, dim: int, cuts: list[AxisSlice], sizes: Sizes) -> Pair | None:
     """The cells cut from each end, if they are the same at every size that leaves any."""
     full, found = sizes.of(output, dim), set()
     try:

@@ -38,7 +38,7 @@ from .cats import read_cat
 from .chomps import find_chomp
 from .crops import find_cropped, uncropped_site
 from .leftovers import obstacle_to_op, padding_mode_decision, untabled
-from .tables import Stays, Tables, is_computed
+from .tables import CannotFold, TableReader, is_computed
 
 
 def find(
@@ -74,7 +74,7 @@ class _Finder:
         self._found = Findings(analysis)
         self._sites: dict[fx.Node, Site] = {}
         self._crops: set[fx.Node] = set()
-        self._left_out: dict[fx.Node, str] = {}  # why the op behind a pad did not take it in
+        self._why_not_folded: dict[fx.Node, str] = {}  # why the op behind a pad did not take it in
 
     def run(self, converted: Container[fx.Node]) -> Findings:
         for node in self._graph.nodes:
@@ -82,13 +82,13 @@ class _Finder:
             if call and call.kind.is_transposed:
                 self._find_cropped(call)
                 if node in converted and node not in self._sites:
-                    self._find_objected(call)
+                    self._find_unsupported(call)
             elif call:
                 self._find_padded(call)
-        vanishing = self._vanishing()
+        vanishing = self._absorbed()
         for node in self._graph.nodes:
             pad = read_pad(self._root, node)
-            if pad and pad.amounts and (node in self._left_out or node not in vanishing):
+            if pad and pad.amounts and (node in self._why_not_folded or node not in vanishing):
                 self._find_alone(pad)
         sites = [self._sites[node] for node in self._graph.nodes if node in self._sites]
         return replace(self._found, sites=sites, as_written=self._as_written())
@@ -114,7 +114,7 @@ class _Finder:
     def _sites_with_pads(self) -> list[PaddedSite]:
         return [site for site in self._sites.values() if isinstance(site, PaddedSite) and site.pads]
 
-    def _vanishing(self) -> set[fx.Node]:
+    def _absorbed(self) -> set[fx.Node]:
         """The pads and crops that nothing will read once the ops have taken them in."""
         pads = {pad.node for site in self._sites_with_pads() for pad in site.pads}
         served = self._crops | {site.node for site in self._sites_with_pads()}
@@ -145,20 +145,20 @@ class _Finder:
                 if pads[-1].amounts:  # a run does not begin with an Identity
                     self._sites[call.node] = self._site(call, windows, pads)
                     return
-            except (Stays, Unprovable) as why:
-                self._left_out[pads[-1].node] = str(why)
+            except (CannotFold, Unprovable) as why:
+                self._why_not_folded[pads[-1].node] = str(why)
             pads.pop()
 
         computed = is_computed(call.per_axis("padding") or ())
         unresolved = computed or isinstance(call.arguments["padding"], str)
         try:
-            if unresolved or self._every_op or self._gives_up_its_mode(call):
+            if unresolved or self._every_op or self._needs_explicit_pad(call):
                 self._sites[call.node] = self._site(call, windows, ())
-        except (Stays, Unprovable) as why:
+        except (CannotFold, Unprovable) as why:
             if unresolved:
                 self._refuse(call, _describe(call, (), computed), why)
 
-    def _find_objected(self, call: Call) -> None:
+    def _find_unsupported(self, call: Call) -> None:
         """Add a transposed conv whose padding the runtime does not take."""
         site = uncropped_site(call, self._sizes)
         if site and FIXED not in call.node.meta and self._forms.objection_to(site.op):
@@ -168,26 +168,26 @@ class _Finder:
         self, call: Call, known: tuple[Window, ...] | None, pads: Sequence[PadCall]
     ) -> PaddedSite:
         unpadded = pads[-1].input if pads else call.input
-        tables = Tables(self._shapes, self._recorded, unpadded)
+        tables = TableReader(self._shapes, self._recorded, unpadded)
         own = tables.of_op(call, known)
         if pads:
             self._check_movable(call, pads, own)
         path = call.node.target
         if path in self._shared and is_pinned(str(path), module_calls(self._graph)):
-            raise Stays("a leaf of the graph may call the same module")
+            raise CannotFold("a leaf of the graph may call the same module")
         # With an unknown kernel, treat every cell as read: then only equal pads are equal.
         windows = known or (Window(1, 1),) * call.rank
         table = PadTable.of_pairs([(0, 0)] * call.rank)
         for pad in reversed(pads):
             spatial = tables.of_pad(pad, windows).on_last(call.rank)
             if spatial is None:
-                raise Stays("it pads the batch or the channels")
+                raise CannotFold("it pads the batch or the channels")
             table = _joined(table, spatial)
         op = padded_op(call.kind, windows, _joined(table, own))
-        if own.mode != "constant" and not own.is_empty and not self._gives_up_its_mode(call):
+        if own.mode != "constant" and not own.is_empty and not self._needs_explicit_pad(call):
             op = replace(op, fold="whole")
         if call.arguments.get("ceil_mode"):
-            op = _spelling_out_ceil_mode(op, own, known is not None)
+            op = _with_ceil_mode_as_pad(op, own, known is not None)
         self._check_worthwhile(call, pads, op)
 
         computed = any(is_computed(pad.amounts) for pad in pads) or not own.is_constant
@@ -206,48 +206,48 @@ class _Finder:
 
     def _check_movable(self, call: Call, pads: Sequence[PadCall], own: PadTable) -> None:
         if call.is_observed:
-            raise Stays("a hook on the op relies on it")
+            raise CannotFold("a hook on the op relies on it")
         if call.node.target in self._shared:
-            raise Stays("another call of the same module needs another padding")
+            raise CannotFold("another call of the same module needs another padding")
         if own.mode != "constant" and not own.is_empty:
-            raise Stays("the op pads in a mode of its own")
+            raise CannotFold("the op pads in a mode of its own")
         if outputs_of(call) is None:
-            raise Stays("the pool's indices count its cells")
+            raise CannotFold("the pool's indices count its cells")
         for pad in pads:
             if FIXED in pad.node.meta:
-                raise Stays("it crosses the boundary of a module whose call is preserved")
+                raise CannotFold("it crosses the boundary of a module whose call is preserved")
             if any(user.op == "output" for user in pad.node.users):
-                raise Stays("it is returned, so the op's gradient has to pass through it")
+                raise CannotFold("it is returned, so the op's gradient has to pass through it")
             if self._effects.changes_mode(pad.node, call.node):
-                raise Stays("it runs in another grad or autocast mode than the op")
+                raise CannotFold("it runs in another grad or autocast mode than the op")
             for tensor in (pad.input, pad.node):
                 if self._effects.disturbs(tensor, pad.node, call.node):
-                    raise Stays("its input or its result may be changed in place")
+                    raise CannotFold("its input or its result may be changed in place")
 
     def _check_worthwhile(self, call: Call, pads: Sequence[PadCall], op: PaddedOp) -> None:
         """Raise if a pad has to stay that would be a second one, or one that a hook sees."""
-        if make_plan(self._forms.fitted(op)).outer.is_empty:
+        if make_plan(self._forms.restricted(op)).outer.is_empty:
             return
         if call.is_observed:
-            raise Stays("a hook on it would see a padded input")
+            raise CannotFold("a hook on it would see a padded input")
         path = {call.node, *(pad.node for pad in pads)}
         for pad in pads:
             for user in pad.node.users.keys() - path:
                 if not is_size_arithmetic(user) and not read_call(self._root, user):
-                    raise Stays("it has another user")
+                    raise CannotFold("it has another user")
 
-    def _gives_up_its_mode(self, call: Call) -> bool:
+    def _needs_explicit_pad(self, call: Call) -> bool:
         """Whether a converted conv has a `padding_mode` that quantized convs reject."""
         is_converted = WAS in call.node.meta or isinstance(call.arguments["padding"], str)
         is_rejected = call.arguments.get("padding_mode") in ("replicate", "circular")
         return is_converted and is_rejected and not call.is_observed
 
     def _find_alone(self, pad: PadCall) -> None:
-        reason = self._left_out.get(pad.node) or obstacle_to_op(pad.node, self._shapes)
-        tables = Tables(self._shapes, self._recorded, pad.input)
+        reason = self._why_not_folded.get(pad.node) or obstacle_to_op(pad.node, self._shapes)
+        tables = TableReader(self._shapes, self._recorded, pad.input)
         try:
             table = tables.of_pad(pad)
-        except Stays as why:
+        except CannotFold as why:
             if reason:
                 name, outcome = site_name(pad.node), Outcome.CONSTANT_PAD
                 self._found.unresolved[pad.node] = Decision(
@@ -259,10 +259,12 @@ class _Finder:
                 self._note_untabled(pad.node, untabled(pad, self._shapes, why))
             return
         computed = is_computed(pad.amounts)
-        awkward = computed and (table.is_constant or not tables.is_portable(pad))
+        needs_respelling = computed and (table.is_constant or not tables.is_portable(pad))
         if reason or computed:
             was = pad.node.meta.get(WAS, "computed pad" if computed else "pad")
-            self._sites[pad.node] = LonePad(pad, pad.input, bare_pad(table), was, reason, awkward)
+            self._sites[pad.node] = LonePad(
+                pad, pad.input, bare_pad(table), was, reason, needs_respelling
+            )
 
     def _note_untabled(self, pad: fx.Node, verdict: Untabled) -> None:
         """Record a pad with no table, in the decision of any op that took its other axes."""
@@ -284,17 +286,17 @@ class _Finder:
 def _joined(first: PadTable, second: PadTable) -> PadTable:
     table = first.then(second)
     if table is None:
-        raise Stays("it does not add up with the padding after it")
+        raise CannotFold("it does not add up with the padding after it")
     return table
 
 
-def _spelling_out_ceil_mode(op: PaddedOp, own: PadTable, kernel_known: bool) -> PaddedOp:
+def _with_ceil_mode_as_pad(op: PaddedOp, own: PadTable, kernel_known: bool) -> PaddedOp:
     """The op with `ceil_mode`'s extra window as more padding on the right."""
     table = None
     if kernel_known and own.is_constant:
         table = without_ceil_mode(op, [axis.values[0][0] for axis in own.axes])
     if table is None:
-        raise Stays("ceil_mode would treat its cells differently")
+        raise CannotFold("ceil_mode would treat its cells differently")
     return replace(op, table=table)
 
 

@@ -30,7 +30,7 @@ from ..site import Untabled
 from ..sizes.arithmetic import Sizes, from_the_end
 from ..sizes.shapes import ELEMENTWISE, Shapes
 from .cats import cat_operands
-from .tables import Tables
+from .tables import TableReader
 
 # These move or drop cells, and keep the pad's among them.
 _REARRANGING = frozenset(
@@ -47,7 +47,7 @@ def obstacle_to_op(pad: fx.Node, shapes: Shapes) -> str:
         for user in tensor.users:
             if reason := _reason_at(user, tensor, between, shapes):
                 return reason
-            if user not in seen and _passes_cells_on(user, tensor, seen, shapes):
+            if user not in seen and _keeps_padded_cells(user, tensor, seen, shapes):
                 seen.add(user)
                 is_identity = user.op == "call_module" and read_pad(shapes.root, user)
                 pending.append((user, between or ("" if is_identity else _name_of(user, shapes))))
@@ -68,7 +68,9 @@ def _reason_at(user: fx.Node, tensor: fx.Node, between: str, shapes: Shapes) -> 
     return "a transposed convolution cannot pad its input" if call.kind.is_transposed else ""
 
 
-def _passes_cells_on(user: fx.Node, tensor: fx.Node, padded: set[fx.Node], shapes: Shapes) -> bool:
+def _keeps_padded_cells(
+    user: fx.Node, tensor: fx.Node, padded: set[fx.Node], shapes: Shapes
+) -> bool:
     if op_name(user) in ELEMENTWISE:  # an activation that is written out, but no residual
         others = [operand for operand in user.all_input_nodes if operand not in padded]
         return all(shapes.fixed_value(operand) is not None for operand in others)
@@ -117,7 +119,7 @@ def _tops_up_a_cache(pad: PadCall, sizes: Sizes) -> bool:
     (past, *_), dim = operands
     rank = sizes.shapes.rank(joined) or sizes.shapes.ranks(joined)[-1]
     front = -2 * from_the_end(dim, rank) - 2  # where `amounts` has that side
-    axes = Tables(sizes.shapes, None, joined).by_axis(pad, None)
+    axes = TableReader(sizes.shapes, None, joined).by_axis(pad, None)
     open_fronts = [2 * index for index, axis in enumerate(reversed(axes)) if axis is None]
     if open_fronts != [front] or isinstance(amounts[front + 1], fx.Node):
         return False

@@ -21,11 +21,11 @@ from ..sizes.shapes import Shapes
 Windows = Sequence[Window] | None
 
 
-class Stays(Exception):
+class CannotFold(Exception):
     """The op cannot take this pad in. The message says why."""
 
 
-class Tables:
+class TableReader:
     """Reads tables whose own sizes are those of `unpadded`."""
 
     def __init__(self, shapes: Shapes, recorded: RecordedSizes | None, unpadded: fx.Node) -> None:
@@ -57,14 +57,14 @@ class Tables:
         elif not isinstance(padding, str):
             table = PadTable(self._axes(both_sides(call.per_axis("padding") or [None]), windows))
         elif windows is None:
-            raise Stays("the size of its kernel is not known")
+            raise CannotFold("the size of its kernel is not known")
         elif padding != "same" or any(window.stride > 1 for window in windows):
-            raise Stays(f"torch itself rejects padding={padding!r} here")
+            raise CannotFold(f"torch itself rejects padding={padding!r} here")
         else:
             table = table_for("same_fixed", windows)
         counted = call.arguments.get("count_include_pad", True) is True
         if not (counted or call.arguments.get("divisor_override") or table.is_empty):
-            raise Stays("the average leaves the op's own padding out")
+            raise CannotFold("the average leaves the op's own padding out")
         return PadTable(table.axes, fill=call.kind.fill)
 
     def is_portable(self, pad: PadCall) -> bool:
@@ -99,7 +99,7 @@ def _check_plain(pad: PadCall) -> None:
     if not isinstance(pad.amounts, tuple | list) or len(pad.amounts) % 2:
         raise Unprovable("its amounts are not a list of numbers")
     if not isinstance(pad.mode, str) or not isinstance(pad.fill, int | float):
-        raise Stays("its fill is computed")
+        raise CannotFold("its fill is computed")
 
 
 def is_computed(amounts: Sequence[object]) -> bool:

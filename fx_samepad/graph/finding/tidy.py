@@ -30,8 +30,8 @@ from ..nodes.dialects import (
 from ..nodes.effects import is_library_call
 from ..sizes.arithmetic import is_size_arithmetic
 from .cats import cat_operands, read_cat, write_as_pad
-from .crops import Cut, cuts_of
-from .tables import Stays, Tables
+from .crops import AxisSlice, slices_of
+from .tables import CannotFold, TableReader
 
 _CASTS = frozenset("to _to_copy type_as float double half bfloat16".split())
 # Export checks a tensor's dtype and device before it casts it.
@@ -92,7 +92,7 @@ def _drop_whole_slice(analysis: Analysis, pad: PadCall) -> Edit | None:
     user = _only_reader(pad.node)
     if user is None or op_name(user) not in ("getitem", "slice", "narrow"):
         return None
-    cuts = cuts_of(user, analysis.sizes)
+    cuts = slices_of(user, analysis.sizes)
     if not cuts or not all(_is_whole(cut, analysis.sizes.of(pad.node, cut.dim)) for cut in cuts):
         return None
 
@@ -103,7 +103,7 @@ def _drop_whole_slice(analysis: Analysis, pad: PadCall) -> Edit | None:
     return edit
 
 
-def _is_whole(cut: Cut, length: Size) -> bool:
+def _is_whole(cut: AxisSlice, length: Size) -> bool:
     _, start, stop = cut
     return start in (None, 0) and (stop is None or always_holds(Expr("ge", (stop, length))))
 
@@ -173,8 +173,8 @@ def _foldable_share(analysis: Analysis, pad: PadCall, call: Call) -> list[int]:
     if windows is None or not _takes_plain_padding(call) or pad.mode != "constant":
         return []
     try:
-        axes = Tables(analysis.shapes, analysis.recorded, pad.input).by_axis(pad, windows)
-    except (Stays, Unprovable):
+        axes = TableReader(analysis.shapes, analysis.recorded, pad.input).by_axis(pad, windows)
+    except (CannotFold, Unprovable):
         return []
     if None not in axes:
         return []

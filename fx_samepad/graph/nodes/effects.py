@@ -134,7 +134,7 @@ class Effects:
                 return True
         return False
 
-    def epoch(self, tensor: fx.Node, user: fx.Node) -> int:
+    def version(self, tensor: fx.Node, user: fx.Node) -> int:
         """A count of the writes and mode switches before `user`. Equal ones can share a copy."""
         position = self._position[user]
         changes = self._changes.get(self._group(tensor), [])
