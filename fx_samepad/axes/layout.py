@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..graph.nodes.calls import is_open_end
 from ..graph.nodes.dialects import op_name
+from ..graph.nodes.uses import data_users, getitem_users
 from .passage import (
     DIMS,
     NoPassage,
@@ -23,21 +25,19 @@ from .passage import (
     each_cell,
     nowhere,
 )
-from .reach import EACH_CELL, Border, Expanded, Joined, Padded, Reach, Reshaped, Sliced
-from .uses import data_users, parts_of
+from .reach import EACH_CELL, Border, Concatenated, Expanded, Padded, Reach, Reshaped, Sliced
 
-_ENDLESS = 2**62  # ATen writes an open end as a huge number
 _LONGEST_BORDER = 4096
 
 
 def along(op: Op, there: Reaches = nowhere) -> Passage:
-    """The order of cells matters on one dim alone, as in `cumsum`."""
+    """An op for which the order of cells matters on one dim alone, such as `cumsum`."""
     dim = op.dim(op.arguments["dim"])
     return op.passage(blocked=frozenset({dim}), reach=each_cell(but=[dim], there=there))
 
 
 def cat(op: Op) -> Passage:
-    return along(op, lambda dim: Joined())
+    return along(op, lambda dim: Concatenated())
 
 
 def narrow(op: Op) -> Passage:
@@ -54,8 +54,7 @@ def split(op: Op) -> Passage:
 
 def aten_slice(op: Op) -> Passage:
     start, end, step = (op.arguments[name] for name in ("start", "end", "step"))
-    reaches_end = end is None or (type(end) is int and end >= _ENDLESS)
-    return op.passage() if start in (None, 0) and reaches_end and step == 1 else along(op)
+    return op.passage() if start in (None, 0) and is_open_end(end) and step == 1 else along(op)
 
 
 def select(op: Op) -> Passage:
@@ -67,7 +66,7 @@ def unbind(op: Op) -> Passage:
     return replace(select(op), results=tuple(part for _, part in op.parts()))
 
 
-def index(op: Op) -> Passage:
+def getitem(op: Op) -> Passage:
     """`x[...]` with slices, integers and None. A flip passes through the dims that stay whole."""
     given = op.arguments["index"]
     parts = list(given) if isinstance(given, tuple) else [given]
@@ -98,7 +97,7 @@ def index(op: Op) -> Passage:
     return op.reordered(order, blocked=frozenset(cut), reach=each_cell(but=cut, there=sliced))
 
 
-def new_dim(op: Op) -> Passage:
+def unsqueeze(op: Op) -> Passage:
     """`unsqueeze`, or `stack`."""
     dim = op.dim(op.arguments["dim"], added=1)
     order: list[int | None] = list(op.dims)
@@ -145,7 +144,7 @@ def expand(op: Op) -> Passage:
 
 
 def repeat(op: Op) -> Passage:
-    """Copies of a flipped tensor in a row are the flipped row of copies."""
+    """`repeat` or `tile`. Copies of a flipped tensor in a row are the flipped row of copies."""
     after = op.result_shape()
 
     def reach(dim: int) -> Reach | None:
@@ -160,11 +159,11 @@ def _border(op: Op, dim: int) -> Reach | None:
 
 
 def reshape(op: Op) -> Passage:
-    """A flip passes through the last dims, if the op is known to keep their sizes."""
+    """A change of shape. A flip passes through the last dims, if it keeps their sizes."""
     before, after = op.shape_of(op.inputs[0]), op.shape_of(op.node)
     if before is None or after is None:
         raise NoPassage
-    if round_trip := _standardised(op, before, after):
+    if round_trip := _weight_standardization(op, before, after):
         return round_trip
     kept = 0
     while kept < min(len(before), len(after)) and before[-1 - kept] == after[-1 - kept]:
@@ -172,12 +171,12 @@ def reshape(op: Op) -> Passage:
     blocked = frozenset(range(-len(before), -kept))
     moves = {dim: dim for dim in range(-kept, 0)}
     return op.passage(
-        rank=len(after), blocked=blocked, moves=moves, reach=functools.partial(_regrouped, op)
+        rank=len(after), blocked=blocked, moves=moves, reach=functools.partial(_reshape_reach, op)
     )
 
 
-def _regrouped(op: Op, dim: int) -> Reach | None:
-    """A dim goes on as the one that has as many cells in front of it.
+def _reshape_reach(op: Op, dim: int) -> Reach | None:
+    """The reach of a reshape: a dim goes on as the one with as many cells in front of it.
 
     It may take in the dims behind it, or give cells to them: (n, 2) -> (2n), or (n) -> (n/3, 3).
     """
@@ -193,7 +192,7 @@ def _regrouped(op: Op, dim: int) -> Reach | None:
     return None
 
 
-def _standardised(op: Op, before: Shape, rows: Shape) -> Passage | None:
+def _weight_standardization(op: Op, before: Shape, rows: Shape) -> Passage | None:
     """Weight standardisation: `batch_norm(w.reshape(1, n, -1)).reshape_as(w)`.
 
     A flip within a row only changes the order of the cells that the norm treats alike.
@@ -202,7 +201,7 @@ def _standardised(op: Op, before: Shape, rows: Shape) -> Passage | None:
     if len(rows) != 3 or norm is None or "batch_norm" not in op_name(norm):
         return None
     inner = [norm]
-    if parts := parts_of(norm):
+    if parts := getitem_users(norm):
         inner += [part for position, part in parts if position == 0]
     back = _only_user(inner[-1])
     if back is None or op_name(back) not in ("view", "reshape", "view_as", "reshape_as"):

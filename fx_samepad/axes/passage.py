@@ -14,8 +14,8 @@ from typing import Any
 from torch import fx
 
 from ..graph.nodes.leaves import Settings
+from ..graph.nodes.uses import first_outputs, getitem_users
 from .reach import EACH_CELL, Reach
-from .uses import first_part, parts_of
 
 # Each size is an integer, or else a value that equals another only if the two sizes always do.
 Shape = tuple[Hashable, ...]
@@ -31,7 +31,7 @@ def nowhere(dim: int) -> None:
 
 
 def each_cell(but: Iterable[int] = (), there: Reaches = nowhere) -> Reaches:
-    """The cells of a dim are independent of each other, `but` for these dims."""
+    """Reaches in which each cell reads only itself, `but` on some dims, where `there` answers."""
     excepted = frozenset(but)
     return lambda dim: there(dim) if dim in excepted else EACH_CELL
 
@@ -90,7 +90,7 @@ class Op:
         return range(-self.rank, 0)
 
     def dim(self, value: object, added: int = 0) -> int:
-        """`added` is the number of dims that the op adds before it counts."""
+        """A `dim` argument as a negative number. The op adds `added` dims before it counts."""
         rank = self.rank + added
         if type(value) is not int or rank == 0:
             raise NoPassage
@@ -111,7 +111,7 @@ class Op:
         return replace(Passage(self.inputs, (self.node,), self.rank), **changes)
 
     def reordered(self, order: Sequence[int | None], **changes: Any) -> Passage:
-        """`order` has the operand's dim for each dim of the result, and None for a new one."""
+        """A passage that moves dims. `order` has each result dim's source, or None if new."""
         numbered = list(enumerate(order, -len(order)))
         moves = {old: new for new, old in numbered if old is not None}
         added = {new: 1 for new, old in numbered if old is None}
@@ -125,7 +125,7 @@ class Op:
         return shape
 
     def result_shape(self) -> Shape:
-        """For a rule that has no passage unless the graph records sizes."""
+        """The shape of the result. It raises `NoPassage` if the graph records none."""
         shape = self.shape_of(self.node)
         if shape is None:
             raise NoPassage
@@ -138,14 +138,14 @@ class Op:
 
     def parts(self) -> list[tuple[int, fx.Node]]:
         """The nodes that take the items of the op's tuple, by index."""
-        parts = parts_of(self.node)
+        parts = getitem_users(self.node)
         if parts is None or any(part.target is not operator.getitem for _, part in parts):
             raise NoPassage
         return parts
 
-    def first_part(self) -> tuple[fx.Node, ...]:
+    def first_outputs(self) -> tuple[fx.Node, ...]:
         """The nodes that take the first item, which has to be the only one in use."""
-        results = first_part(self.node)
+        results = first_outputs(self.node)
         if results is None:
             raise NoPassage
         return results

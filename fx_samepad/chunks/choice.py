@@ -9,44 +9,49 @@ from networkx.utils import UnionFind
 from torch import fx
 
 from ..axes.reach import Normalized, Padded, Windowed
-from ..axes.uses import reads_cells
+from ..graph.nodes.uses import reads_cells
 from .budget import Budget
 from .cuts import Axis, Cut, possible_cuts
-from .sizes import Sizes
-from .strides import draws, in_doubt_before
+from .sizes import ConcreteSizes
+from .strides import ops_with_uncertain_strides, uses_rng
 from .writes import Writes
 
 # Chunks of the last dim are short rows, and a 2-D or 3-D kernel is slow on those.
 _LEAST_ROW = 32
 
 
-class Choice:
-    """`asked` is the dim of the model's input that the user chose, if any."""
+class CutChoice:
+    """Picks the cut of each node. `asked` is the input's dim that the user chose, if any."""
 
     def __init__(
-        self, gm: fx.GraphModule, writes: Writes, sizes: Sizes, budget: Budget, asked: Axis | None
+        self,
+        gm: fx.GraphModule,
+        writes: Writes,
+        sizes: ConcreteSizes,
+        budget: Budget,
+        asked: Axis | None,
     ) -> None:
         self._gm, self._writes, self._tensors, self._budget = gm, writes, sizes.tensors, budget
         every_cut = possible_cuts(gm, sizes)
         self.have_rules = {cuts[0].op for cuts in every_cut.values()}
-        readers = set(filter(self._shows_memory, gm.graph.nodes))
-        self.left_as_written = in_doubt_before(gm.graph, sizes, readers)
+        readers = set(filter(self._depends_on_strides, gm.graph.nodes))
+        self.left_as_written = ops_with_uncertain_strides(gm.graph, sizes, readers)
         may_be_cut = budget.activations - self.left_as_written
         possible = {node: cuts for node, cuts in every_cut.items() if node in may_be_cut}
         self.whole_for: dict[fx.Node, fx.Node] = {}  # ops that could be cut, and who hinders it
         self.cuts = self._along_best_axes(possible, asked)  # in the order of the graph
         self._drop_needless(self.cuts)
 
-    def _shows_memory(self, node: fx.Node) -> bool:
+    def _depends_on_strides(self, node: fx.Node) -> bool:
         """Whether a write that shows, or a random draw, depends on where the op's tensors lie."""
         writes = self._writes
         is_exposed = writes.may_be_alias(node) and bool(writes.memories[node] & writes.exposed)
-        return is_exposed or (node not in self.have_rules and draws(node))
+        return is_exposed or (node not in self.have_rules and uses_rng(node))
 
     def _along_best_axes(
         self, possible: dict[fx.Node, list[Cut]], asked: Axis | None
     ) -> dict[fx.Node, Cut]:
-        """The dims that pass into each other form one axis. Each node takes its best one."""
+        """Give each node its best axis: a set of dims that pass into each other."""
         axes = UnionFind()
         every_cut = [cut for cuts in possible.values() for cut in cuts]
         for cut in every_cut:
@@ -77,7 +82,7 @@ class Choice:
         return chosen
 
     def _may_start(self, cut: Cut) -> bool:
-        """A view of a whole tensor is free as it is."""
+        """Whether chunks may start at this op. A view of a whole tensor is free as it is."""
         is_large = any(self._budget.is_large(axis.tensor) for axis in (cut.result, *cut.operands))
         is_free = self._writes.is_view(cut.result.tensor)
         is_long = self._tensors[cut.result.tensor].shape[cut.result.dim] > 1
@@ -115,15 +120,20 @@ class Choice:
                     self.whole_for[cut.op] = reader
 
     def _holds_weights(self, cut: Cut) -> bool:
-        """Computed weights stay until the last chunk. They may outweigh what chunks would save."""
+        """Whether computed weights, held to the last chunk, outweigh what chunks save."""
         computed = [x for x in cut.whole_operands if x in self._tensors and x.op != "placeholder"]
         held = sum(self._tensors[x].nbytes for x in computed if self._budget.is_large(x))
         return held > max(self._tensors[x.tensor].nbytes for x in (cut.result, *cut.operands))
 
 
+def is_cut(axis: Axis, cuts: dict[fx.Node, Cut]) -> bool:
+    """Whether a tensor is made in chunks along this very dim."""
+    return axis.tensor in cuts and cuts[axis.tensor].result == axis
+
+
 def follows(cut: Cut, cuts: dict[fx.Node, Cut]) -> bool:
-    """Whether it takes some operand in the chunks that it is made in."""
-    return any(x.tensor in cuts and cuts[x.tensor].result == x for x in cut.operands)
+    """Whether the op takes some operand in the chunks that the operand is made in."""
+    return any(is_cut(operand, cuts) for operand in cut.operands)
 
 
 def readers_of(node: fx.Node, cuts: dict[fx.Node, Cut]) -> dict[fx.Node, list[Cut]]:
@@ -147,5 +157,5 @@ def whole_reader(node: fx.Node, cuts: dict[fx.Node, Cut]) -> fx.Node | None:
 
 
 def _wraps_around(cut: Cut) -> bool:
-    """The first chunk of a circular pad reads the last cells."""
+    """Whether the op is a circular pad, whose first chunk reads the last cells."""
     return isinstance(cut.reach, Padded) and cut.reach.mode == "circular"

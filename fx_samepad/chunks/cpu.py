@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,17 +18,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.geometry import Window
+from ..graph.nodes.calls import CAT_NAMES, function_of
 from ..graph.nodes.dialects import Call
 from .sizes import TensorMeta
 
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16)
 _LEAST_CHANNELS, _LEAST_WINDOWS_IN_A_ROW = 16, 4
-_MOST_TAPPED = 32  # positions of a result
+_MOST_FOR_LINEAR = 32  # positions of a result
 _HEAVY_BYTES, _WEIGHT_BYTES = 2**17, 4 * 2**20
 _LANES = 64  # oneDNN is quickest on a multiple of this many outputs
 
 
-def spelling(name: str, result: TensorMeta, portable: bool) -> Callable[..., Tensor] | None:
+def faster_function(name: str, result: TensorMeta, portable: bool) -> Callable[..., Tensor] | None:
     """A function that takes the arguments of the op of this name; None if the op is best.
 
     A `portable` one does not depend on how its operands lie in memory.
@@ -35,10 +37,12 @@ def spelling(name: str, result: TensorMeta, portable: bool) -> Callable[..., Ten
     is_usual = result.device.type == "cpu" and result.dtype in _ONEDNN_DTYPES
     if portable:
         return _elu if is_usual and name == "elu" else None
-    return _SPELLINGS.get(name) if is_usual else None
+    return _FASTER_FUNCTIONS.get(name) if is_usual else None
 
 
-def joined(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+def cat_keeping_layout(
+    tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None
+) -> Tensor:
     """`torch.cat`, in the layout of the largest tensor. torch's own knows only a few layouts."""
     if len(tensors) == 1:
         return tensors[0]
@@ -49,12 +53,12 @@ def joined(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) 
     return result.permute([order.index(each) for each in range(len(order))])
 
 
-def _as_it_lies(x: Tensor, *_args: object, **_kwargs: object) -> Tensor:
+def _identity(x: Tensor, *_args: object, **_kwargs: object) -> Tensor:
     return x
 
 
 def _elu(input: Tensor, alpha: float = 1.0, *others: Any, **named: Any) -> Tensor:
-    """torch's `expm1` is five times as slow as its `tanh`, from which it follows as precisely."""
+    """ELU through `tanh`, which is as precise as torch's `expm1` and five times as quick."""
     if any(not isinstance(other, bool) for other in others) or named.keys() - {"inplace"}:
         return torch.ops.aten.elu(input, alpha, *others, **named)  # ATen's has two more scales
     # ExecuTorch would cast a Python number at each call, outside its delegate.
@@ -71,9 +75,9 @@ def _scalar(value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
-_SPELLINGS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("cat", "concat", "concatenate"), joined),
-    "contiguous": _as_it_lies,
+_FASTER_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(CAT_NAMES, cat_keeping_layout),
+    "contiguous": _identity,
     "elu": _elu,
 }
 
@@ -82,7 +86,7 @@ def laid_out_for_short_inputs(call: Call, x: TensorMeta, weight: Tensor) -> Tens
     """The same weight, with its channels innermost if that makes a 1-D conv quicker.
 
     On a few positions torch's own kernel then takes a third of the time, and a transposed conv an
-    eighth. A batch could lead into the oneDNN kernels that `_is_common` keeps away.
+    eighth. A batch could lead into the oneDNN kernels that `_is_safe_for_onednn` keeps away.
     """
     is_dilated = call.per_axis("dilation") != (1,)
     is_plain = call.rank == 1 and call.arguments["groups"] == 1
@@ -99,13 +103,10 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
     if not _suits_onednn(call, x, arguments):
         return run_portably(call, x, arguments)
     weight, bias, groups = (arguments[name] for name in call.kind.operands)
-    neutral = {"stride": 1, "padding": 0, "dilation": 1}
-    if call.kind.is_transposed:
-        neutral["output_padding"] = 0
-    geometry = {name: _per_axis(arguments[name], call.rank, neutral[name]) for name in neutral}
+    geometry = _geometry(replace(call, arguments=arguments))
     planes = x.unsqueeze(2) if call.rank == 1 else x  # there is no channels-last in one dim
     weight = weight.unsqueeze(2) if call.rank == 1 else weight
-    if not _is_common(call, planes, weight, geometry):
+    if not _is_safe_for_onednn(call, planes, weight, geometry):
         y = run_portably(call, x, arguments)
         return _channels_last(y) if y.shape[1] >= _LEAST_CHANNELS else y
 
@@ -120,19 +121,21 @@ def run_window(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
         y = convolve(weight, bias)
     else:
         biases = itertools.repeat(None) if bias is None else bias.split(at_once)
-        y = joined(list(map(convolve, weight.split(at_once, outputs_dim), biases)), 1)
+        y = cat_keeping_layout(list(map(convolve, weight.split(at_once, outputs_dim), biases)), 1)
     return y.squeeze(2) if call.rank == 1 else y
 
 
 def _convolution(call: Call, x: Tensor) -> Callable[..., Tensor]:
-    """In float32, torch would leave oneDNN for a far slower kernel if a chunk has few rows."""
+    """The conv function for a chunk. In float32, torch would leave oneDNN on few rows."""
     is_float32 = x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
     if call.kind.is_plain_conv and is_float32:
         return torch.mkldnn_convolution
     return getattr(F, f"{call.kind.function}{x.dim() - 2}d")
 
 
-def _is_common(call: Call, x: Tensor, weight: Tensor, geometry: dict[str, list[int]]) -> bool:
+def _is_safe_for_onednn(
+    call: Call, x: Tensor, weight: Tensor, geometry: dict[str, list[int]]
+) -> bool:
     """Whether a conv is of the common shape on which oneDNN's channels-last kernels are right.
 
     They can crash, or read memory that nothing has written, on few channels with one window in a
@@ -159,39 +162,44 @@ def _suits_onednn(call: Call, x: Tensor, arguments: dict[str, Any]) -> bool:
     return is_usual and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def _per_axis(value: int | Sequence[int], rank: int, neutral: int) -> list[int]:
-    """With a neutral first axis for a 1-D op, which is run as a 2-D one."""
-    values = [value] if isinstance(value, int) else list(value)
-    return [neutral] * (rank == 1) + values * (rank // len(values))
+def _geometry(call: Call) -> dict[str, list[int]]:
+    """A conv's arguments by axis. A 1-D conv runs as a 2-D one, with a neutral first axis."""
+    neutral = {"stride": 1, "padding": 0, "dilation": 1}
+    if call.kind.is_transposed:
+        neutral["output_padding"] = 0
+    return {
+        name: [value] * (call.rank == 1) + list(call.per_axis(name) or ())
+        for name, value in neutral.items()
+    }
 
 
 def run_portably(call: Call, x: Tensor, arguments: dict[str, Any]) -> Tensor:
-    """Run it with ops that any device and runtime have. A pool's indices are never in use here."""
+    """Run a conv or pool with ops that any runtime has. A pool's indices are never in use."""
     if not call.kind.has_weight:
         arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
         return getattr(F, call.type.name)(x, **arguments)
-    if _suits_taps(call, x, arguments):
-        return _by_taps(x, **arguments)
-    if call.rank == 1 and call.per_axis("dilation") != (1,) and arguments["padding"] != [0]:
-        arguments = arguments | {"weight": arguments["weight"].contiguous()}  # see `_is_common`
-    assert callable(call.node.target)
-    return call.node.target(x.contiguous() if x.is_cpu else x, *arguments.values())
+    if call.rank == 1 and (dilation := (call.per_axis("dilation") or (1,))[0]) > 1:
+        if _suits_linear(call, x, arguments, dilation):
+            return _conv_as_linear(x, arguments["weight"], arguments["bias"], dilation)
+        if arguments["padding"] != [0]:  # see `_is_safe_for_onednn`
+            arguments = arguments | {"weight": arguments["weight"].contiguous()}
+    return function_of(call.node)(x.contiguous() if x.is_cpu else x, *arguments.values())
 
 
-def _suits_taps(call: Call, x: Tensor, arguments: dict[str, Any]) -> bool:
-    """Whether this is a dilated conv on few positions, with a weight that is laid out for those."""
-    if not (call.rank == 1 and call.kind.is_plain_conv and x.is_cpu and x.dim() == 3):
+def _suits_linear(call: Call, x: Tensor, arguments: dict[str, Any], dilation: int) -> bool:
+    """Whether a dilated 1-D conv has few positions, and a weight that is laid out for those."""
+    if not (call.kind.is_plain_conv and x.is_cpu and x.dim() == 3):
         return False
-    weight, (dilation,) = arguments["weight"], call.per_axis("dilation") or (1,)
+    weight = arguments["weight"]
     is_plain = arguments["padding"] == [0] and call.per_axis("stride") == (1,)
-    is_short = x.shape[-1] - (weight.shape[-1] - 1) * dilation <= _MOST_TAPPED
+    is_short = x.shape[-1] - (weight.shape[-1] - 1) * dilation <= _MOST_FOR_LINEAR
     is_laid_out = weight.stride(1) == 1 and arguments["groups"] == 1
-    return dilation > 1 and is_plain and is_short and is_laid_out
+    return is_plain and is_short and is_laid_out
 
 
-def _by_taps(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: Any, **_: Any) -> Tensor:
-    """A linear layer on the cells under each tap. torch's dilated kernel is six times as slow."""
-    step, taps = _per_axis(dilation, 1, 1)[-1], weight.shape[-1]
-    length = x.shape[-1] - (taps - 1) * step
-    cells = torch.cat([x.narrow(-1, tap * step, length) for tap in range(taps)], 1)
+def _conv_as_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+    """A dilated conv as a linear layer on the cells under each tap, six times as quick."""
+    taps = weight.shape[-1]
+    length = x.shape[-1] - (taps - 1) * dilation
+    cells = torch.cat([x.narrow(-1, tap * dilation, length) for tap in range(taps)], 1)
     return F.linear(cells.transpose(1, 2), weight.transpose(1, 2).flatten(1), bias).transpose(1, 2)

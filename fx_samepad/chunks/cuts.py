@@ -10,15 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ..axes.arithmetic import pointwise
 from ..axes.passage import NoPassage, Op, Passage, WrongRank
-from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Spread, Windowed
+from ..axes.reach import Batched, Normalized, Reach, Recurrent, Reshaped, Transposed, Windowed
 from ..axes.table import look_up
-from ..axes.uses import first_part, has_two_roles, mentions, reads_cells
 from ..core.geometry import Window
 from ..graph.nodes.dialects import Call, read_call
 from ..graph.nodes.leaves import Settings
-from .sizes import Sizes
+from ..graph.nodes.uses import argument_nodes, is_passed_twice, outputs_of, reads_cells
+from .sizes import ConcreteSizes
 
 
 class Axis(NamedTuple):
@@ -58,8 +57,8 @@ class Cut:
         return [each for each in operands if reads_cells(self.op, each)]
 
 
-def possible_cuts(gm: fx.GraphModule, sizes: Sizes) -> dict[fx.Node, list[Cut]]:
-    """By the node of the result. The outermost dim comes first."""
+def possible_cuts(gm: fx.GraphModule, sizes: ConcreteSizes) -> dict[fx.Node, list[Cut]]:
+    """Every cut of each node, by the node of its result. The outermost dim comes first."""
     cuts = defaultdict(list)
     for node in gm.graph.nodes:
         operands = node.all_input_nodes
@@ -74,18 +73,18 @@ def possible_cuts(gm: fx.GraphModule, sizes: Sizes) -> dict[fx.Node, list[Cut]]:
             continue
         for cut in found:
             in_chunks = [operand.tensor for operand in cut.operands]
-            if sizes.tensors[cut.result.tensor].nbytes and not has_two_roles(node, in_chunks):
+            if sizes.tensors[cut.result.tensor].nbytes and not is_passed_twice(node, in_chunks):
                 cuts[cut.result.tensor].append(cut)
     return dict(cuts)
 
 
-def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut]:
+def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: ConcreteSizes) -> Iterator[Cut]:
     found = look_up(gm, node)
     if found is None:
         return
     arguments = sizes.with_numbers(found.arguments)
     op = Op(node, found.name, arguments, 0, sizes.shape_of)
-    ranked = node if found.rule is pointwise else op.inputs[0]
+    ranked = node if found.is_pointwise else op.inputs[0]
     if ranked not in sizes.tensors:
         return
     rank = len(sizes.tensors[ranked].shape)
@@ -95,7 +94,7 @@ def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut
     for dim in range(-rank, 0):
         reach = passage.reach(dim)
         moved = reach.dim if isinstance(reach, Reshaped) else passage.after(dim)
-        if found.rule is pointwise:
+        if found.is_pointwise:
             operands = _not_broadcast(node, dim, sizes)
         else:
             operands = _alike(passage, dim, sizes)
@@ -106,29 +105,29 @@ def _table_cuts(gm: fx.GraphModule, node: fx.Node, sizes: Sizes) -> Iterator[Cut
                 yield Cut(Axis(result, moved), operands, reach, node, found.name, arguments)
 
 
-def _has_usual_dtypes(norm: Normalized, operand: fx.Node, sizes: Sizes) -> bool:
-    """torch rejects most other mixtures, but only when it runs the op."""
+def _has_usual_dtypes(norm: Normalized, operand: fx.Node, sizes: ConcreteSizes) -> bool:
+    """Whether a norm's dtypes go together. torch rejects most others only at run time."""
     dtype = sizes.tensors[operand].dtype
     others = {sizes.tensors[each].dtype for each in (norm.weight, norm.bias) if each}
     return others <= {dtype} or (others == {torch.float32} and dtype.itemsize == 2)
 
 
-def _not_broadcast(node: fx.Node, dim: int, sizes: Sizes) -> tuple[Axis, ...]:
+def _not_broadcast(node: fx.Node, dim: int, sizes: ConcreteSizes) -> tuple[Axis, ...]:
     """The operands of a pointwise op that are as long as its result, once for each mention."""
     length = sizes.tensors[node].shape[dim]
-    shapes = [(operand, sizes.shape_of(operand) or ()) for operand in mentions(node)]
+    shapes = [(operand, sizes.shape_of(operand) or ()) for operand in argument_nodes(node)]
     return tuple(Axis(x, dim) for x, shape in shapes if len(shape) >= -dim and shape[dim] == length)
 
 
-def _alike(passage: Passage, dim: int, sizes: Sizes) -> tuple[Axis, ...]:
+def _alike(passage: Passage, dim: int, sizes: ConcreteSizes) -> tuple[Axis, ...]:
     ranks = {len(sizes.shape_of(operand) or ()) for operand in passage.operands}
     return tuple(Axis(operand, dim) for operand in passage.operands) if len(ranks) == 1 else ()
 
 
-def _window_cuts(call: Call, sizes: Sizes) -> Iterator[Cut]:
-    """A convolution or a pool is cut along its batch or a spatial axis."""
+def _window_cuts(call: Call, sizes: ConcreteSizes) -> Iterator[Cut]:
+    """The cuts of a convolution or a pool: along its batch, and along each spatial axis."""
     call = replace(call, arguments=sizes.with_numbers(call.arguments))
-    results = first_part(call.node) if call.arguments.get("return_indices") else (call.node,)
+    results = outputs_of(call)
     if not results or not all(result in sizes.tensors for result in results):
         return
     if call.kind.has_weight:
@@ -146,7 +145,7 @@ def _window_cuts(call: Call, sizes: Sizes) -> Iterator[Cut]:
         window, padding = Window(kernel[dim], strides[dim], dilations[dim]), paddings[dim]
         if isinstance(padding, str):
             padding = (window.extent - 1) // 2 if padding == "same" else 0
-        reaches[dim] = (Spread if call.kind.is_transposed else Windowed)(window, padding)
+        reaches[dim] = (Transposed if call.kind.is_transposed else Windowed)(window, padding)
     for dim, reach in reaches.items():
         for result in results:
             operands, name = (Axis(call.input, dim),), call.type.name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -12,32 +12,25 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ..axes.reach import (
+    Blockwise,
     Border,
+    Concatenated,
     Expanded,
-    Joined,
+    Interpolated,
     Padded,
-    Periodic,
     Reach,
     Recurrent,
-    Resampled,
     Reshaped,
     Sliced,
     Uniform,
 )
+from ..graph.nodes.calls import function_of
 from . import cpu
 from .cuts import Cut
-from .sizes import Sizes
+from .sizes import ConcreteSizes
 
 R = TypeVar("R", bound=Reach)
 Values = Mapping[fx.Node, Any]
-
-
-def function_of(node: fx.Node) -> Callable[..., Any]:
-    if node.op == "call_method":
-        name = str(node.target)
-        return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
-    assert callable(node.target)
-    return node.target
 
 
 def narrowed(x: Tensor, dim: int, start: int, length: int) -> Tensor:
@@ -45,7 +38,7 @@ def narrowed(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 class Kernel(Generic[R]):
-    """One op in one call. It is asked for consecutive ranges of its result, from the first on.
+    """Computes one op in one call, for consecutive ranges of its result from the first on.
 
     `values` has the op's other arguments. An op that works in place gets a copy of `overwritten`.
     A `portable` kernel runs only ops that any device and runtime have, so that it can be recorded.
@@ -56,7 +49,7 @@ class Kernel(Generic[R]):
     def __init__(
         self,
         cut: Cut,
-        sizes: Sizes,
+        sizes: ConcreteSizes,
         values: Values,
         overwritten: fx.Node | None = None,
         portable: bool = False,
@@ -66,15 +59,15 @@ class Kernel(Generic[R]):
         self.result = sizes.tensors[cut.result.tensor]
         self.lengths = [sizes.tensors[tensor].shape[dim] for tensor, dim in cut.operands]
         self._overwritten, self._portable = overwritten, portable
-        self._function = cpu.spelling(cut.name, self.result, portable) or function_of(cut.op)
+        self._function = cpu.faster_function(cut.name, self.result, portable) or function_of(cut.op)
 
     def reads(self, cells: range) -> Sequence[range]:
-        """The cells of each operand that these cells of the result need."""
-        raise NotImplementedError
+        """The cells of each operand that these cells of the result need: by default, the same."""
+        return [cells]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        """`chunks` has what `reads` asked for, less any empty range."""
-        raise NotImplementedError
+        """Make these cells of the result from what `reads` asked for, less any empty range."""
+        return self.call(chunks)
 
     def rounded(self, stop: int) -> int:
         """The next place at which a chunk can end with no work done twice."""
@@ -97,10 +90,10 @@ class Kernel(Generic[R]):
         return dict(fx.map_arg(named, self.values.__getitem__)) | changes
 
 
-P = TypeVar("P", bound=Periodic)
+P = TypeVar("P", bound=Blockwise)
 
 
-class PeriodicKernel(Kernel[P]):
+class BlockwiseKernel(Kernel[P]):
     """Pointwise ops, and all others that map whole periods to whole periods."""
 
     def reads(self, cells: range) -> Sequence[range]:
@@ -125,24 +118,24 @@ class PeriodicKernel(Kernel[P]):
         return self.result.chunk_shape(self.dim, periods * self.reach.outputs)
 
 
-class ReshapeKernel(PeriodicKernel[Reshaped]):
+class ReshapeKernel(BlockwiseKernel[Reshaped]):
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         return chunks[0].reshape(self.shape_from(chunks[0]))
 
 
-class ExpandKernel(PeriodicKernel[Expanded]):
+class ExpandKernel(BlockwiseKernel[Expanded]):
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         return chunks[0].expand(self.shape_from(chunks[0]))
 
 
-class UniformKernel(PeriodicKernel[Uniform]):
-    """`values` has one cell of its result."""
+class UniformKernel(BlockwiseKernel[Uniform]):
+    """Expands the one cell of its result that `values` has."""
 
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         return self.values[self.cut.op].expand(self.shape_from(chunks[0]))
 
 
-class ResampleKernel(PeriodicKernel[Resampled]):
+class InterpolateKernel(BlockwiseKernel[Interpolated]):
     def periods(self, chunks: Sequence[Tensor]) -> Tensor:
         if self.reach.by_factor:
             return self.call(chunks)
@@ -161,7 +154,7 @@ class SliceKernel(Kernel[Sliced]):
         return chunks[0][self.reach.others][stepped]
 
 
-class JoinKernel(Kernel[Joined]):
+class CatKernel(Kernel[Concatenated]):
     def reads(self, cells: range) -> Sequence[range]:
         starts = itertools.accumulate(self.lengths, initial=0)
         return [
@@ -170,7 +163,7 @@ class JoinKernel(Kernel[Joined]):
         ]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        return cpu.joined([chunk.to(self.result.dtype) for chunk in chunks], self.dim)
+        return cpu.cat_keeping_layout([chunk.to(self.result.dtype) for chunk in chunks], self.dim)
 
 
 class BorderKernel(Kernel[Border]):
@@ -180,12 +173,9 @@ class BorderKernel(Kernel[Border]):
     def rounded(self, stop: int) -> int:
         return self.result.shape[self.dim]
 
-    def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
-        return self.call(chunks)
-
 
 class PadKernel(Kernel[Padded]):
-    """Only the first chunk and the last are padded along the axis."""
+    """Runs a pad. Only the first chunk and the last are padded along the axis."""
 
     def reads(self, cells: range) -> Sequence[range]:
         (length,), before, after = self.lengths, self.reach.before, self.reach.after
@@ -219,15 +209,12 @@ class PadKernel(Kernel[Padded]):
 
 
 class RecurrentKernel(Kernel[Recurrent]):
-    """The state that one chunk leaves is the one that the next starts from."""
+    """Runs a recurrent layer. Each chunk starts from the state that the last one left."""
 
     @functools.cached_property
     def state(self) -> list[Tensor]:
         given = self.arguments()["hx"]
         return list(given) if self.cut.name == "lstm" else [given]
-
-    def reads(self, cells: range) -> Sequence[range]:
-        return [cells]
 
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
         _, *others = self.arguments().values()

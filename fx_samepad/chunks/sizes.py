@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class TensorMeta(NamedTuple):
         return tuple(shape)
 
     def empty(self) -> Tensor:
-        """Laid out as the model's own op would have it, which a later `view` may rely on."""
+        """A new tensor with the strides of the model's own, which a `view` may rely on."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     def stand_in(self) -> Tensor:
@@ -50,7 +51,7 @@ class TensorMeta(NamedTuple):
         return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
 
 
-class Formulas:
+class SymbolicSizes:
     """The shapes and numbers of one graph, as Python expressions in the sizes of its inputs.
 
     They are read at capture, so that no fake tensor outlives it, and no guard can be added later.
@@ -85,7 +86,7 @@ class Formulas:
 
 
 def _is_ordinary_tensor(value: object) -> bool:
-    """A subclass may do anything with an op, and so gets it as the model wrote it."""
+    """Whether it is a plain dense tensor. A subclass may do anything with an op."""
     if not isinstance(value, Tensor) or type(value).__name__ != "FakeTensor":
         return False
     return value.layout is torch.strided and not (value.is_quantized or value.is_nested)
@@ -95,31 +96,34 @@ def formula_of(expression: Any) -> CodeType:
     return compile(PythonPrinter().doprint(expression), "<size>", "eval")
 
 
-class Sizes:
-    """What `Formulas` come to at one call. A size that depends on the data is in neither table."""
+def evaluator(symbols: Iterable[tuple[str, int]]) -> Callable[[Any], Any]:
+    """A function from a formula, or a tuple of them, to its value. A number stays as it is."""
+    scope = {"math": math, "torch": torch, **dict(symbols)}
 
-    def __init__(self, formulas: Formulas, symbols: tuple[tuple[str, int], ...]) -> None:
+    def value_of(formula: Any) -> Any:
+        if type(formula) is CodeType:
+            return eval(formula, scope)
+        return tuple(map(value_of, formula)) if isinstance(formula, tuple) else formula
+
+    return value_of
+
+
+class ConcreteSizes:
+    """What `SymbolicSizes` come to at one call, less those that depend on the data."""
+
+    def __init__(self, formulas: SymbolicSizes, symbols: tuple[tuple[str, int], ...]) -> None:
         self.tensors: dict[fx.Node, TensorMeta] = {}
         self.numbers: dict[fx.Node, Any] = {}
         self.parameters = formulas.parameters
-        scope = {"math": math, "torch": torch, **dict(symbols)}
-
-        @functools.cache
-        def value_of(formula: Any) -> Any:
-            return eval(formula, scope) if isinstance(formula, CodeType) else formula
-
+        value_of = evaluator(symbols)
+        cached = functools.cache(value_of)
         for node, meta in formulas.tensors.items():
-            try:
-                shape, strides = (tuple(map(value_of, part)) for part in meta[:2])
-            except NameError:
-                continue
-            self.tensors[node] = meta._replace(shape=shape, strides=strides)
+            with contextlib.suppress(NameError):
+                shape, strides = cached(meta.shape), cached(meta.strides)
+                self.tensors[node] = meta._replace(shape=shape, strides=strides)
         for node, number in formulas.numbers.items():
-            try:
-                is_shape = isinstance(number, tuple)
-                self.numbers[node] = tuple(map(value_of, number)) if is_shape else value_of(number)
-            except NameError:
-                continue
+            with contextlib.suppress(NameError):
+                self.numbers[node] = value_of(number)
 
     def shape_of(self, node: fx.Node) -> tuple[int, ...] | None:
         return self.tensors[node].shape if node in self.tensors else None

@@ -16,18 +16,17 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 
-from ..axes.arithmetic import pointwise
 from ..axes.table import look_up
+from ..graph.nodes.calls import function_of
 from ..graph.nodes.dialects import aten, op_name
-from .kernels import function_of
-from .sizes import Sizes, TensorMeta
+from .sizes import ConcreteSizes, TensorMeta
 from .writes import Writes
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
-def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
-    """Correct the usual error, which follows the attention of a VAE at batch 1.
+def correct_strides(gm: fx.GraphModule, sizes: ConcreteSizes, writes: Writes) -> None:
+    """Correct the recorded strides of dims of size 1, as behind a VAE's attention at batch 1.
 
     Fake reshapes and pointwise ops give a dim of size 1 another stride than real ones do. That
     stride addresses nothing, but a conv chooses its layout by it. So real kernels are asked about
@@ -40,9 +39,7 @@ def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
         if node.op not in ("call_function", "call_method"):
             continue
         shape, found = sizes.shape_of(node) or (), look_up(gm, node)
-        is_pointwise = (
-            bool(found and found.rule is pointwise and shape) and node not in writes.written
-        )
+        is_pointwise = bool(found and found.is_pointwise and shape) and node not in writes.written
         is_view = writes.may_be_alias(node) and op_name(node) != "to"  # which may name a device
         is_in_doubt = (is_view or is_pointwise) and len(shape) >= 4 and 1 in shape
         if not is_in_doubt and mended.keys().isdisjoint(node.all_input_nodes):
@@ -68,7 +65,9 @@ def mend_strides(gm: fx.GraphModule, sizes: Sizes, writes: Writes) -> None:
             mended[node] = [_described(x, device) for x in result]
 
 
-def in_doubt_before(graph: fx.Graph, sizes: Sizes, readers: set[fx.Node]) -> set[fx.Node]:
+def ops_with_uncertain_strides(
+    graph: fx.Graph, sizes: ConcreteSizes, readers: set[fx.Node]
+) -> set[fx.Node]:
     """The ops that have to run whole, so that `readers` get the model's very strides."""
     in_doubt: set[fx.Node] = set()
     for node in graph.nodes if readers else ():
@@ -83,7 +82,7 @@ def in_doubt_before(graph: fx.Graph, sizes: Sizes, readers: set[fx.Node]) -> set
     return needed
 
 
-def draws(node: fx.Node) -> bool:
+def uses_rng(node: fx.Node) -> bool:
     """Whether an op may fill a tensor with random numbers. Attention lays out a mask of its own."""
     name = op_name(node)
     packet = getattr(aten, name, None) if name and "attention" not in name else None

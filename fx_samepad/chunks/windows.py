@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..axes.reach import Batched, Reach, Spread, Windowed
+from ..axes.reach import Batched, Reach, Transposed, Windowed
 from . import cpu
 from .kernels import Kernel, clipped, narrowed
 
@@ -28,15 +28,12 @@ class _SlidingKernel(Kernel[R]):
 
 
 class BatchKernel(_SlidingKernel[Batched]):
-    def reads(self, cells: range) -> Sequence[range]:
-        return [cells]
-
     def compute(self, cells: range, chunks: Sequence[Tensor]) -> Tensor:
         return self.call_with(chunks[0])
 
 
 class WindowKernel(_SlidingKernel[Windowed]):
-    """An inner chunk has all the cells of its windows, and is run with no padding on the axis.
+    """Runs a conv or pool. An inner chunk has all its windows' cells, and gets no padding.
 
     One at an end is run just as the model does it. That keeps every rule of the op about its own
     padding, and `ceil_mode`. It also pads the chunk's other end, and those outputs are dropped.
@@ -61,7 +58,7 @@ class WindowKernel(_SlidingKernel[Windowed]):
 
     @property
     def _shortest_chunk(self) -> int:
-        """One op rejects an input that is shorter than its kernel, whatever its padding."""
+        """The fewest cells to run on. avg_pool3d rejects fewer than its kernel has."""
         call = self.cut.window
         return self.reach.window.extent if call and call.kind.unpadded_rank == call.rank else 1
 
@@ -72,8 +69,8 @@ class WindowKernel(_SlidingKernel[Windowed]):
         return narrowed(self.call_with(chunks[0]), self.dim, cells.start - first, len(cells))
 
 
-class SpreadKernel(_SlidingKernel[Spread]):
-    """A transposed conv is run with no padding on the axis, and its result is cut."""
+class TransposedKernel(_SlidingKernel[Transposed]):
+    """Runs a transposed conv with no padding on the axis, and slices its result."""
 
     def reads(self, cells: range) -> Sequence[range]:
         (length,), window = self.lengths, self.reach.window

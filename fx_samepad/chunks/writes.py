@@ -38,7 +38,7 @@ _RESHAPE_IN_PLACE = frozenset(
 
 
 class Writes:
-    """Making one rewrites the graph as above. A `memory` is a storage, or may be one."""
+    """Finds a graph's writes, and rewrites it as above. A `memory` is a storage, or may be one."""
 
     def __init__(self, gm: fx.GraphModule) -> None:
         nodes = list(gm.graph.nodes)
@@ -46,7 +46,7 @@ class Writes:
         self._storages = _storages(nodes)
         self.memories = _memories(nodes, self._storages)
         self.written: dict[fx.Node, set[Hashable]] = {}  # what each op may write to
-        self.on_a_copy: dict[fx.Node, fx.Node] = {}  # each harmless write, with its target
+        self.functionalized: dict[fx.Node, fx.Node] = {}  # each harmless write, with its target
         self.exposed: set[Hashable] = set()  # its views have to be the model's own
         self.mode_switches = {node for node in nodes if _switches_mode(node)}
         self.is_shape_known = not any(map(_reshapes_in_place, nodes))
@@ -54,8 +54,8 @@ class Writes:
         holders: dict[Hashable, list[fx.Node]] = defaultdict(list)
         for node in nodes:
             targets = effects.written_by(node)
-            if len(targets) == 1 and self._make_harmless(node, targets[0], holders):
-                self.on_a_copy[node] = targets[0]
+            if len(targets) == 1 and self._functionalize(node, targets[0], holders):
+                self.functionalized[node] = targets[0]
             else:
                 targets = targets or _may_write_unseen(node)
                 self.exposed |= self._of(targets)
@@ -71,15 +71,15 @@ class Writes:
 
     def is_view(self, node: fx.Node) -> bool:
         """Whether the node's result lies in the memory of an operand."""
-        operands = op_behind(node).all_input_nodes
+        operands = producing_op(node).all_input_nodes
         shares = any(self._storages[node] & self._storages[operand] for operand in operands)
-        return shares and node not in self.on_a_copy
+        return shares and node not in self.functionalized
 
     def may_be_alias(self, node: fx.Node) -> bool:
         """Whether the model's own op may return its operand, or a view of it."""
-        return self.is_view(node) or node in self.on_a_copy or op_name(node) in _MAY_COPY
+        return self.is_view(node) or node in self.functionalized or op_name(node) in _MAY_COPY
 
-    def _make_harmless(
+    def _functionalize(
         self, write: fx.Node, target: fx.Node, holders: dict[Hashable, list[fx.Node]]
     ) -> bool:
         """Have all later readers of `target` read `write`, unless one of them reads a view."""
@@ -95,7 +95,7 @@ class Writes:
         return True
 
 
-def op_behind(node: fx.Node) -> fx.Node:
+def producing_op(node: fx.Node) -> fx.Node:
     """The node itself, or the op out of whose tuple it takes an item."""
     if node.target is operator.getitem and isinstance(node.args[0], fx.Node):
         return node.args[0] if isinstance(recorded(node.args[0]), tuple | list) else node
@@ -103,7 +103,7 @@ def op_behind(node: fx.Node) -> fx.Node:
 
 
 def _storages(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
-    """Fake tensors share their storages just as the real ones do."""
+    """The storages of each node's tensors. Fake tensors share them just as real ones do."""
     tensors = {
         node: [leaf for leaf in leaves_of(recorded(node)) if isinstance(leaf, Tensor)]
         for node in nodes
@@ -120,7 +120,7 @@ def _storages(nodes: list[fx.Node]) -> dict[fx.Node, set[Hashable]]:
 def _memories(
     nodes: list[fx.Node], storages: dict[fx.Node, set[Hashable]]
 ) -> dict[fx.Node, set[Hashable]]:
-    """A storage that may be only a copy of another is taken for that one."""
+    """Each node's storages, where one that may be only a copy is taken for its original."""
     original: dict[Hashable, Hashable] = {}
     for node in nodes:
         if op_name(node) in _MAY_COPY and len(storages[node]) == 1:
@@ -150,13 +150,12 @@ def _may_write_unseen(node: fx.Node) -> list[fx.Node]:
 
 
 def _max_norm_of(embedding: fx.Node) -> object:
-    return bind(embedding, dict.fromkeys(("input", "weight", "padding_idx", "max_norm")))[
-        "max_norm"
-    ]
+    parameters = dict.fromkeys(("input", "weight", "padding_idx", "max_norm"))
+    return bind(embedding, parameters)["max_norm"]
 
 
 def _switches_mode(node: fx.Node) -> bool:
-    """Dynamo writes `with torch.autocast(...)` as two calls that take and give no tensor."""
+    """Whether the node is an end of Dynamo's `with autocast():`, a call with no tensor."""
     if node.op != "call_function":
         return False
     return all(recorded(each) is None for each in (node, *node.all_input_nodes))

@@ -30,7 +30,7 @@ class Objection(NamedTuple):
 
 @dataclass(frozen=True)
 class Forms:
-    """The defaults are what torch itself wants."""
+    """The padding that a runtime takes, and its prices. The defaults are torch's own."""
 
     objections: Mapping[Kind, Objection] = field(default_factory=dict)
     whole_pads: bool = False  # an op takes in all of its pad or none of it
@@ -40,13 +40,13 @@ class Forms:
     in_torch: bool = True  # torch runs the result, so autograd and strides matter
 
     def objection_to(self, op: WindowOp) -> str:
-        """Empty if the op may hold its padding."""
+        """Why the op may not hold its padding; empty if it may."""
         objection = self.objections.get(op.kind)
         if objection is None or op.table.is_empty or not objection.applies(op):
             return ""
         return objection.reason
 
-    def fitted(self, op: Op) -> Op:
+    def restricted(self, op: Op) -> Op:
         """The same op, with only so much of its padding foldable as the runtime wants."""
         if isinstance(op, PaddedOp) and not self.in_torch:
             op = replace(op, may_train_on_gpu=False)  # type: ignore[call-arg]

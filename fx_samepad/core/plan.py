@@ -7,7 +7,7 @@ number of windows, so the right pad may move within one stride.
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -61,7 +61,7 @@ class Plan:
         return Outcome.CONSTANT_PAD if self.outer.is_constant else Outcome.VARYING_PAD
 
 
-class _Need(NamedTuple):
+class _PadRange(NamedTuple):
     """At one residue: the pads as given, and the right pads that give the same windows."""
 
     left: int
@@ -74,17 +74,17 @@ class _Need(NamedTuple):
 def make_plan(
     op: WindowOp, sizes: Mapping[Var, int] | None = None, *, ceil_mode: bool = False
 ) -> Plan:
-    """Prefer symmetric padding, then the smallest constant pad, then a size-dependent one.
+    """Plan an op: symmetric padding, else the smallest constant pad, else a size-dependent one.
 
     `sizes` holds those of the input's own sizes that are known, up to the stride.
     """
     if isinstance(op, CroppedOp):
         return _plan_transposed(op)
     needs = _needs(op, sizes or {})
-    axes = tuple(map(_tidiest, needs))
+    axes = tuple(map(_most_even_pads, needs))
     limits = _limits(op)
     inner = tuple(map(_shared_by_both_sides, axes, limits))
-    outer = replace(op.table, axes=tuple(map(_without, axes, inner)))
+    outer = op.table.with_axes(map(_without, axes, inner))
     if outer.is_empty:
         return Plan(inner, outer)
     lefts = _fixed_lefts(needs)
@@ -93,7 +93,7 @@ def make_plan(
         if all(fits):
             return Plan(lefts, _unpadded(op), ceil_mode=True)
     if op.fold == "whole":
-        return Plan((0,) * len(axes), replace(op.table, axes=axes))
+        return Plan((0,) * len(axes), op.table.with_axes(axes))
     return Plan(inner, outer)
 
 
@@ -103,7 +103,7 @@ def _shared_by_both_sides(axis: AxisPad, limit: int) -> int:
 
 
 def _plan_transposed(op: CroppedOp) -> Plan:
-    """`padding` cuts both ends alike, and `output_padding` gives some of the right end back."""
+    """Plan a crop as `padding`, with `output_padding` to give some of the right end back."""
     paddings, given_back, crops = [], [], []
     for axis, window in zip(op.table.axes, op.windows, strict=True):
         ((left, right),) = axis.values
@@ -134,7 +134,7 @@ def plan_crop(op: PaddedOp, sizes: Mapping[Var, int] | None = None) -> Plan | No
             # on that. One more window at each end makes it a true slice at every size.
             front, backs = 1, {back + 1 for back in backs}
         padding = left + front * stride
-        tidy = _tidiest(need)
+        tidy = _most_even_pads(need)
         if padding > limit or (len(backs) > 1 and not tidy.is_constant):
             return None
         inner.append(padding)
@@ -182,7 +182,7 @@ def without_ceil_mode(op: PaddedOp, own_padding: Sequence[int]) -> PadTable | No
         if any(changes.values):
             return None
         axes.append(grown)
-    return replace(op.table, axes=tuple(axes))
+    return op.table.with_axes(axes)
 
 
 def same_windows(op: PaddedOp, other: PadTable, sizes: Mapping[Var, int] | None = None) -> bool:
@@ -193,11 +193,19 @@ def same_windows(op: PaddedOp, other: PadTable, sizes: Mapping[Var, int] | None 
     known = sizes or {}
     axes = [a.constant(a.at(known)) if known.keys() >= set(a.variables) else a for a in other.axes]
     ours = _needs(op, known)
-    theirs = _needs(replace(op, table=replace(other, axes=tuple(axes))), known)
+    theirs = _needs(replace(op, table=other.with_axes(axes)), known)
     return all(
         all(a.combine(b, lambda x, y: (x.left, x.snug) == (y.left, y.snug)).values)
         for a, b in zip(ours, theirs, strict=True)
     )
+
+
+def simplified(op: PaddedOp, dims: Collection[int], sizes: Mapping[Var, int]) -> PaddedOp:
+    """The op with the most even pads along `dims` that give its windows at the known `sizes`."""
+    axes, needs = list(op.table.axes), _needs(op, sizes)
+    for dim in dims:
+        axes[dim] = _most_even_pads(needs[dim])
+    return replace(op, table=op.table.with_axes(axes))
 
 
 def snug_pads(op: PaddedOp, sizes: Mapping[Var, int]) -> list[AxisPad]:
@@ -215,12 +223,12 @@ def _with_last_window(axis: AxisPad, window: Window, size: Var, own: int) -> Axi
 
 
 def _ceil_mode_overhang(window: Window, spare: int, own: int) -> int:
-    """`ceil_mode` adds a window over spare cells, unless it would start in the op's padding."""
+    """How far `ceil_mode`'s extra window passes the end; 0 if it would start in the padding."""
     overhang = window.stride - spare
     return overhang if spare and overhang + own < window.extent else 0
 
 
-def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int) -> bool:
+def _ceil_mode_fits(need: Periodic[_PadRange], window: Window, left: int, limit: int) -> bool:
     """Whether padding by `left` under `ceil_mode` gives the needed windows at every size."""
     for at_residue in need.values:
         spare = left - at_residue.snug
@@ -232,15 +240,15 @@ def _ceil_mode_fits(need: Periodic[_Need], window: Window, left: int, limit: int
     return left <= limit
 
 
-def _needs(op: PaddedOp, known: Mapping[Var, int]) -> list[Periodic[_Need]]:
+def _needs(op: PaddedOp, known: Mapping[Var, int]) -> list[Periodic[_PadRange]]:
     axes = zip(op.table.axes, op.windows, own_sizes(len(op.windows)), strict=True)
     return [_need(axis, window, size, op.table.mode, known) for axis, window, size in axes]
 
 
 def _need(
     axis: AxisPad, window: Window, size: Var, mode: str, known: Mapping[Var, int]
-) -> Periodic[_Need]:
-    def at(sizes: Mapping[Var, int]) -> _Need:
+) -> Periodic[_PadRange]:
+    def at(sizes: Mapping[Var, int]) -> _PadRange:
         left, right = axis.at(sizes)
         length = sizes[size] if size in sizes else known[size]
         snug = right - (length + left + right - window.extent) % window.stride
@@ -249,13 +257,13 @@ def _need(
             least = most = right  # these modes may read what the other side crops
         elif mode in ("reflect", "circular"):
             most = min(most, max(left, right))  # a longer pad would reject short inputs
-        return _Need(left, right, least, most, snug)
+        return _PadRange(left, right, least, most, snug)
 
     free = size in axis.variables or size not in known
     return Periodic.build([*axis.cycles, *([(size, window.stride)] if free else [])], at)
 
 
-def _tidiest(need: Periodic[_Need]) -> AxisPad:
+def _most_even_pads(need: Periodic[_PadRange]) -> AxisPad:
     """Pads with one total at every size if that is possible, and as even as they can be."""
     least = max(n.left + n.least for n in need.values)
     most = min(n.left + n.most for n in need.values)
@@ -265,7 +273,7 @@ def _tidiest(need: Periodic[_Need]) -> AxisPad:
     return need.map(lambda n: (n.left, total - n.left))
 
 
-def _fixed_lefts(needs: Sequence[Periodic[_Need]]) -> tuple[int, ...] | None:
+def _fixed_lefts(needs: Sequence[Periodic[_PadRange]]) -> tuple[int, ...] | None:
     lefts = [{n.left for n in need.values} for need in needs]
     if any(len(left) > 1 or min(left) < 0 for left in lefts):
         return None
@@ -273,7 +281,7 @@ def _fixed_lefts(needs: Sequence[Periodic[_Need]]) -> tuple[int, ...] | None:
 
 
 def _needs_whole_window(op: PaddedOp) -> bool:
-    """avg_pool3d rejects an input smaller than its kernel, whatever its own padding."""
+    """Whether the op rejects an input smaller than its kernel, as avg_pool3d does."""
     return op.kind.unpadded_rank == len(op.windows)
 
 
@@ -289,4 +297,4 @@ def _without(axis: AxisPad, inner: int) -> AxisPad:
 
 
 def _unpadded(op: WindowOp) -> PadTable:
-    return replace(op.table, axes=(NO_PAD,) * len(op.windows))
+    return op.table.with_axes([NO_PAD] * len(op.windows))

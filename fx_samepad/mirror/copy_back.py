@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from ..core.orient import UPRIGHT, Orientation
 from ..errors import SamePadError
+from ..graph.nodes.dialects import is_pinned
 from .kernels import unmirrored_name
 from .ownership import tensors_of
 
@@ -63,8 +64,8 @@ def copy_back(
     for key, trained in state.items():
         if key in targets or not _TRACED_CONSTANT.fullmatch(key):
             target, dims = _target_of(key, trained, targets)
-            value = _fitted(key, trained, dims, target)
-            is_read = any(prefix in read for prefix in _prefixes(key))
+            value = _unmirrored_value(key, trained, dims, target)
+            is_read = key in read or is_pinned(key, read)
             entries[target].append(_Entry(key, value, bool(dims), is_read))
     if not entries:
         raise _mismatch("the mirrored model holds no parameter and no buffer.")
@@ -96,7 +97,7 @@ def _is_tensor_entry(key: str, value: object) -> bool:
 
 
 def _tensors_in(model: object) -> dict[str, Tensor]:
-    """With plain attributes, of which tracing makes buffers."""
+    """The original's tensors by key, with plain attributes, which tracing makes buffers."""
     if isinstance(model, ExportedProgram):
         return _state_of(model)
     if not isinstance(model, nn.Module):
@@ -115,12 +116,6 @@ def _keys_read(model: object) -> set[object]:
         return {spec.target for spec in model.graph_signature.input_specs if spec.arg.name in used}
     nodes = model.graph.nodes if isinstance(model, fx.GraphModule) else ()
     return {node.target for node in nodes if node.op in ("call_module", "get_attr")}
-
-
-def _prefixes(key: str) -> Iterator[str]:
-    while key:
-        yield key
-        key = key.rpartition(".")[0]
 
 
 def _target_of(
@@ -157,7 +152,7 @@ def _earlier_names(name: str) -> Iterator[tuple[str, Orientation]]:
         yield name, dims
 
 
-def _fitted(key: str, trained: Tensor, dims: Orientation, target: Tensor) -> Tensor:
+def _unmirrored_value(key: str, trained: Tensor, dims: Orientation, target: Tensor) -> Tensor:
     for tensor, side in ((trained, "the mirrored model"), (target, "the original")):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise _mismatch(f"{key} has no values in {side}.")
@@ -169,7 +164,7 @@ def _fitted(key: str, trained: Tensor, dims: Orientation, target: Tensor) -> Ten
 
 
 def _trained_value(tied: list[_Entry]) -> Tensor:
-    """Of the entries for one tensor of the original, one that no node reads may be stale."""
+    """The one value of tied entries. An entry that no node reads may be stale."""
     best = max((entry.is_mirrored, entry.is_read) for entry in tied)
     first, *others = (entry for entry in tied if (entry.is_mirrored, entry.is_read) == best)
     for other in others:

@@ -14,17 +14,15 @@ from typing import NamedTuple
 from torch import Tensor, fx
 
 from ..axes.passage import DIMS, Passage
-from ..axes.uses import data_users, reads_cells
 from ..core.orient import NEVER, Choice, End, Frame, Link, Mirroring
 from ..graph.emitting.steps import Context
 from ..graph.nodes.dialects import FIXED
-from ..graph.nodes.effects import Effects
-from ..graph.sizes.arithmetic import Sizes
+from ..graph.nodes.uses import data_users, reads_cells
 from .facts import Facts
-from .kernels import Kernel, Store
-from .narrows import is_fitting_crop
+from .kernels import ConvWeight, StoredTensors
+from .narrows import is_output_size_crop
 from .returned import is_for_inference, needs_gradients, path_to_other_users
-from .strides import Expanded
+from .strides import ExpandedInputs
 from .windows import WindowCall
 
 _LAST_DIMS: Frame = (-1, -2, -3)
@@ -33,25 +31,22 @@ _SMALL_KERNEL = 2**14
 
 
 class Read(NamedTuple):
-    """`user` takes the cells of `tensor`. Reads with the same `epoch` can share a flip."""
+    """One use of a tensor's values. Reads with the same `version` can share a flip."""
 
     tensor: fx.Node
     user: fx.Node
     end: End
-    epoch: Hashable
+    version: Hashable
 
 
-class Problem:
-    """`makers` has the end at which each tensor is made, and `stored` that of each stored one."""
+class FlipProblem:
+    """Builds choices and links. Each tensor's own end is in `makers`, or else in `stored`."""
 
     def __init__(
         self,
-        graph: fx.Graph,
         windows: Mapping[fx.Node, WindowCall],
         facts: Facts,
-        effects: Effects,
-        store: Store,
-        sizes: Sizes,
+        store: StoredTensors,
         context: Context,
     ) -> None:
         self.choices: dict[fx.Node, Choice] = {}
@@ -61,12 +56,12 @@ class Problem:
         self.links: list[Link] = []
         self.crops: dict[fx.Node, int] = {}  # those that are rewritten in a mirror, with their dims
         self.kernels: set[fx.Node] = set()
-        self._facts, self._effects, self._store, self._sizes = facts, effects, store, sizes
+        self._facts, self._effects, self._store = facts, facts.effects, store
         self._prices = context.forms.prices
         self._frames: dict[fx.Node, Frame] = {}
+        self.expanded = ExpandedInputs(windows.values(), facts, context)
 
-        self.expanded = Expanded(graph, windows.values(), facts, effects, context)
-
+        graph = facts.graph
         self.absorbed = _absorbed_pads(graph, windows)
         inside = set(self.absorbed)  # the nodes that are part of another's choice
         for node in graph.nodes:
@@ -95,7 +90,7 @@ class Problem:
         return dim in End(self.choices[op], self._frames[op]).orientation(mirrorings)
 
     def _end(self, choice: Choice, tensor: fx.Node, frame: Frame) -> End:
-        """To flip a dim that is 1 long, or that broadcasting adds, changes nothing."""
+        """The end of a tensor, without the dims that are 1 long or that broadcasting adds."""
         most = self._facts.ranks(tensor)[-1]
 
         def matters(dim: int | None) -> bool:
@@ -105,8 +100,8 @@ class Problem:
 
     def _read(self, tensor: fx.Node, user: fx.Node, end: End) -> None:
         # No flip may be shared across the boundary of a module whose call is preserved.
-        epoch = user if FIXED in tensor.meta else self._effects.epoch(tensor, user)
-        self.reads.append(Read(tensor, user, end, epoch))
+        version = user if FIXED in tensor.meta else self._effects.version(tensor, user)
+        self.reads.append(Read(tensor, user, end, version))
 
     def _read_upright(self, user: fx.Node, tensors: Iterable[fx.Node]) -> None:
         for tensor in tensors:
@@ -131,10 +126,10 @@ class Problem:
         return [*op.crops, *(op.results or ())]
 
     def _passage(self, node: fx.Node) -> Passage | None:
-        passage = self._facts.passages.of(node, self._facts.ranks)
+        passage = self._facts.passage(node)
         if passage is None or any(FIXED in part.meta for part in passage.results + passage.inner):
             return None
-        if len(passage.blocked) == 1 and is_fitting_crop(node, self._sizes):
+        if len(passage.blocked) == 1 and is_output_size_crop(node, self._facts.sizes):
             (self.crops[node],) = passage.blocked
             return replace(passage, blocked=frozenset())
         return passage
@@ -155,14 +150,14 @@ class Problem:
         return [*passage.inner, *passage.results]
 
     def _passes(self, passage: Passage, dim: int) -> bool:
-        """A flip needs to know of each operand whether it has the dim."""
+        """Whether a flip of `dim` passes. Each operand must be known to have or to lack it."""
         ranks = [self._facts.ranks(operand) for operand in passage.operands]
         if dim not in DIMS or dim in passage.blocked:
             return False
         return not any(r.start < -dim <= r[-1] for r in ranks)
 
     def _add_stored(self, windows: Iterable[WindowCall]) -> None:
-        """A stored tensor is a choice too, and a free one, since it is flipped only once."""
+        """Add each stored tensor as a choice that is free, since it is flipped only once."""
         nodes = defaultdict(list)
         staying = set()
         for read in self.reads:
@@ -185,19 +180,19 @@ class Problem:
             if kernel := self._store.kernel_of(op.call):
                 self._read_kernel(op, kernel, stored_end(kernel.tensor))
 
-    def _read_kernel(self, op: WindowCall, kernel: Kernel, stored: End) -> None:
-        """A module runs with the kernel that it stores, so no flip can stand between the two."""
+    def _read_kernel(self, op: WindowCall, kernel: ConvWeight, stored: End) -> None:
+        """Tie a conv module to its stored kernel, since no flip can stand between the two."""
         frame = tuple(None if dim and kernel.size[dim] == 1 else dim for dim in op.frame)
         self.links.append(Link(NEVER, [stored, End(self.choices[op.call.node], frame)]))
 
     def _add_returned(self, output: fx.Node) -> None:
-        """The other users can take a returned flip only if it is as good for all of them."""
-        epochs = defaultdict(set)
+        """Note the returned tensors whose flip can serve all of their other users too."""
+        versions = defaultdict(set)
         for read in self.reads:
-            epochs[read.tensor].add(read.epoch)
+            versions[read.tensor].add(read.version)
         for tensor in output.all_input_nodes:
             path = path_to_other_users(tensor, self._effects)
-            if path == [tensor] and len(epochs[tensor]) == 1:
+            if path == [tensor] and len(versions[tensor]) == 1:
                 self.returned.add(tensor)
             else:
                 self._unflipped.update(zip(path, [output, *path], strict=False))
@@ -208,7 +203,7 @@ class Problem:
             if self._needs_original(read) or self.expanded.forbids_flip(read.tensor, read.user):
                 self.links.append(Link(NEVER, [self.makers[read.tensor], read.end]))
             else:
-                sharing[read.tensor, read.epoch].append(read.end)
+                sharing[read.tensor, read.version].append(read.end)
         for (tensor, _), ends in sharing.items():
             cells = max(self._facts.cells(tensor), 1)
             price = _kernel_price(cells) if tensor in self.kernels else cells
@@ -217,7 +212,7 @@ class Problem:
             self.links.append(Link(price, [self.makers[tensor], *ends]))
 
     def _needs_original(self, read: Read) -> bool:
-        """A flip copies, so a write through either tensor would not reach the other."""
+        """Whether a flip, being a copy, would lose a write or the tensor's autograd history."""
         if (read.tensor, read.user) in self._unflipped:
             return True
         if self._effects.may_keep_history(read.tensor, read.user):

@@ -7,18 +7,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..axes.uses import first_part
-from ..core.expr import size_of
-from ..core.geometry import Window
+from ..core.expr import Var, size_of
 from ..core.mirror import mirrored, mirrored_crop
 from ..core.orient import UPRIGHT, Frame, Mirroring
 from ..core.plan import Outcome, make_plan
 from ..core.specialize import Residue, guard_for
 from ..graph.emitting.steps import Context, Step, plan_step
 from ..graph.nodes.dialects import FIXED, Call
+from ..graph.nodes.uses import outputs_of
 from ..graph.site import CroppedSite, OpSite, PaddedSite
-from ..graph.sizes.recorded import RecordedSizes
-from ..graph.sizes.shapes import Shapes
 from .facts import Facts
 
 # A mirror may not leave a site with a pad that is harder to export than the one it has.
@@ -32,7 +29,7 @@ _DIFFICULTY = {
 
 
 class WindowCall:
-    """One call. `upright` is the step that it gets with no mirror, if it needs one.
+    """Plans and prices one conv or pool in each mirror. `upright` is its step with no mirror.
 
     `site` is None where its padding is not known. For a transposed convolution it has all the
     crops behind the op, and not only those that the op could take in as it stands. With
@@ -44,26 +41,27 @@ class WindowCall:
         call: Call,
         site: OpSite | None,
         upright: Step | None,
-        shapes: Shapes,
         facts: Facts,
         context: Context,
         keeps_padding: bool,
     ) -> None:
         self.call, self.site, self.upright = call, site, upright
-        self._shapes, self._facts, self._context = shapes, facts, context
-        self._keeps_padding = keeps_padding
+        self._facts, self._context, self._keeps_padding = facts, context, keeps_padding
         self.frame: Frame = tuple(range(-1, -1 - call.rank, -1))
         self.unpadded = site.unpadded if site else call.input
         self.pads = site.pads if isinstance(site, PaddedSite) else ()
         self.crops = site.crops if isinstance(site, CroppedSite) else ()
-        results = self.crops[-1:] or (call.node,)
-        has_indices = call.arguments.get("return_indices")
-        self.results = first_part(call.node) if has_indices else results
+        self.results = self.crops[-1:] or outputs_of(call)
         self._planned = functools.cache(self._plan)
+        # The geometry, and the input's sizes modulo the strides, where a program's guards fix them.
+        self._windows = facts.recorded.windows(call) if facts.recorded else None
+        self._remainders: dict[Var, int] = {}
+        if facts.recorded and self._windows and not call.kind.is_transposed:
+            self._remainders = facts.recorded.stride_remainders(self.unpadded, self._windows)
 
     @functools.cached_property
     def axes(self) -> Mirroring:
-        """Those on which it may be mirrored at all."""
+        """The axes on which the op may be mirrored at all."""
         is_fixed = any(
             FIXED in n.meta for n in (self.call.node, *self.crops, *(self.results or ()))
         )
@@ -72,12 +70,12 @@ class WindowCall:
             return UPRIGHT
         lacks_kernel = isinstance(self.site, PaddedSite) and not self.site.kernel_known
         if self.site is None or lacks_kernel or self._keeps_padding:
-            return self._even_axes
+            return self._symmetric_axes
         return frozenset(range(self.call.rank))
 
     @functools.cached_property
-    def _even_axes(self) -> Mirroring:
-        """Those on which a plain op is its own mirror image, given the mirrored kernel."""
+    def _symmetric_axes(self) -> Mirroring:
+        """The axes on which a plain op is its own mirror image, given the mirrored kernel."""
         call = self.call
         if self.upright or self.crops or isinstance(call.arguments["padding"], str):
             return UPRIGHT
@@ -91,20 +89,21 @@ class WindowCall:
         strides, paddings = self.call.per_axis("stride"), self.call.per_axis("padding")
         if strides and strides[dim] == 1:
             return True
-        if dim not in self._remainders or not (paddings and self._windows):
+        remainder = self._remainders.get(size_of(None, dim))
+        if remainder is None or not (paddings and self._windows):
             return False
         window, padding = self._windows[dim], paddings[dim]
         if type(padding) is not int:
             return False
-        return (self._remainders[dim] + 2 * padding - window.extent) % window.stride == 0
+        return (remainder + 2 * padding - window.extent) % window.stride == 0
 
     def step(self, mirroring: Mirroring) -> Step | None:
-        """None if the op stays as it is written."""
-        return self.upright if mirroring <= self._even_axes else self._planned(mirroring)
+        """The op's step under a mirroring; None if it stays as it is written."""
+        return self.upright if mirroring <= self._symmetric_axes else self._planned(mirroring)
 
     def price(self, mirroring: Mirroring) -> int | None:
-        """None if it cannot run under the mirroring."""
-        if not mirroring <= self._even_axes:
+        """What the op's pad or crop costs under a mirroring; None if it cannot run so."""
+        if not mirroring <= self._symmetric_axes:
             step = self._planned(mirroring)
             if step is None or (self.crops and step.plan.crops):
                 return None
@@ -155,10 +154,10 @@ class WindowCall:
         return None
 
     def _plan_anew(self, site: OpSite) -> Step:
-        return replace(plan_step(site, self._shapes, self._context), settled=False)
+        return replace(plan_step(site, self._facts.shapes, self._context), settled=False)
 
     def _plan_padded(self, site: PaddedSite, dims: list[int]) -> Step | None:
-        known = {size_of(None, dim): value for dim, value in self._remainders.items()}
+        known = dict(self._remainders)
         declared: tuple[Residue, ...] = ()
         op = mirrored(site.op, dims, known)
         if op is None:  # it may have a mirror image at the remainders of `specialize_for`
@@ -184,24 +183,8 @@ class WindowCall:
                 residues.append(Residue(size_of(None, dim), stride, met.pop()))
         return tuple(residues)
 
-    @functools.cached_property
-    def _windows(self) -> tuple[Window, ...] | None:
-        """Its geometry, in a graph whose recorded sizes hold for every input."""
-        return RecordedSizes(self._shapes).windows(self.call) if self._context.recorded else None
-
-    @functools.cached_property
-    def _remainders(self) -> dict[int, int]:
-        """Its input's sizes modulo the strides, where the program's guards fix those."""
-        if self._windows is None or self.call.kind.is_transposed:
-            return {}
-        sizes, known = RecordedSizes(self._shapes, self._context.forms.multiples), {}
-        for dim, window in enumerate(self._windows, -self.call.rank):
-            if window.stride > 1:
-                known[dim] = sizes.remainder(self.unpadded, dim, window.stride)
-        return {dim: remainder for dim, remainder in known.items() if remainder is not None}
-
 
 def _subsets(axes: Mirroring) -> Iterator[Mirroring]:
-    """The smallest first."""
+    """Each non-empty subset of the axes, the smallest first."""
     for count in range(1, len(axes) + 1):
         yield from map(frozenset, itertools.combinations(sorted(axes), count))

@@ -68,7 +68,7 @@ def trimmed(y: Tensor, plan: FlatPlan) -> Tensor:
     return y.clone() if len(plan.crop) > 0 else y
 
 
-def resized(
+def conv_transpose_to_size(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -82,7 +82,7 @@ def resized(
     """The output at `sizes`, around which the forward layer would pad by `amounts`."""
     uncut = _as_numbers([0 for _ in stride])
     y = conv_transpose(x, weight, bias, stride, uncut, _as_numbers(slack), groups, dilation)
-    return fitted(y, stride, sizes, amounts, slack)
+    return cropped_to_size(y, stride, sizes, amounts, slack)
 
 
 def _as_numbers(values: list[int]) -> Numbers:
@@ -111,7 +111,7 @@ def slack_of(plan: FlatPlan) -> list[int]:
     return slack
 
 
-def fitted(
+def cropped_to_size(
     y: Tensor, stride: Numbers, sizes: list[int], amounts: list[int], slack: list[int]
 ) -> Tensor:
     """Cut the whole output, which has `slack` cells appended, to `sizes`."""
@@ -160,7 +160,17 @@ def forward_amounts(geometry: Geometry, padding: Extended, sizes: list[Size]) ->
     return amounts
 
 
-def default_sizes(x: Tensor, geometry: Geometry, padding: Extended) -> list[Size]:
+def sizes_and_amounts(
+    x: Tensor, geometry: Geometry, padding: Extended, output_size: Sequence[Size] | None
+) -> tuple[list[Size], list[Size]]:
+    """The spatial sizes of the output, and what the forward layer pads around those."""
+    if output_size is None:
+        output_size = _default_sizes(x, geometry, padding)
+    sizes = spatial_part(output_size, len(geometry[0]))
+    return sizes, forward_amounts(geometry, padding, sizes)
+
+
+def _default_sizes(x: Tensor, geometry: Geometry, padding: Extended) -> list[Size]:
     windows = list(map(Window, *geometry))
     sizes = []
     for axis, window in enumerate(windows, -len(windows)):

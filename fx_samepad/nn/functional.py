@@ -24,10 +24,10 @@ from .arguments import (
     Padding,
     counts_pad,
     extended,
-    forbid,
     geometry_of,
     per_axis,
     positive,
+    reject_if_given,
 )
 from .planner import plan_for_call
 
@@ -58,7 +58,7 @@ def _geometry(weight: Tensor, stride: Ints, dilation: Ints, rank: int) -> Geomet
 
 
 def _named(function: Function, name: str, layer: str) -> Function:
-    """The function's docstring is a template for these two names."""
+    """Name a function, and fill in the template that is its docstring."""
     function.__name__ = function.__qualname__ = name
     function.__doc__ = (function.__doc__ or "").format(name=name, layer=layer)
     return function
@@ -137,21 +137,17 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
             if output_size is not None:
                 raise ValueError("output_size needs a string or pairs; else use output_padding")
             return native(input, weight, bias, stride, padding, output_padding, groups, dilation)
-        forbid("output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen)
+        reject_if_given(
+            "output_padding", any(per_axis(output_padding, rank, "output_padding")), chosen
+        )
         geometry = _geometry(weight, stride, dilation, rank)
-        if output_size is None and not isinstance(weight, fx.Proxy):
-            return adjoint.planned(
-                input, adjoint.default_plan(geometry, chosen), weight, bias, groups
-            )
-        if output_size is None:
-            output_size = adjoint.default_sizes(input, geometry, chosen)
-        sizes = adjoint.spatial_part(output_size, rank)
-        amounts = adjoint.forward_amounts(geometry, chosen, sizes)
+        plan = None if isinstance(weight, fx.Proxy) else adjoint.default_plan(geometry, chosen)
+        if plan is not None and output_size is None:
+            return adjoint.planned(input, plan, weight, bias, groups)
+        sizes, amounts = adjoint.sizes_and_amounts(input, geometry, chosen, output_size)
         _, strides, dilations = geometry
-        slack = [step - 1 for step in strides]
-        if not isinstance(weight, fx.Proxy):
-            slack = adjoint.slack_of(adjoint.default_plan(geometry, chosen))
-        return adjoint.resized(
+        slack = [step - 1 for step in strides] if plan is None else adjoint.slack_of(plan)
+        return adjoint.conv_transpose_to_size(
             input, weight, bias, strides, groups, dilations, sizes, amounts, slack
         )
 
@@ -188,7 +184,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         chosen = extended(padding, rank)
         if chosen is None:
             return native(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-        forbid("ceil_mode", ceil_mode, chosen)
+        reject_if_given("ceil_mode", ceil_mode, chosen)
         geometry = geometry_of(kernel_size, stride, dilation, rank)
         plan = plan_for_call(input, None, Kind.MAX_POOL, geometry, chosen, uneven)
         run = ops.max_pool_with_indices if return_indices else ops.max_pool
@@ -231,7 +227,7 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
         if chosen is None:
             rest = (ceil_mode, counted, divisor_override)[: 2 if rank == 1 else 3]
             return native(input, kernel_size, stride or kernel_size, padding, *rest)
-        forbid("ceil_mode", ceil_mode, chosen)
+        reject_if_given("ceil_mode", ceil_mode, chosen)
         geometry = geometry_of(kernel_size, stride, 1, rank)
         plain = counted or divisor_override is not None
         plan = plan_for_call(input, None, Kind.AVG_POOL, geometry, chosen, uneven, plain)

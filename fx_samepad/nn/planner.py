@@ -34,7 +34,7 @@ def measure(x: Tensor | fx.Proxy, var: Var) -> Size:
 
 
 class Planner:
-    """An eager call takes the cheapest plan for its size; any other takes the `portable` one."""
+    """Gives an eager call the cheapest plan for its size, and any other the `portable` one."""
 
     def __init__(self, op: PaddedOp, uneven: str, guard: RemainderGuard | None = None) -> None:
         self.op, self.uneven, self.guard = op, uneven, guard
@@ -54,7 +54,7 @@ class Planner:
             sized = self._plans[key] = SizedPlan(plan, amounts_for(x, plan))
         return sized.plan
 
-    def remembered(self, x: Tensor, weight: Tensor) -> SizedPlan | None:
+    def cached_plan(self, x: Tensor, weight: Tensor) -> SizedPlan | None:
         """The plan that an earlier eager call got, if one was like this call."""
         return self._plans.get(_key(x, weight)) if is_eager(x) else None
 
@@ -111,7 +111,7 @@ def revive(
     residues: list[tuple[int | str, int, int]],
     complaint: str,
 ) -> Planner:
-    """Stored models name this function and pass it plain data. Keep its path and arguments."""
+    """Rebuild a pickled planner. Stored models name this function: keep its path and arguments."""
 
     def own(dim: int | str) -> Var:
         return rank_of(None) if dim == "rank" else size_of(None, int(dim))
@@ -139,7 +139,7 @@ class Custom(str):
     def __reduce__(self) -> tuple[object, ...]:
         return Custom, (self.planner,)
 
-    def fitted(self, kind: Kind, geometry: Geometry, uneven: str) -> Planner:
+    def with_geometry(self, kind: Kind, geometry: Geometry, uneven: str) -> Planner:
         """The same pads in front of other windows."""
         op, windows = self.planner.op, tuple(map(Window, *geometry))
         if (kind, len(windows)) != (op.kind, len(op.windows)):

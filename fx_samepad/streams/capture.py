@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from ..chunks.capture import CaptureFailed, compiled_anew, why_not_captured
-from ..chunks.sizes import Formulas
+from ..chunks.capture import CaptureFailed, compile_afresh, why_not_captured
+from ..chunks.sizes import SymbolicSizes
 from ..chunks.writes import Writes
 from ..copying.copies import shared_copy
 from ..core.refusal import Refusal, Refused
 from ..graph.sizes.fakes import sizes_may_be_one
 from ..rewrite import prepare
 from ..trees import leaves_of, map_leaves
-from .lengths import Limit, limits_of
+from .lengths import LengthGuard, length_guards_of
 from .pools import open_pooled_lengths
 from .refusals import NOT_ALONG_AXIS
 
@@ -30,6 +30,16 @@ _ONE_INPUT = (
     "Stream the parts that hold no such code. Only the first argument grows along the axis, so "
     "join any other that does to its channels"
 )
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    """The same nested value, with these tensors in place of its own."""
+    given = iter(tensors)
+    return map_leaves(lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Call:
 
     @property
     def conditions(self) -> list[Tensor]:
-        return [leaf for leaf in leaves_of(self.others) if isinstance(leaf, Tensor)]
+        return tensors_in(self.others)
 
     def empty(self, length: int) -> Tensor:
         shape = list(self.chunk.shape)
@@ -68,17 +78,16 @@ class Call:
 
     def run_whole(self, x: Tensor, conditions: Sequence[Tensor]) -> Any:
         """Run the model's own code. A cache that it keeps goes with the copy."""
-        given = iter(conditions)
-        args, kwargs = map_leaves(lambda v: next(given) if torch.is_tensor(v) else v, self.others)
+        args, kwargs = with_tensors(self.others, conditions)
         return shared_copy(self.module)(x, *args, **kwargs)
 
 
 @dataclass
 class Captured:
     gm: fx.GraphModule
-    formulas: Formulas
+    formulas: SymbolicSizes
     writes: Writes
-    limits: list[Limit]
+    limits: list[LengthGuard]
     length: int = 0  # of the input that it was captured with
     symbol: str = ""  # for that length in the formulas
     inputs: dict[fx.Node, Any] = field(default_factory=dict)  # each placeholder's value
@@ -88,16 +97,13 @@ class Captured:
 
     def result_with(self, tensors: Sequence[Tensor]) -> Any:
         """The model's kind of result, around these tensors."""
-        if isinstance(self.result, Tensor):
-            return tensors[0]
-        given = iter(tensors)
-        return map_leaves(lambda leaf: None if leaf is None else next(given), self.result)
+        return tensors[0] if isinstance(self.result, Tensor) else with_tensors(self.result, tensors)
 
 
 def capture(call: Call) -> Captured:
-    """Dynamo takes every size to be two or more, which would hold the first results back.
+    """Capture the model's graph, if possible without assuming that sizes are two or more.
 
-    So it is first told not to. Some code needs that assumption, as `x[..., :1].expand(...)` does.
+    That assumption holds the first results back, but `x[..., :1].expand(...)` needs it.
     """
     try:
         with contextlib.suppress(CaptureFailed):
@@ -114,10 +120,11 @@ def _capture(call: Call, may_be_short: bool) -> Captured:
     args, kwargs = call.others
     try:
         with sizes_may_be_one(may_be_short), open_pooled_lengths(), torch.no_grad():
-            compiled = compiled_anew(backend, dynamic=False)
+            compiled = compile_afresh(backend, dynamic=False)
             result = compiled(_call, shared_copy(call.module), (long, *args), kwargs)
     finally:
-        captured, backend.captured = backend.captured, None  # Dynamo keeps a backend for good
+        captured, tokens = backend.captured, backend.tokens
+        backend.captured, backend.tokens = None, []  # Dynamo keeps a backend for good
     chunks = [node for node, x in captured.inputs.items() if x is long] if captured else []
     if captured is None or not chunks:
         raise Refused(Refusal("it runs no op on its first argument, or Dynamo is switched off"))
@@ -126,13 +133,12 @@ def _capture(call: Call, may_be_short: bool) -> Captured:
         cause = "its code needs the length as a number, as a loop over it does"
         raise Refused(Refusal(cause, "Stream the part that runs inside that code"))
     ((captured.symbol, captured.length),), (captured.chunk,) = symbols, chunks
-    nodes = backend.outputs | {id(long): captured.chunk}
-    backend.outputs = {}
+    nodes = {id(token): node for token, node in [*tokens, (long, captured.chunk)]}
     leaves = [leaf for leaf in leaves_of(result) if leaf is not None]
     if not leaves or not all(id(leaf) in nodes for leaf in leaves):
         raise Refused(NOT_ALONG_AXIS)
     captured.outputs = [nodes[id(leaf)] for leaf in leaves]
-    captured.result = map_leaves(lambda leaf: None if leaf is None else torch.empty(0), result)
+    captured.result = with_tensors(result, (torch.empty(0) for _ in leaves))
     del captured.inputs[captured.chunk]
     return captured
 
@@ -150,16 +156,18 @@ def _long_length(call: Call) -> int:
 
 
 def _call(module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """The copy lets the model write to its input, as an in-place activation in front does."""
+    """Call the model on a copy, which an in-place activation in front may write to."""
     return module(x.clone(), *args, **kwargs)
 
 
 def _drop_copy(graph: fx.Graph, writes: Writes) -> None:
-    """A kernel copies a chunk itself before it writes."""
+    """Erase the copy that `_call` made. A kernel copies a chunk itself before it writes."""
     copy = graph.find_nodes(op="call_method", target="clone")[0]
     (chunk,) = copy.all_input_nodes
     copy.replace_all_uses_with(chunk)
-    writes.on_a_copy.update({op: chunk for op, x in writes.on_a_copy.items() if x is copy})
+    writes.functionalized.update(
+        {op: chunk for op, x in writes.functionalized.items() if x is copy}
+    )
     graph.erase_node(copy)
 
 
@@ -171,23 +179,19 @@ class _Backend:
     def __init__(self, may_be_short: bool) -> None:
         self._may_be_short = may_be_short
         self.captured: Captured | None = None
-        self.outputs: dict[int, fx.Node] = {}  # by the id of the token
+        self.tokens: list[tuple[Tensor, fx.Node]] = []  # each with the output that it stands for
 
     def __call__(self, gm: fx.GraphModule, _example_inputs: list[Any]) -> Callable[..., Any]:
-        limits = limits_of(gm, self._may_be_short)
+        limits = length_guards_of(gm, self._may_be_short)
         prepare(gm, recorded=True)  # it makes pads of the borders that `cat` joins
         writes = Writes(gm)
         _drop_copy(gm.graph, writes)
-        self.captured = Captured(gm, Formulas(gm.graph), writes, limits)
+        self.captured = Captured(gm, SymbolicSizes(gm.graph), writes, limits)
         return self._tokens
 
     def _tokens(self, *inputs: Any) -> list[Tensor]:
         assert self.captured is not None
         graph = self.captured.gm.graph
         self.captured.inputs = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        tokens = []
-        for node in leaves_of(graph.output_node().args):
-            tokens.append(torch.empty(0))
-            self.outputs[id(tokens[-1])] = node
-        self._kept_alive = tokens
-        return tokens
+        self.tokens = [(torch.empty(0), node) for node in leaves_of(graph.output_node().args)]
+        return [token for token, _ in self.tokens]

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, fx
 
 from ..chunks.cpu import laid_out_for_short_inputs
-from ..chunks.kernels import function_of
-from ..graph.nodes.dialects import fetch
+from ..graph.nodes.calls import run_node
 from .flow import Flow
 
 Values = dict[fx.Node, Any]
 
 
 class Constants:
-    """Those that follow from the weights serve every caller. The others follow from conditions."""
+    """Computes the constants: those of the weights once for all, and those of conditions."""
 
     def __init__(self, flow: Flow, conditions: Sequence[Tensor]) -> None:
         self._flow, inputs = flow, flow.captured.inputs
@@ -38,27 +37,27 @@ class Constants:
         self._sums: list[Any] = []
         self._of_weights: Values = {}
 
-    def of_weights(self, look_closely: bool = False) -> Values:
+    def of_weights(self, by_checksum: bool = False) -> Values:
         """Copies of the weights, and what follows from them. They are made anew after a write.
 
-        torch counts no write through `.data` or in inference mode. `look_closely` finds those too.
+        torch counts no write through `.data` or in inference mode. `by_checksum` finds those too.
         """
         versions = [weight._version for weight in self._counted]
-        if versions != self._versions or (look_closely and self._sum_up() != self._sums):
+        if versions != self._versions or (by_checksum and self._checksums() != self._sums):
             with torch.inference_mode(False):
                 values = self._given()
                 self._run([x for x in self._flow.constants if x not in self._conditioned], values)
                 self._lay_out(values)
             self._of_weights = self._only_needed(values)
-            self._versions, self._sums = versions, self._sum_up()
+            self._versions, self._sums = versions, self._checksums()
         return self._of_weights
 
-    def _sum_up(self) -> list[Any]:
-        """As text, so that a NaN equals itself."""
+    def _checksums(self) -> list[Any]:
+        """A checksum of each weight, as text, so that a NaN equals itself."""
         return [str(weight.sum().item()) for weight in self._weights if not weight.is_meta]
 
     def _only_needed(self, values: Values) -> Values:
-        """A weight norm's operands would double the memory."""
+        """The values that some op reads. A weight norm's operands would double the memory."""
         readers = [*self._conditioned, *(cut.op for cut in self._flow.cuts.values())]
         needed = {x for reader in readers for x in (reader, *reader.all_input_nodes)}
         return {node: value for node, value in values.items() if node in needed}
@@ -87,13 +86,9 @@ class Constants:
                 values[weight] = laid_out_for_short_inputs(cut.window, x, values[weight])
 
     def _run(self, nodes: Iterable[fx.Node], values: Values) -> None:
-        overwritten = self._flow.captured.writes.on_a_copy
-        for node in nodes:
-            if node.op == "get_attr":
-                values[node] = fetch(self._flow.captured.gm, node.target)
-            elif node.op != "placeholder":
-                own = {operand: values[operand] for operand in node.all_input_nodes}
-                if node in overwritten:
-                    own[overwritten[node]] = own[overwritten[node]].clone()
-                args, kwargs = fx.map_arg((node.args, node.kwargs), own.__getitem__)
-                values[node] = function_of(node)(*args, **kwargs)
+        captured = self._flow.captured
+        for node in (node for node in nodes if node.op != "placeholder"):
+            own = {operand: values[operand] for operand in node.all_input_nodes}
+            if overwritten := captured.writes.functionalized.get(node):
+                own[overwritten] = own[overwritten].clone()
+            values[node] = run_node(captured.gm, node, own.__getitem__)

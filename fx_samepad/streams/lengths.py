@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterable
 from types import CodeType
@@ -12,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from ..chunks.sizes import formula_of
+from ..chunks.sizes import evaluator, formula_of
 from ..core.refusal import Refusal, Refused
 from ..graph.nodes.dialects import recorded
 
@@ -21,32 +20,32 @@ ENDLESS = 2**40
 _LONGEST_PERIOD = 2**13
 
 
-class Limit(NamedTuple):
+class LengthGuard(NamedTuple):
     """A guard of the graph on the input's length."""
 
     test: CodeType
     words: str
 
 
-def limits_of(gm: fx.GraphModule, may_be_short: bool) -> list[Limit]:
+def length_guards_of(gm: fx.GraphModule, may_be_short: bool) -> list[LengthGuard]:
     """The guards that say where the graph stops being the model."""
     values = map(recorded, gm.graph.find_nodes(op="placeholder"))
     length: Any = next((value.node for value in values if isinstance(value, torch.SymInt)), None)
     if length is None:
         return []
-    limits = [] if may_be_short else [Limit(formula_of(length.expr >= 2), "n >= 2")]
+    limits = [] if may_be_short else [LengthGuard(formula_of(length.expr >= 2), "n >= 2")]
     for guard in length.shape_env.guards:
-        if _is_a_limit(guard, length, may_be_short):
+        if _limits_the_length(guard, length, may_be_short):
             condition = re.sub(r"\bs\d+\b", "n", str(guard.expr))
             line = str(guard.sloc.maybe_user_loc).replace("  # ", "` in ")
-            limits.append(Limit(formula_of(guard.expr), f"{condition}, from `{line}"))
+            limits.append(LengthGuard(formula_of(guard.expr), f"{condition}, from `{line}"))
     return limits
 
 
-def _is_a_limit(guard: Any, length: Any, may_be_short: bool) -> bool:
-    """Most of an op's guards only pick a kernel, or reject an input that is too short."""
+def _limits_the_length(guard: Any, length: Any, may_be_short: bool) -> bool:
+    """Whether a guard limits the graph. Most only pick a kernel, or reject a short input."""
     test, place = formula_of(guard.expr), str(guard.sloc.framework_loc)
-    is_least = _value_at(str(length.expr), ENDLESS)(test)
+    is_least = evaluator([(str(length.expr), ENDLESS)])(test)
     if "argument_guards.py" in str(guard.sloc.maybe_user_loc) and not is_least:
         return False  # past the greatest size of a proof, only the model's own floats round
     if re.search(r"fake_impls\.py.* in conv(ert)?>", place):
@@ -67,19 +66,14 @@ def _is_the_models(guard: Any) -> bool:
 def _recurs(test: CodeType, length: Any) -> bool:
     """Whether a guard fails and then holds again. A shape may then follow a remainder."""
     symbol, first = str(length.expr), length.hint
-    verdicts = [_value_at(symbol, n)(test) for n in range(first, first + _LONGEST_PERIOD)]
+    verdicts = [evaluator([(symbol, n)])(test) for n in range(first, first + _LONGEST_PERIOD)]
     return False in verdicts and True in verdicts[verdicts.index(False) :]
-
-
-def _value_at(symbol: str, length: int) -> Callable[[Any], Any]:
-    scope = {"math": math, "torch": torch, symbol: length}
-    return lambda formula: eval(formula, scope) if type(formula) is CodeType else formula
 
 
 class Lengths:
     """Evaluates the formulas of one graph, whose only symbol is the input's length."""
 
-    def __init__(self, symbol: str, limits: list[Limit], captured: int) -> None:
+    def __init__(self, symbol: str, limits: list[LengthGuard], captured: int) -> None:
         self._symbol, self._limits = symbol, limits
         self._captured = captured  # the length that the graph came from
 
@@ -96,7 +90,7 @@ class Lengths:
 
     def at(self, length: int) -> Callable[[Any], Any]:
         """A function from a formula to its value."""
-        return _value_at(self._symbol, length)
+        return evaluator([(self._symbol, length)])
 
     def with_ones(self, formula: Any) -> Any:
         """A number or a shape, with 1 for whatever varies."""
@@ -104,7 +98,7 @@ class Lengths:
             return tuple(map(self.with_ones, formula))
         return 1 if self.varies(formula) else self.at(1)(formula)
 
-    def broken_limit(self, length: int) -> Limit | None:
+    def failed_guard(self, length: int) -> LengthGuard | None:
         value = self.at(length)
         return next((limit for limit in self._limits if not value(limit.test)), None)
 
@@ -120,5 +114,5 @@ class Lengths:
                 raise Refused(Refusal(cause, "Take that branch out of the part that you stream"))
         return least
 
-    def _first_failure(self, limit: Limit, lengths: Iterable[int]) -> int | None:
+    def _first_failure(self, limit: LengthGuard, lengths: Iterable[int]) -> int | None:
         return next((length for length in lengths if not self.at(length)(limit.test)), None)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..graph.nodes.calls import run_node
 from ..graph.nodes.dialects import aten, fetch
 
 
@@ -21,7 +22,7 @@ def step_module(
 
     graph = fx.Graph()
     chunk, state = graph.placeholder("chunk"), graph.placeholder("state")
-    _check_like(chunk, example)
+    _assert_like(chunk, example)
     parts = [graph.call_function(operator.getitem, (state, place)) for place in range(state_size)]
     copies = dict(zip(recorded.graph.find_nodes(op="placeholder"), [chunk, *parts], strict=True))
     outputs: Any = graph.graph_copy(recorded.graph, copies)
@@ -33,29 +34,25 @@ def step_module(
 
 
 def _drop_aliases(graph: fx.Graph) -> None:
-    """A slice that cuts nothing is recorded as one, which would end a delegate of ExecuTorch."""
+    """Bypass `aten.alias`, a slice of everything, which would end a delegate of ExecuTorch."""
     for node in graph.find_nodes(op="call_function", target=aten.alias.default):
         node.replace_all_uses_with(node.all_input_nodes[0])
 
 
 def _fold_constants(gm: fx.GraphModule) -> None:
-    """A kernel may reshape a weight, which a step should not do at each call."""
+    """Store the result of each op on constants, such as a kernel's reshape of a weight."""
     for node in gm.graph.nodes:
         operands = node.all_input_nodes
         if node.op == "call_function" and operands and all(x.op == "get_attr" for x in operands):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: fetch(gm, x.target))
-            if isinstance(value := node.target(*args, **kwargs), Tensor):
-                gm.register_buffer(f"folded_{node.name}", value.clone())
-                node.op, node.target, node.args, node.kwargs = (
-                    "get_attr",
-                    f"folded_{node.name}",
-                    (),
-                    {},
-                )
+            value = run_node(gm, node, lambda operand: fetch(gm, operand.target))
+            if isinstance(value, Tensor):
+                name = f"folded_{node.name}"
+                gm.register_buffer(name, value.clone())
+                node.op, node.target, node.args, node.kwargs = "get_attr", name, (), {}
 
 
-def _check_like(chunk: fx.Node, example: Tensor) -> None:
-    """A longer chunk would pass through the slices of fixed cells, and give a wrong result."""
+def _assert_like(chunk: fx.Node, example: Tensor) -> None:
+    """Assert the chunk's shape and dtype. A longer one would silently give a wrong result."""
     graph = chunk.graph
     complaint = f"this step takes a {example.dtype} chunk of shape {tuple(example.shape)}"
     for name, expected in (("shape", tuple(example.shape)), ("dtype", example.dtype)):

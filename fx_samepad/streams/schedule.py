@@ -24,12 +24,13 @@ from .flow import Flow
 from .lengths import ENDLESS
 
 
-class Front(NamedTuple):
+class LeftPad(NamedTuple):
     """What a pad or a `cat` puts in front of `source`."""
 
     source: fx.Node
     cells: int
     mode: str  # that of `F.pad`, or "joined"
+    prefix: tuple[fx.Node, ...] = ()  # the operands of the `cat` in front of `source`
 
     @property
     def is_made_of_source(self) -> bool:
@@ -42,14 +43,14 @@ class Schedule:
         self._far = ENDLESS // 2 // chunk  # a step that is far from both ends
         self.counts = {node: int(rate * chunk) for node, rate in flow.rates.items()}
         self.delays = {flow.captured.chunk: 0}  # that of a pad may be negative
-        self.fronts: dict[fx.Node, Front] = {}
+        self.fronts: dict[fx.Node, LeftPad] = {}
         self.reads: dict[fx.Node, list[range]] = {}  # for each op, those of its operands
         self.histories: dict[fx.Node, int] = defaultdict(int)  # the cells kept from earlier steps
         self._first_steps = {flow.captured.chunk: 0}  # before which a tensor cannot be read
         for node, cut in flow.cuts.items():
             if not flow.rates[node]:
                 raise Refused(refusals.of_op(cut.op, refusals.JOINED_FRONT))
-            if isinstance(cut.reach, reach.Padded | reach.Joined):
+            if isinstance(cut.reach, reach.Padded | reach.Concatenated):
                 self._add_front(node)
             else:
                 self._add_op(node, values)
@@ -64,7 +65,7 @@ class Schedule:
         return range(-self.delays[node], self.counts[node] - self.delays[node])
 
     def _least_delay(self, node: fx.Node) -> int:
-        """No step makes a cell that a trim would cut off if the input ended there."""
+        """The delay at which no step makes a cell that a trim at the end would cut off."""
         length = self._flow.lengths.at(self._far * self._chunk)(self._flow.length_of(node))
         return self._far * self.counts[node] - length
 
@@ -73,10 +74,11 @@ class Schedule:
         tensors = [operand.tensor for operand in cut.operands]
         source = next(tensor for tensor in tensors if tensor in self.delays)
         if isinstance(cut.reach, reach.Padded):
-            front = Front(source, cut.reach.before, cut.reach.mode)
+            front = LeftPad(source, cut.reach.before, cut.reach.mode)
         else:
-            shapes = [self._flow.endless.tensors[x].shape for x in tensors[: tensors.index(source)]]
-            front = Front(source, sum(shape[cut.result.dim] for shape in shapes), "joined")
+            prefix = tuple(tensors[: tensors.index(source)])
+            cells = sum(self._flow.endless.tensors[x].shape[cut.result.dim] for x in prefix)
+            front = LeftPad(source, cells, "joined", prefix)
         self.fronts[node] = front
         self.delays[node] = max(self.delays[source] - front.cells, self._least_delay(node))
         self._first_steps[node] = self._first_steps[source]

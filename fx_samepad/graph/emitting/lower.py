@@ -36,7 +36,7 @@ _IN_A_LEAF = Refusal(
 
 
 def lower_layers(gm: fx.GraphModule) -> list[Decision]:
-    """Returns a refusal for each layer that has to stay."""
+    """Replace the graph's layers, and return a refusal for each one that has to stay."""
     calls = module_calls(gm.graph)
     refusals = []
     for path, nodes in calls.items():
@@ -128,12 +128,10 @@ def _lower_transposed(layer: nn.Module, base: type[nn.Module], nodes: list[fx.No
         with emitter.before(node.next):
             y: Value = emitter.proxy(node)
             if resized and padding:
-                sizes = fx.map_arg(_output_size(node), emitter.proxy)
-                if sizes is None:
-                    sizes = adjoint.default_sizes(emitter.proxy(x), geometry, padding)
-                sizes = adjoint.spatial_part(sizes, rank)
-                amounts = adjoint.forward_amounts(geometry, padding, sizes)
-                y = adjoint.fitted(y, plan.stride, sizes, amounts, slack)
+                asked = fx.map_arg(_output_size(node), emitter.proxy)
+                unpadded = emitter.proxy(x)
+                sizes, amounts = adjoint.sizes_and_amounts(unpadded, geometry, padding, asked)
+                y = adjoint.cropped_to_size(y, plan.stride, sizes, amounts, slack)
                 node.args, node.kwargs = (x,), {}
             else:
                 y = adjoint.trimmed(y, plan)

@@ -12,9 +12,9 @@ from torch import SymInt, Tensor, fx
 from ...core.expr import Size
 from ..nodes.dialects import bind, op_name, recorded
 from ..nodes.effects import is_library_call
-from ..sizes.arithmetic import Sizes
+from ..sizes.arithmetic import Sizes, from_the_end
 from ..sizes.recorded import RecordedSizes
-from .crops import Cut, cuts_of
+from .crops import AxisSlice, slices_of
 
 _FILLS = {"zeros": 0.0, "ones": 1.0, "full": None}  # `full` is given its own
 _REPEATS = ("repeat", "tile", "expand")
@@ -38,7 +38,7 @@ class Border:
 class _Picked(NamedTuple):
     """One cell of `tensor` that is taken by its index, and gets its axis back."""
 
-    cut: Cut
+    cut: AxisSlice
     nodes: tuple[fx.Node, ...]
     tensor: fx.Node
 
@@ -97,7 +97,7 @@ class BorderReader:
         cells = stop if start == 0 else -start if stop is None else None
         if cells is None or cells <= 0:
             return border
-        obstacle = self._unless_as_long(model, cells, needed=cells)
+        obstacle = self._obstacle_if_short(model, cells, needed=cells)
         return Border("constant", cells, (node, *nodes), border.fill, obstacle=obstacle)
 
     def _has_own_dtype(self, factory: fx.Node) -> bool:
@@ -114,7 +114,7 @@ class BorderReader:
         return is_read and value.args == (self._unpadded, attribute)  # type: ignore[attr-defined]
 
     def _cast(self, node: fx.Node, border: Border) -> Border | None:
-        """Only zeros are the same in whichever dtype they were made."""
+        """A border of zeros after a cast. Only zeros are the same in every dtype."""
         if (border.mode, border.fill) != ("constant", 0.0):
             return None
         given = [*node.args[1:], *node.kwargs.values()]
@@ -129,7 +129,7 @@ class BorderReader:
         return replace(border, obstacle="") if border.obstacle == OTHER_DTYPE else border
 
     def _repeated(self, node: fx.Node, border: Border) -> Border | None:
-        """The other axes cannot change, or the `cat` would raise."""
+        """A border of one cell, repeated. The `cat` would raise if other axes changed."""
         if border.cells != 1 or border.mode not in ("constant", "replicate"):
             return None
         name = op_name(node)
@@ -146,7 +146,7 @@ class BorderReader:
         return replace(border, cells=cells, is_contiguous=border.is_contiguous or name != "expand")
 
     def _slice(self, node: fx.Node, in_front: bool) -> Border | None:
-        """In front, `x[..., :1]` replicates, `x[..., 1:2]` reflects, and `x[..., -2:]` wraps."""
+        """A slice as a border. In front, `:1` replicates, `1:2` reflects and `-2:` wraps."""
         found = self._cut(node)
         if found is None:
             return None
@@ -159,11 +159,11 @@ class BorderReader:
         cells = -start if in_front else stop
         if not from_the_far_end or cells <= 0:
             return None
-        obstacle = self._unless_as_long(node, cells, needed=cells)
+        obstacle = self._obstacle_if_short(node, cells, needed=cells)
         return Border("circular", cells, nodes, obstacle=obstacle)
 
     def _reflection(self, node: fx.Node, in_front: bool) -> Border | None:
-        """`node` is a flip of a slice, or a slice of one cell."""
+        """A flip of a slice, or a slice of one cell, as a reflected border."""
         part: Any = node
         if op_name(node) == "flip":
             dims = _numbers(node.args[1:] or [node.kwargs.get("dims")])
@@ -178,10 +178,10 @@ class BorderReader:
         if stop is None or not skips_the_edge or stop <= start:
             return None
         cells = stop - start
-        obstacle = self._unless_as_long(part, cells, needed=cells + 1)
+        obstacle = self._obstacle_if_short(part, cells, needed=cells + 1)
         return Border("reflect", cells, (node, *nodes), obstacle=obstacle)
 
-    def _unless_as_long(self, part: fx.Node, cells: int, needed: int) -> str:
+    def _obstacle_if_short(self, part: fx.Node, cells: int, needed: int) -> str:
         """An obstacle, unless `part` is sure to have `cells`. `x[..., -2:]` needs a length of 2."""
         if needed == 1:
             return ""
@@ -189,9 +189,9 @@ class BorderReader:
         is_sure = self._sizes.of(part, self._dim) == cells and (at_one is None or at_one >= needed)
         return "" if is_sure else TOO_SHORT
 
-    def _cut(self, node: fx.Node) -> tuple[Cut, tuple[fx.Node, ...]] | None:
+    def _cut(self, node: fx.Node) -> tuple[AxisSlice, tuple[fx.Node, ...]] | None:
         """The one constant cut by which `node` is taken from the tensor, and the ops that do it."""
-        cuts: list[Cut] = []
+        cuts: list[AxisSlice] = []
         nodes: list[fx.Node] = []
         while node is not self._unpadded:
             if picked := self._picked_cell(node):
@@ -199,10 +199,10 @@ class BorderReader:
                 nodes += picked.nodes
                 node = picked.tensor
                 continue
-            its_cuts = cuts_of(node, self._sizes) if node.args else None
+            its_cuts = slices_of(node, self._sizes) if node.args else None
             if its_cuts is None or not isinstance(node.args[0], fx.Node):
                 return None
-            cuts += [cut for cut in its_cuts if (cut.start or 0, cut.stop) != (0, None)]
+            cuts += [cut for cut in its_cuts if not cut.is_full]
             nodes.append(node)
             node = node.args[0]
         if len(cuts) != 1 or not self._is_axis(cuts[0].dim):
@@ -212,7 +212,7 @@ class BorderReader:
         return (cut, tuple(nodes)) if is_constant else None
 
     def _picked_cell(self, node: fx.Node) -> _Picked | None:
-        """`x[..., i].unsqueeze(-1)` or `x[..., i, None]`."""
+        """Read `x[..., i].unsqueeze(-1)` or `x[..., i, None]` as a slice."""
         nodes, is_unsqueezed = [node], op_name(node) == "unsqueeze"
         if is_unsqueezed:
             given = bind(node, {"input": None, "dim": None})
@@ -231,7 +231,7 @@ class BorderReader:
         is_plain = type(cell) is int and all(map(is_library_call, nodes))
         if not (is_plain and isinstance(tensor, fx.Node) and self._is_axis(dim)):
             return None
-        return _Picked(Cut(dim, cell, cell + 1 or None), tuple(nodes), tensor)
+        return _Picked(AxisSlice(dim, cell, cell + 1 or None), tuple(nodes), tensor)
 
     def _is_axis(self, dim: object) -> bool:
         return type(dim) is int and from_the_end(dim, self._rank) == self._dim
@@ -241,16 +241,12 @@ class BorderReader:
         return numbers[self._dim] if -len(numbers) <= self._dim < 0 else None
 
 
-def from_the_end(dim: int, rank: int | None) -> int:
-    return dim - rank if rank and dim >= 0 else dim
-
-
-def ranks_shown(part: fx.Node) -> Iterator[int]:
+def spelled_ranks(part: fx.Node) -> Iterator[int]:
     """The rank of a border, wherever its ops spell out a number for each axis."""
     node: Any = part
     while isinstance(node, fx.Node) and is_library_call(node) and node.args:
         name = op_name(node)
-        if is_new_tensor(node) or name in ("repeat", "expand"):
+        if is_factory(node) or name in ("repeat", "expand"):
             operands: Any = node.args if name in _FILLS else node.args[1:]
             if isinstance(operands[0] if operands else None, tuple | list):
                 yield len(operands[0])
@@ -259,7 +255,7 @@ def ranks_shown(part: fx.Node) -> Iterator[int]:
         node = node.args[0] if name in (*_COPIES, *_CASTS) else None
 
 
-def is_new_tensor(node: fx.Node) -> bool:
+def is_factory(node: fx.Node) -> bool:
     """Whether it fills a shape that is spelled out, as `zeros` does and `zeros_like` does not."""
     return op_name(node).removeprefix("new_") in _FILLS and is_library_call(node)
 
@@ -270,7 +266,7 @@ def is_contiguous(tensor: fx.Node) -> bool:
 
 
 def _size_at_one(tensor: fx.Node, dim: int) -> int | None:
-    """Export records sizes as if each open one were 2 or more, yet runs the program at 1 too."""
+    """A size when open sizes are 1. Export assumes 2 or more, yet runs the program at 1."""
     value = recorded(tensor)
     size = value.shape[dim] if isinstance(value, Tensor) else None
     if not isinstance(size, SymInt):
@@ -301,7 +297,7 @@ def _stem(name: str) -> str:
 
 
 def _numbers(operands: Any) -> tuple[Any, ...]:
-    """Those of `f(a, b)` and `f([a, b])`, or the last ones of `f(x.shape[:-1] + (b,))`."""
+    """The numbers of `f(a, b)` and `f([a, b])`, or the last of `f(x.shape[:-1] + (b,))`."""
     if len(operands) != 1:
         return tuple(operands)
     (only,) = operands

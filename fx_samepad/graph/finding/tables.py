@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import fx
 
-from ...core.expr import Expr, is_symbolic
+from ...core.expr import Expr, is_symbolic, terms_in
 from ...core.geometry import AxisPad, PadTable, Window, table_for
 from ...core.periodic import cells, fit
 from ...core.sizes import Unprovable
@@ -21,11 +21,11 @@ from ..sizes.shapes import Shapes
 Windows = Sequence[Window] | None
 
 
-class Stays(Exception):
+class CannotFold(Exception):
     """The op cannot take this pad in. The message says why."""
 
 
-class Tables:
+class TableReader:
     """Reads tables whose own sizes are those of `unpadded`."""
 
     def __init__(self, shapes: Shapes, recorded: RecordedSizes | None, unpadded: fx.Node) -> None:
@@ -37,7 +37,7 @@ class Tables:
         return PadTable(self._axes(pad.amounts, windows), pad.mode, fill)
 
     def by_axis(self, pad: PadCall, windows: Windows) -> list[AxisPad | None]:
-        """With None for each axis that has no table."""
+        """The table of each axis of a pad, or None for one that has none."""
         _check_plain(pad)
         axes: list[AxisPad | None] = []
         for dim in range(-len(pad.amounts) // 2, 0):
@@ -57,34 +57,29 @@ class Tables:
         elif not isinstance(padding, str):
             table = PadTable(self._axes(both_sides(call.per_axis("padding") or [None]), windows))
         elif windows is None:
-            raise Stays("the size of its kernel is not known")
+            raise CannotFold("the size of its kernel is not known")
         elif padding != "same" or any(window.stride > 1 for window in windows):
-            raise Stays(f"torch itself rejects padding={padding!r} here")
+            raise CannotFold(f"torch itself rejects padding={padding!r} here")
         else:
             table = table_for("same_fixed", windows)
         counted = call.arguments.get("count_include_pad", True) is True
         if not (counted or call.arguments.get("divisor_override") or table.is_empty):
-            raise Stays("the average leaves the op's own padding out")
+            raise CannotFold("the average leaves the op's own padding out")
         return PadTable(table.axes, fill=call.kind.fill)
 
     def is_portable(self, pad: PadCall) -> bool:
         """Whether the amounts are spelled with arithmetic that every exporter gets right."""
-        pending = [self._sizes.value(side) for side in pad.amounts]
-        seen = set()
-        while pending:
-            value = pending.pop()
-            if isinstance(value, float) or (isinstance(value, Expr) and value.op not in PORTABLE):
-                return False
-            if isinstance(value, Expr) and id(value) not in seen:
-                seen.add(id(value))
-                pending += value.args
-        return True
+        return not any(
+            isinstance(term, float) or (isinstance(term, Expr) and term.op not in PORTABLE)
+            for side in pad.amounts
+            for term in terms_in(self._sizes.value(side))
+        )
 
     def _axes(self, amounts: Sequence[object], windows: Windows) -> tuple[AxisPad, ...]:
         return tuple(self._axis(amounts, dim, windows) for dim in range(-len(amounts) // 2, 0))
 
     def _axis(self, amounts: Sequence[object], dim: int, windows: Windows) -> AxisPad:
-        """From the graph's own arithmetic if that will do; else from the sizes recorded on it."""
+        """One axis's table, from the graph's arithmetic or else from its recorded sizes."""
         pair = amounts[-2 * dim - 2 : -2 * dim]
         stride = windows[dim].stride if windows and -dim <= len(windows) else 1
         try:
@@ -104,7 +99,7 @@ def _check_plain(pad: PadCall) -> None:
     if not isinstance(pad.amounts, tuple | list) or len(pad.amounts) % 2:
         raise Unprovable("its amounts are not a list of numbers")
     if not isinstance(pad.mode, str) or not isinstance(pad.fill, int | float):
-        raise Stays("its fill is computed")
+        raise CannotFold("its fill is computed")
 
 
 def is_computed(amounts: Sequence[object]) -> bool:

@@ -59,7 +59,7 @@ def is_library_call(node: fx.Node) -> bool:
 
 
 class Effects:
-    """Tensors that may share memory form a group, and a write to one is a write to all."""
+    """A graph's aliases and writes. A write to a tensor is one to all that may share memory."""
 
     def __init__(self, root: nn.Module, graph: fx.Graph) -> None:
         self._root = root
@@ -95,7 +95,7 @@ class Effects:
     def changes_mode(self, first: fx.Node, last: fx.Node) -> bool:
         """Whether grad mode, autocast or the like may be switched between two nodes."""
         start, end = self._position[first], self._position[last]
-        return any(start < index < end for index in self._mode_changes.values())
+        return any(start < index < end for index in self._mode_positions)
 
     def disturbs(self, tensor: fx.Node, pad: fx.Node, op: fx.Node) -> bool:
         """Whether `op` may not read `tensor` in place of the copy that `pad` made or took.
@@ -106,6 +106,11 @@ class Effects:
         unknown = self._unknown.get(group, [])
         between = bisect.bisect_left(unknown, end) - bisect.bisect_right(unknown, start)
         return between > 0 or self._writes.get(group, [-1])[-1] > start
+
+    def can_defer(self, node: fx.Node, tensor: fx.Node, user: fx.Node) -> bool:
+        """Whether `node` may read `tensor` as late as `user`, past no write or switch of mode."""
+        is_written = any(self.disturbs(each, node, user) for each in (tensor, node))
+        return not is_written and not self.changes_mode(node, user)
 
     def may_change(self, tensor: fx.Node) -> bool:
         return self._group(tensor) in self._changes
@@ -135,8 +140,8 @@ class Effects:
                 return True
         return False
 
-    def epoch(self, tensor: fx.Node, user: fx.Node) -> int:
-        """Equal for two users only if a copy that is made for the first would serve the second."""
+    def version(self, tensor: fx.Node, user: fx.Node) -> int:
+        """A count of the writes and mode switches before `user`. Equal ones can share a copy."""
         position = self._position[user]
         changes = self._changes.get(self._group(tensor), [])
         return sum(bisect.bisect_left(at, position) for at in (changes, self._mode_positions))
@@ -164,11 +169,8 @@ class Effects:
         if node.op == "call_module" and node.target == GUARD_MODULE:
             return []
         if node.op == "call_module" and not self._is_opaque(node):
-            return (
-                []
-                if family(fetch(self._root, node.target)) in _FRESH_LAYERS
-                else node.all_input_nodes
-            )
+            is_fresh = family(fetch(self._root, node.target)) in _FRESH_LAYERS
+            return [] if is_fresh else node.all_input_nodes
         fresh = node.target in WINDOW_OPS or node.target in PAD_OPS or op_name(node) in _FRESH
         if node.op == "output" or _reads_metadata(node) or (fresh and not self._is_opaque(node)):
             return []
@@ -196,7 +198,7 @@ class Effects:
         return written
 
     def _sets_mode(self, node: fx.Node) -> bool:
-        """Dynamo writes `with torch.no_grad():` as two calls that take and give no tensor."""
+        """Whether the node is an end of Dynamo's `with no_grad():`, a call with no tensor."""
         if node.op != "call_function" or is_aten(node.target):
             return False
         takes_values = any(operand not in self._mode_changes for operand in node.all_input_nodes)
@@ -220,7 +222,7 @@ def _reads_metadata(node: fx.Node) -> bool:
 
 
 def _origin(node: fx.Node) -> object:
-    """A caller may pass one tensor twice, but not as two dtypes, or as an input and a weight."""
+    """A key that two inputs share if a caller may pass one tensor for both."""
     if node.op == "get_attr":
         return node.target
     value = recorded(node)
