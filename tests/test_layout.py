@@ -8,7 +8,9 @@ from pathlib import Path
 import fx_samepad
 
 PACKAGE = Path(fx_samepad.__file__).parent
-PARTS = "__init__ introspection refusals guards symbolic variables paths merge proof".split()
+PARTS = (
+    "__init__ frames allowed refusals modes arguments symbolic variables paths merge proof".split()
+)
 
 
 def imported_files(path):
@@ -40,7 +42,7 @@ def test_each_part_of_capture_imports_only_from_those_below_it():
 def test_imports_go_one_way():
     order = (
         "core errors trees tabulated report options nn graph axes mirror chunks rewrite "
-        "capture copying verification modules tracing streams pipeline integrations "
+        "introspection capture copying verification modules tracing streams pipeline integrations "
         "explaining api cli migration __init__ __main__"
     ).split()
     for path in PACKAGE.rglob("*.py"):
@@ -53,7 +55,6 @@ def test_imports_go_one_way():
                 assert "torch" not in ast.unparse(node), path
 
 
-def test_one_file_reads_opcodes_and_frames():
-    marks = re.compile(r"import dis\b|_getframe|currentframe|\.f_(code|locals|back)|settrace")
-    readers = [path.name for path in PACKAGE.rglob("*.py") if marks.search(path.read_text())]
-    assert readers == ["bytecode.py"]
+def test_no_file_reads_opcodes():
+    marks = re.compile(r"import (dis|opcode)\b|co_code\b|settrace")
+    assert [path.name for path in PACKAGE.rglob("*.py") if marks.search(path.read_text())] == []

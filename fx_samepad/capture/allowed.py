@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import math
 import types
 
 import numpy as np
@@ -44,6 +45,8 @@ _HARMLESS = frozenset(
     )
 )
 
+# Export swaps `max`, `min` and `math.pow` for functions of its own while it runs.
+_AS_IMPORTED = {module: dict(vars(module)) for module in (builtins, math)}
 # Decorators and context managers, whose code is followed like the user's.
 _FOLLOWED = ("contextlib", "torch.utils._contextlib", "torch.autograd.grad_mode")
 # The context managers that a graph enters as the code did, each with its public name.
@@ -64,6 +67,12 @@ def is_harmless(function: object) -> bool:
         return True  # torch's ops, Tensor's methods, and the max pools
     home = home_of(function)
     return home in _HARMLESS_MODULES or home.startswith(_HARMLESS_PACKAGES)
+
+
+def module_attribute(module: types.ModuleType, name: str) -> object:
+    """Return an attribute of a Python module, as it is when no tracer is running."""
+    unpatched = _AS_IMPORTED.get(module, {})
+    return unpatched[name] if name in unpatched else getattr(module, name)
 
 
 def is_followed(code: type | types.FunctionType) -> bool:

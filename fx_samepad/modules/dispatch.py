@@ -102,9 +102,8 @@ def _find(module: nn.Module, question: Question, for_fx: bool, assumed: Modes) -
     question = replace(question, pad_returners=conversion.pad_returners)
 
     def find() -> Found:
-        program = program_of(
-            module, conversion.proofs.proof_of(module, question, modes), conversion
-        )
+        proof = conversion.proofs.proof_of(module, question, modes)
+        program = program_of(module, proof, conversion)
         return Found(program, None if program.refusal else program.function(module, for_fx))
 
     if not (for_fx or is_recorded()):

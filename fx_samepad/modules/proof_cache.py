@@ -10,8 +10,9 @@ from torch import nn
 
 from ..capture.modes import Modes, answer, current_modes
 from ..capture.proof import Proof, Question, prove
+from ..graph.nodes.leaves import plain_class
 from ..introspection.references import Cache
-from ..introspection.user_code import user_class
+from ..introspection.user_code import USER_CLASS
 
 T = TypeVar("T")
 
@@ -36,7 +37,9 @@ class ProofCache(Cache):
     ) -> Proof:
         """Return a proof that holds for the module now, or would in the `assumed` modes."""
         modes = {**current_modes(), **(assumed or {})}
-        proofs = self._proofs[user_class(module), question]
+        # Export gives a module that is shared a further subclass.
+        kind = getattr(type(module), USER_CLASS, plain_class(module))
+        proofs = self._proofs[kind, question]
         for proof in reversed(proofs):
             if proof.holds(module, in_call=False) and _has_modes_of(proof, module, modes):
                 return proof

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import linecache
 import textwrap
-import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -54,15 +53,14 @@ def define(function: str, code: str, names: Mapping[str, object]) -> Any:
     The names reach it as closure variables. Dynamo names made-up globals anew each time that it
     starts over, and so would start over again for each float that it finds in them.
     """
-    scope = {name: value for name, value in names.items() if type(value) is types.ModuleType}
-    enclosed = {name: value for name, value in names.items() if name not in scope}
     body = textwrap.indent(code, "    ")
-    code = _ENCLOSURE.format(names=", ".join(enclosed), code=body, function=function)
+    code = _ENCLOSURE.format(names=", ".join(names), code=body, function=function)
     # TorchScript and tracebacks read a function's text through `linecache`.
     filename = f"<fx_samepad {hashlib.sha256(code.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
+    scope: dict[str, Any] = {}
     exec(compile(code, filename, "exec", dont_inherit=True), scope)
-    return scope["enclose"](**enclosed)  # type: ignore[operator]
+    return scope["enclose"](**names)
 
 
 @constant_result

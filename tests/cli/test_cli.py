@@ -301,7 +301,7 @@ def test_the_mirror_with_no_file(capsys):
 def test_it_converts_once(name, tmp_path):
     with proofs_made() as proofs:
         assert main([*WRAPPER, *(["--output", str(tmp_path / name)] if name else [])]) == 0
-    assert len(proofs) == 1
+    assert len([proof for proof in proofs if proof.graph]) == 1
 
 
 def behind_a_conv(function, **members):

@@ -11,6 +11,7 @@ from torch import nn
 from ...introspection.library import is_library
 from ...introspection.references import own_attributes
 from .. import frames, refusals
+from ..allowed import module_attribute
 from . import polyfills
 from .base import Builder
 from .children import Children
@@ -102,7 +103,7 @@ class Attributes:
         return self._builder.field(real, source, name)
 
     def _module_attribute(self, module: types.ModuleType, name: str) -> object:
-        value = getattr(module, name)
+        value = module_attribute(module, name)
         self._builder.side_effects.note_read(vars(module), name)
         # Nobody replaces a library's functions, but its data may be ambient state.
         stays = is_library(module) and (callable(value) or isinstance(value, types.ModuleType))

@@ -19,7 +19,7 @@ from torch import nn
 from ...introspection.library import home_of, is_library
 from ...introspection.references import own_attributes
 from .. import frames, refusals
-from ..allowed import is_followed, switch_name
+from ..allowed import is_followed, module_attribute, switch_name
 from .base import Builder
 from .children import Children
 from .objects import ProxyTarget, class_attribute, proxy_for
@@ -128,7 +128,7 @@ class _Globals(frames.ProofGlobals):
         if name not in real:
             if not hasattr(builtins, name):
                 raise KeyError(name)  # which Python turns into a NameError
-            return self._builder.wrap(getattr(builtins, name), None)
+            return self._builder.wrap(module_attribute(builtins, name), None)
         self._builder.side_effects.note_read(real, name)
         module = sys.modules.get(real.get("__name__", ""))
         if module is not None and own_attributes(module) is real:

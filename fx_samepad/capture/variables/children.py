@@ -164,6 +164,8 @@ class Children:
             return self._inline(proxy, module, place, args, kwargs)
         self._refuse_shared_containers(place.path, [*args, *kwargs.values()])
         if not _is_known(module):
+            if is_observed(module):  # without its hook it may take a pad in
+                self._reads.require("is_observed({0})", place.source)
             return self._call_unseen(module, place.path, args, kwargs)
         self._guard_known(module, place.source)
         if hooks_of(module):
@@ -177,6 +179,8 @@ class Children:
                 return proxy.forward(*args, **kwargs)
         # An Identity returns whatever it is given.
         certainty = None if runs_as(module, nn.Identity) else Certainty.TENSOR
+        if certainty is None and len(args) == 1 and not isinstance(args[0], TensorProxy):
+            return args[0]
         if vars(module).get("return_indices"):
             certainty = Certainty.SOMETHING
         return self._recorder.call("call_module", place.path, args, kwargs, certainty)
