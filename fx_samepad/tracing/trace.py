@@ -206,7 +206,8 @@ def inline_converted(gm: fx.GraphModule, converter: Converter) -> None:
         is_plain = path in converted and not (hooks_of(leaf) or stays_whole(leaf))
         if is_plain and not _is_changeable(leaf, converter):
             for node in nodes:
-                if not is_given_an_option(leaf, *fx.map_arg((node.args, node.kwargs), fx.Proxy)):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), fx.Proxy)  # type: ignore[arg-type]
+                if not is_given_an_option(leaf, args, kwargs):
                     inline(gm, node, stays_whole)
     called = module_calls(gm.graph)
     for path in converted:

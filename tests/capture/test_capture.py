@@ -201,23 +201,12 @@ def with_a_helper(m, x):
     return x
 
 
-def written_out(m, x):
-    for conv in m.convs:
-        h, w = x.shape[2:]
-        rows, columns = 0 if h % 2 == 0 else 1, 0 if w % 2 == 0 else 1
-        if rows or columns:
-            x = F.pad(x, (0, columns, 0, rows))
-        x = F.dropout(conv(x).tanh(), 0.0, m.training)
-    return x
-
-
 def ten(function):
     return Apply(function, convs=nn.ModuleList(nn.Conv2d(2, 2, 2, 2, 1) for _ in range(10)))
 
 
-@pytest.mark.parametrize("function", [with_a_helper, written_out])
-def test_ten_convolutions_that_branch_are_proved_one_by_one(function):
-    model = ten(function).double()
+def test_ten_calls_of_a_helper_that_branches_are_proved_one_by_one():
+    model = ten(with_a_helper).double()
     assert len(fx_samepad.explain(model)) == 10
     inputs = [torch.randn(1, 2, n, 3 * n % 67 + 1).double() for n in range(1, 200, 7)]
     assert_same(model, fx.symbolic_trace(fx_samepad.transform(model, strict=True)), inputs, 1e-9)
@@ -242,8 +231,26 @@ def keeps_a_branch_on_the_stack(m, x):
     return (2 if x.shape[-1] % 2 == 0 else 1) * with_a_helper(m, m.convs[0](x))
 
 
+def counting_pad(x, odd):
+    odd.append(x.shape[-1] % 2 == 1)
+    return by_remainder(x)
+
+
+def counts_through_a_helper(m, x):
+    odd = []
+    for conv in m.convs:
+        x = conv(counting_pad(x, odd))
+    return -x if sum(odd) == 7 else x
+
+
 @pytest.mark.parametrize(
-    "function", [counts_odd_sizes, returns_to_the_first_size, keeps_a_branch_on_the_stack]
+    "function",
+    [
+        counts_odd_sizes,
+        returns_to_the_first_size,
+        keeps_a_branch_on_the_stack,
+        counts_through_a_helper,
+    ],
 )
 def test_branches_that_reach_past_a_convolution_are_not_proved_apart(function):
     (row,) = fx_samepad.explain(ten(function))

@@ -39,8 +39,16 @@ def writes_through_torch(m, x):
 
 
 def compares_identity(m, x):
-    amount = 2 if x.dtype is torch.float64 else 1  # here
-    return m.conv(F.pad(x, (0, amount)))
+    dtype = x.relu().dtype  # here
+    return m.conv(F.pad(x, (0, 2 if dtype is torch.float64 else 1)))
+
+
+def catches_an_error(m, x):
+    try:
+        x = F.pad(x, (2, 2, 0, 0), "reflect")  # here
+    except RuntimeError:
+        x = F.pad(x, (2, 2))
+    return m.conv(x)
 
 
 def counts_to_a_size(m, x):
@@ -70,12 +78,6 @@ def branches_on_a_size(m, x):
     return y.relu() if x.shape[-1] > 600 else y
 
 
-def checks_in_one_mode(m, x):
-    if m.training and x.shape[-1] % 2:
-        raise ValueError("odd")  # here
-    return m.conv(F.pad(x, (0, x.shape[-1] % 3)))
-
-
 def marked_line(code):
     lines, first = inspect.getsourcelines(code)
     return first + next(index for index, line in enumerate(lines) if line.endswith("# here\n"))
@@ -100,7 +102,7 @@ def reason_for(model):
         (grows, "Compute the amounts from the size's remainder"),
         (pads_to_a_least_length, "Compute the amounts from the size's remainder"),
         (branches_on_a_size, "Let only the pad's amounts depend on a size"),
-        (checks_in_one_mode, "Check in every mode"),
+        (catches_an_error, "Move the pad"),
     ],
 )
 def test_the_line_and_the_remedy(forward, remedy):
@@ -122,28 +124,6 @@ def test_an_obstacle_names_the_forward_and_its_remedy_works():
     assert f"({__file__}:{marked_line(Lazy)}). Run it once first" in reason_for(model)
     model(torch.ones(1, 2, 5, 5))
     fx_samepad.transform(model, strict=True)
-
-
-class WithoutGrad(nn.Conv2d):
-    @torch.no_grad()  # here
-    def forward(self, x):
-        return super().forward(F.pad(x, (0, x.shape[-1] % 2)))
-
-
-def test_torchs_own_decorator_is_not_the_users_to_rewrite():
-    place = f"({__file__}:{marked_line(WithoutGrad)}). Remove the decorator"
-    assert place in reason_for(WithoutGrad(2, 2, 3))
-
-
-class HidesABuiltin(nn.Conv2d):
-    def forward(self, x, type="tanh"):
-        x = F.pad(x, (0, x.shape[-1] % 2))  # here
-        return getattr(super().forward(x), type)()
-
-
-def test_a_refusal_after_the_capture_names_the_pad():
-    place = f"({__file__}:{marked_line(HidesABuiltin)}). Rename the argument"
-    assert place in reason_for(HidesABuiltin(2, 2, 3))
 
 
 class Grows(nn.Conv2d):

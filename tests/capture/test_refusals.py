@@ -1,6 +1,7 @@
 """What cannot be proved stays as it was, and is reported if its padding reaches an op."""
 
 import collections
+import contextlib
 import os
 import random
 import re
@@ -53,11 +54,6 @@ def caches_in_a_global(m, x):
     if not REMEMBERED:
         REMEMBERED.append(x.shape[-1] % 2)
     return m.conv(F.pad(x, (REMEMBERED[0], 1, 1, 1)))
-
-
-def without_gradients(m, x):
-    with torch.no_grad():
-        return m.conv(pad_same(x, 3, 2))
 
 
 def remembers(store):
@@ -125,23 +121,58 @@ class Doubling(torch.autograd.Function):
         return 2 * x
 
 
-grad_is_on = torch.is_grad_enabled
+def suppresses_errors(m, x):
+    with contextlib.suppress(RuntimeError):
+        x = F.pad(x, (9, 9, 0, 0), "reflect")
+    return m.conv(x)
+
+
+def pads_without_gradients(m, x):
+    with torch.no_grad():
+        x = pad_same(x, 3, 2)
+    return m.conv(x)
+
+
+def leaves_gradients_off(m, x):
+    torch.set_grad_enabled(True)
+    return m.conv(pad_same(x, 3, 2))
+
+
+def copies_if_it_has_to(m, x):
+    y = x.contiguous()
+    return m.conv(pad_same((y.clone() if y is x else y).mul_(2), 3, 2))
+
+
+def matches_a_class(m, x):
+    match m.unseen(m.conv(pad_same(x, 3, 2))):
+        case Tally(calls=y):
+            return y
+        case y:
+            return y
+
+
+NOTHING = object()
 UNPROVABLE = {
     "above 600": shifted_if(lambda m, x: x.shape[-1] > 600),
     "at one size": shifted_if(lambda m, x: x.shape[-2] == 77),
     "a threshold": shifted_if(lambda m, x: x.shape[-1] < 40),
     "batch": shifted_if(lambda m, x: x.size(0) == 1),
     "empty batch": shifted_if(lambda m, x: len(x) == 0),
-    "training": shifted_if(lambda m, x: m.training),
-    "a child's training": shifted_if(lambda m, x: m.conv.training is True),
     "square": shifted_if(lambda m, x: x.shape[-1] == x.shape[-2]),
     "type": shifted_if(lambda m, x: type(x.shape[-1]) is int and x.shape[-1] > 5000),
     "isinstance": shifted_if(lambda m, x: isinstance(x.shape[-1], int) and x.shape[-1] > 5000),
     "identity": shifted_if(lambda m, x: (x.shape[-1] > 600) is True),
-    "dtype": shifted_if(lambda m, x: x.dtype == torch.float64),
-    "dtype identity": shifted_if(lambda m, x: x.dtype is torch.float64),
+    "a result's dtype": shifted_if(lambda m, x: (x * m.conv.bias[0]).dtype == torch.float64),
+    "a result's dtype by identity": shifted_if(lambda m, x: x.relu().dtype is torch.float16),
+    "a suppressed error": suppresses_errors,
+    "a pad without gradients": pads_without_gradients,
+    "a switch with no block": leaves_gradients_off,
+    "an op that may return its operand": copies_if_it_has_to,
+    "match on a result's class": matches_a_class,
+    "a result that may be True": after_a_child(lambda m, y: y is True),
+    "a result that may be a sentinel": after_a_child(lambda m, y: y is NOTHING),
+    "a print": remembers(lambda m, y: print(end="")),
     "data": shifted_if(lambda m, x: x.sum() > 0),
-    "grad mode": shifted_if(lambda m, x: torch.is_grad_enabled()),
     "random": shifted_if(lambda m, x: random.random() > 2),
     "fixed size": lambda m, x: m.conv(F.pad(x, (0, 700 - x.shape[-1]))),
     "huge stride": lambda m, x: m.conv(F.pad(x, (0, x.shape[-1] % 10**7))),
@@ -149,9 +180,6 @@ UNPROVABLE = {
     "bare except": swallows_errors,
     "cache": caches_on_the_module,
     "global cache": caches_in_a_global,
-    "no_grad": without_gradients,
-    "grad mode by another name": shifted_if(lambda m, x: grad_is_on()),
-    "autocast": shifted_if(lambda m, x: torch.is_autocast_enabled("cpu")),
     "default dtype": shifted_if(lambda m, x: torch.get_default_dtype() == torch.float64),
     "environment": shifted_if(lambda m, x: os.environ.get("SHIFT")),
     "clock": shifted_if(lambda m, x: time.time() < 0),
@@ -279,22 +307,12 @@ def test_what_a_child_changes_in_its_parents_hands_is_refused(function):
 
 def test_a_list_that_is_made_for_a_child_alone_is_no_obstacle():
     def forward(m, x):
-        features = [x]
-        return m.collects(m.conv(pad_same(x, 3, 1)), features)
+        return m.collects(m.conv(pad_same(x, 3, 1)), [x])
 
     model = Apply(forward, conv=nn.Conv2d(2, 2, 3), collects=Collects())
     converted = fx_samepad.transform(model, strict=True)
     assert pads_run(converted, torch.ones(1, 2, 5, 5)) == 0
     assert_same(model, converted)
-
-
-def test_an_argument_may_not_hide_a_builtin():
-    class Typed(nn.Conv2d):
-        def forward(self, x, type="tanh"):
-            return getattr(super().forward(pad_same(x, 3, 2)), type)()
-
-    with pytest.raises(SamePadError, match="its argument `type`"):
-        fx_samepad.transform(Typed(2, 2, 3), strict=True)
 
 
 def test_a_slow_refusal_is_not_repeated_for_each_layer():

@@ -8,7 +8,7 @@ from torch import nn
 from wrappers import Block, HomeMade, PadOnly, Subclass
 
 import fx_samepad
-from fx_samepad import SamePadError, SamePadWarning
+from fx_samepad import SamePadWarning
 
 pytestmark = pytest.mark.usefixtures("proved_code")
 
@@ -160,8 +160,7 @@ def test_attributes_that_a_caller_sets_are_not_frozen():
 
     model = Apply(twice, block=Block())
     assert_same(model, fx_samepad.transform(model, strict=True))
-    with pytest.raises(SamePadError, match=r"cannot trace block(.|\n)*attributes not proved"):
-        fx_samepad.symbolic_trace(model)
+    assert_same(model, fx_samepad.symbolic_trace(model, strict=True))
 
 
 def test_a_module_whose_exact_class_is_tested_keeps_it():
@@ -170,7 +169,7 @@ def test_a_module_whose_exact_class_is_tested_keeps_it():
         assert_same(model, fx_samepad.transform(model))
 
 
-def test_a_generated_class_is_not_registered_as_one_of_the_users():
+def test_the_subclass_is_not_registered_as_one_of_the_users():
     class Registered(Padded):
         registry = ()
 

@@ -18,7 +18,7 @@ SHAPE = (1, 16, 448, 448)  # 13 MB, so that no special case for large tensors ca
 
 
 def padded(x):
-    """The amounts follow the size, so a module that calls this gets a generated `forward`."""
+    """The amounts follow the size, so a module that calls this is converted."""
     return F.pad(x, (2 + x.size(-1) % 2, 0, 2, 0))
 
 
@@ -34,7 +34,7 @@ def pads_and_convolves(m, x):
     return m.conv(padded(x))
 
 
-def behind_a_generated_forward(function):
+def behind_a_converted_forward(function):
     """As `both`, for code that no proof can follow: it is put in after the conversion."""
     model, converted = both(pads_and_convolves)
     model.function = converted.function = function
@@ -59,7 +59,7 @@ def test_a_slice_of_a_pad_can_become_the_data_of_a_buffer():
         m.cache.data = x[:, :, -2:, 2:]
         return m.conv(x)
 
-    (_, converted), x = behind_a_generated_forward(caches), torch.randn(SHAPE)
+    (_, converted), x = behind_a_converted_forward(caches), torch.randn(SHAPE)
     converted.cache = torch.zeros(1, 16, 2, 448)
     converted(x)
     assert torch.equal(converted.cache, x[:, :, -2:])
@@ -95,7 +95,7 @@ def test_a_write_that_no_version_counts_does_not_reach_an_earlier_pad():
         return m.conv(wide)
 
     with torch.inference_mode():
-        assert_same(*behind_a_generated_forward(gathers), [torch.randn(SHAPE)])
+        assert_same(*behind_a_converted_forward(gathers), [torch.randn(SHAPE)])
 
 
 def test_the_profiler_records_the_shape_of_a_pad():
@@ -124,7 +124,7 @@ def test_many_frames_are_joined_once():
     def joins(m, x):
         return m.conv(F.pad(torch.cat(x.split(1, 2), 2), (1, 1, 1, 1), "replicate"))
 
-    (model, converted), x = behind_a_generated_forward(joins), torch.randn(SHAPE)
+    (model, converted), x = behind_a_converted_forward(joins), torch.randn(SHAPE)
     assert ops_run(converted, x) == ops_run(model, x)
 
 

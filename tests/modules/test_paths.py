@@ -23,11 +23,11 @@ def test_real_models(name):
     for uneven in UNEVEN:
         converted = fx_samepad.transform(model, uneven=uneven, strict=True)
         x = torch.randn(1, 3, rng.randint(64, 72), rng.randint(64, 72))
-        assert repr(converted) != repr(model) or generated_modules(converted)
+        assert repr(converted) != repr(model) or converted_modules(converted)
         assert assert_same_at_every_path(model, converted, x, tolerance=2e-3) > 4
 
 
-def generated_modules(model):
+def converted_modules(model):
     return [part for part in model.modules() if conversion_of(part) or is_layer(part)]
 
 
@@ -50,6 +50,6 @@ def test_fuzzed_wrappers(uneven):
         model = build(writer.source(), "fuzzed_wrapper", seed).eval()
         converted = fx_samepad.transform(model, uneven=uneven)
         for x in writer.inputs()[:4]:
-            if compare(model, {}, x, gradients=False) and generated_modules(converted):
+            if compare(model, {}, x, gradients=False) and converted_modules(converted):
                 compared += assert_same_at_every_path(model, converted, x, tolerance=1e-8)
     assert compared > 50

@@ -42,6 +42,7 @@ from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE
 from .. import refusals
 from ..paths.runner import Run
 from ..symbolic.pad_usage import LOCATION
+from ..symbolic.recorder import switch
 from .size_checks import SizeCheck, size_checks
 
 _MOST_CELLS = 8192
@@ -144,14 +145,14 @@ def merge(
     rejected: list[Run] = []
     for run in runs:
         region = at_least(run.region, least or {})
+        if region is None and run is runs[0]:  # the paths that had no run rest on this one
+            raise Refused(refusals.OPS_VARY)
         if region is not None and run.error is not None:
             rejected.append(run)
         elif region is not None:
             accepted.append(_UnpaddedRun(module, run, region))
             if accepted[-1].calls != accepted[0].calls:
                 raise Refused(refusals.OPS_VARY)
-    if not accepted:
-        raise Refused(refusals.OPS_VARY)
     builder = _GraphBuilder(accepted, open_axes)
     for pad in filter(Effects(module, builder.graph).is_handed_on, builder.skipped_pads):
         raise Refused(refusals.SKIPS_PAD.at(pad.meta.get(LOCATION)))
@@ -175,6 +176,8 @@ class _GraphBuilder:
             self._add(step, call)
 
     def _add(self, step: int, call: _Call) -> None:
+        if call.target is switch:
+            self._made = {}  # a pad that was made in one mode does not serve another
         slots = _slots(step)
         args, kwargs = fx.node.map_aggregate(call.operands, lambda v: self._operand(v, slots))
         if step in self._group[0].own_padding:

@@ -116,7 +116,7 @@ def _other_results(run: Run, usage: PadUsage) -> Iterator[Results]:
 
 
 def _is_dtype(node: fx.Node) -> bool:
-    return node.target is getattr and node.args[1] == "dtype"
+    return node.target is getattr and node.args[1:] == ("dtype",)
 
 
 def _may_return_operand(run: Run, node: fx.Node, is_measured: bool) -> bool:

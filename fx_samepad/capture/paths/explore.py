@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections import deque
 
 from ...core.refusal import Refusal, Refused
-from ...core.sizes import Region
 from ...graph.nodes.dialects import read_call
 from .. import frames, refusals
 from ..symbolic.pad_usage import PadUsage
 from ..symbolic.recorder import Recorder
 from .checks import check_runs
+from .independence import Independence, Path
 from .runner import Run, Runner, needs_real_value
 
+# Up to this many runs, every path has one.
+_EXHAUSTIVE_RUNS = 24
 # A module that has shown no padding after this many runs and this much work is left alone.
 _GLANCE_RUNS, _GLANCE_UNITS = 8, 4000
 
@@ -25,27 +27,34 @@ def run_every_path(runner: Runner) -> list[Run]:
     check_runs(runner, accepted, rejected)
     if not accepted:
         error = rejected[0].error if rejected else None
-        raise Refused(refusals.always_fails(error).at(error and frames.location_of(error)))
+        raise Refused(refusals.always_fails(error).at(frames.location_of(error) if error else None))
     return accepted + rejected
 
 
 def _explore(runner: Runner) -> list[Run]:
     usage, budget = runner.usage, runner.budget
-    pending: deque[Region] = deque([{}])
+    pending, independence = deque([Path({})]), Independence()
+    implied: list[Path] = []
     runs: list[Run] = []
     refusal: Refusal | None = None
     tried, start = 0, budget.spent
     while pending:
-        run, others = runner.run(pending.popleft())
-        pending += others
-        tried += 1
-        refusal = refusal or _refusal_in(run, usage)
-        if not refusal and _is_possible(run.recorder):
-            runs.append(run)
+        path = pending.popleft()
+        if len(runs) >= _EXHAUSTIVE_RUNS and independence.implies(path):
+            implied.append(path)
+        else:
+            run, others = runner.run(path.region)
+            pending += (path.leaving(run, region) for region in others)
+            tried += 1
+            refusal = refusal or _refusal_in(run, usage)
+            if not refusal and _is_possible(run.recorder):
+                runs.append(run)
+                independence.add(run)
 
         work = budget.spent - start
-        # Each pending region needs a run, so there is no use in starting on too many.
-        if budget.spent + len(pending) * work // tried > budget.units:
+        # If each pending path needs a run, there is no use in starting on too many.
+        is_too_much = budget.spent + len(pending) * work // tried > budget.units
+        if is_too_much and not independence.may_imply:
             refusal = refusal or refusals.TOO_MANY_PATHS
         # After a refusal, further runs only look for a pad that reaches an op.
         has_glanced = tried >= _GLANCE_RUNS and work > _GLANCE_UNITS
@@ -54,6 +63,9 @@ def _explore(runner: Runner) -> list[Run]:
             break
         if has_glanced and pending and not usage.has_padding:
             raise Refused(refusals.NO_PADDING)
+        if not pending:  # a later run may have used a size outside its helper
+            pending += (path for path in implied if not independence.implies(path))
+            implied = list(filter(independence.implies, implied))
     if refusal:
         raise Refused(refusal)
     return runs

@@ -151,12 +151,10 @@ class Recorder(TorchFunctionMode):
         node = self._add(op, target, args, kwargs)
         with self.state.paused():
             window = read_call(self._module, node)
-        if (
-            window
-            and self.shape_env.hints is None
-            and not self.shape_env.rank_is_possible(window.node)
-        ):
-            raise Stop
+        if window:
+            self.shape_env.note_window(node)
+            if self.shape_env.hints is None and not self.shape_env.rank_is_possible(node):
+                raise Stop
         if certainty is None:
             gives_tensor = window and not window.arguments.get("return_indices")
             certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None

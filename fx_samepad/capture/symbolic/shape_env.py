@@ -11,6 +11,7 @@ from torch import fx
 from ...core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_in
 from ...core.refusal import Refused
 from ...core.sizes import Undecidable, Unprovable, span
+from ...graph.finding.cats import cat_operands
 from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE, Sizes
 from ...graph.sizes.propagation import PropagatedSizes
 from ...graph.sizes.shapes import Shapes
@@ -44,9 +45,12 @@ class ShapeEnv:
         self.branches: list[BranchTaken] = []  # all of them, in order
         self.unproved: list[BranchTaken] = []  # those that the region does not imply
         self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
-        self.used_sizes: set[Var] = set()
+        # Each use of a size. One inside a call that only pads has the number of the next step.
+        self.uses: list[tuple[Var, int | None]] = []
+        self.derives_a_size = False  # the code read one that follows from a pad or the like
         self.empty_axes: set[tuple[fx.Node, int]] = set()  # of the arguments, from the end
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
+        self._sliced: set[fx.Node] = set()  # see `has_axes`
         self._state, self._shapes, self._steps = state, shapes, steps
         kind = PropagatedSizes if state.config.propagates_sizes else Sizes
         self._sizes = kind(shapes, name=self._step_of)
@@ -89,7 +93,15 @@ class ShapeEnv:
         self._state.settle_doubt()
 
     def note_use(self, expr: Size) -> None:
-        self.used_sizes |= variables_in(expr)
+        self.uses += [(var, None) for var in variables_in(expr)]
+
+    def note_padding_call(self, first_use: int) -> None:
+        """Note that the uses from this one on were made by a function that only padded."""
+        self.uses[first_use:] = [(var, len(self._steps)) for var, _ in self.uses[first_use:]]
+
+    @property
+    def used_sizes(self) -> set[Var]:
+        return {var for var, _ in self.uses}
 
     def note_arithmetic(self, op: str, depth: int = 0) -> None:
         self._state.spend(1 + depth // 8)  # each branch on the result goes through all of it
@@ -110,7 +122,9 @@ class ShapeEnv:
             return 0
         try:
             with self._state.paused():
-                return self._hinted(self._sizes.of(tensor, dim))
+                size = self._sizes.of(tensor, dim)
+            self.derives_a_size |= isinstance(size, Expr)
+            return self._hinted(size)
         except _OwnedByPad:
             if dim >= 0:
                 return self.size(tensor, dim - self.specialize_rank(tensor))
@@ -124,6 +138,21 @@ class ShapeEnv:
                 return value.dim()
         self._state.usage.asks_about_tensors |= not self._shapes.rank(tensor)
         return self._shapes.rank(tensor) or self._hinted(self._rank_var(tensor))
+
+    def has_axes(self, tensor: fx.Node, count: int) -> bool:
+        """Decide whether a tensor whose first sizes the code takes has at least so many."""
+        self._sliced.add(self._shapes.family(tensor))
+        if self._shapes.ranks(tensor).start >= count:
+            return True
+        rank = self.rank(tensor)
+        return self.decide(Expr("ge", (rank, count))) if is_symbolic(rank) else rank >= count
+
+    def note_window(self, window: fx.Node) -> None:
+        """Pass the ranks that an op takes on to such a tensor, if a `cat` joins it to the input."""
+        joined, ranks = cat_operands(self._shapes.family(window)), self._shapes.ranks(window)
+        for operand in joined[0] if joined and ranks else ():
+            if self._shapes.family(operand) in self._sliced:
+                self._shapes.narrow_ranks(operand, ranks[0], ranks[-1])
 
     def specialize_rank(self, tensor: fx.Node) -> int:
         rank = self.rank(tensor)

@@ -180,7 +180,10 @@ class SymbolicShape(TorchOperand):
         return tuple(map(self._size, range(start, stop or 0)))
 
     def _sizes(self) -> tuple[SymbolicSize | int, ...]:
-        rank = self.recorder.shape_env.specialize_rank(self.tensor)
+        shape_env = self.recorder.shape_env
+        if self.stop is not None and self.stop > 0 and shape_env.has_axes(self.tensor, self.stop):
+            return tuple(map(self._size, range(self.start, self.stop)))
+        rank = shape_env.specialize_rank(self.tensor)
         return tuple(map(self._size, range(-rank, 0)[self.start : self.stop]))
 
     def __eq__(self, other: object) -> bool:

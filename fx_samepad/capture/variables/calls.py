@@ -20,10 +20,12 @@ from ...introspection.library import home_of, is_library
 from ...introspection.references import own_attributes
 from .. import frames, refusals
 from ..allowed import is_followed, module_attribute, switch_name
+from ..symbolic.sizes import SymbolicShape, SymbolicSize
+from ..symbolic.tensors import TensorProxy, known_values
 from .base import Builder
 from .children import Children
 from .objects import ProxyTarget, class_attribute, proxy_for
-from .reads import Source, then
+from .reads import Source, is_plain, then
 
 _SWITCH_OPTIONS = (type(None), bool, str, torch.dtype)
 
@@ -52,10 +54,22 @@ class Calls:
                 instance.__init__(*args, **kwargs)
             return instance
         if isinstance(real, types.FunctionType) and is_followed(real):
-            return self._clone(real, target.source)(*args, **kwargs)
+            return self._call_function(self._clone(real, target.source), args, kwargs)
         if isinstance(class_attribute(type(real), "__call__"), types.FunctionType):
             return self._builder.method(proxy, target, "__call__")(*args, **kwargs)
         return self._refuse_call(real, args, kwargs)
+
+    def _call_function(
+        self, clone: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """Call it, and note if all that it did for its caller was to pad a tensor."""
+        recorder = self._builder.recorder
+        steps, uses = len(recorder.steps), len(recorder.shape_env.uses)
+        result = clone(*args, **kwargs)
+        is_tensor = type(result) is TensorProxy and not known_values(result)
+        if is_tensor and len(recorder.steps) == steps and _is_read_only((*args, *kwargs.values())):
+            recorder.shape_env.note_padding_call(uses)
+        return result
 
     def _switch(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Make a context manager such as `torch.no_grad()`, which the graph is to enter."""
@@ -140,7 +154,17 @@ class _Globals(frames.ProofGlobals):
         )
 
 
+def _is_read_only(value: object) -> bool:
+    """Whether a function that is given the value cannot change it."""
+    if type(value) is tuple:
+        return all(map(_is_read_only, value))
+    if target := ProxyTarget.of(value):
+        return target.source is not None
+    is_tensor = issubclass(type(value), TensorProxy) and not known_values(value)
+    return is_tensor or type(value) in (SymbolicSize, SymbolicShape) or is_plain(value)
+
+
 def _can_build(kind: type) -> bool:
     """Whether the class is the user's, and has no part in C that a proxy would lack."""
     allocator: object = kind.__new__
-    return is_followed(kind) and allocator is object.__new__
+    return is_followed(kind) and allocator is object.__new__ and not hasattr(kind, "__del__")

@@ -169,7 +169,7 @@ class Reads:
 
     def check(self, only_late: bool = False) -> CheckFn:
         """Write the function that reads everything again."""
-        lines = []
+        lines: list[str] = []
 
         @functools.cache
         def name_of(source: Source) -> str:

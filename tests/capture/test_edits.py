@@ -1,10 +1,11 @@
-"""What a proof took for granted is checked at each call, and on a miss the user's own code runs."""
+"""A proof is made for the call at hand, so it follows each argument and each edit."""
 
 import copy
 import math
 import pickle
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -120,13 +121,13 @@ def test_an_edit_acts_as_on_the_original(edit, uneven):
 
 
 @pytest.mark.parametrize("edit", ["a new conv", "an adapter", "a hook on the conv", "weight_norm"])
-def test_an_edited_module_is_proved_again_by_the_next_call_of_the_pass(edit):
+def test_an_edited_module_traces_with_no_further_call_of_the_pass(edit):
     converted = fx_samepad.transform(Configured())
     EDITS[edit](converted)
-    assert_same(converted, fx.symbolic_trace(fx_samepad.transform(converted, strict=True)))
+    assert_same(converted, fx.symbolic_trace(converted))
 
 
-def test_globals_and_classes_are_guarded(monkeypatch):
+def test_an_edit_of_a_global_or_a_class_is_followed(monkeypatch):
     model = Configured()
     converted = fx_samepad.transform(model, strict=True)
     for holder, name, value in [
@@ -139,7 +140,15 @@ def test_globals_and_classes_are_guarded(monkeypatch):
         with monkeypatch.context() as patch:
             (patch.setitem if holder is globals() else patch.setattr)(holder, name, value)
             assert_same(model, converted)
-        assert pads_run(converted, X) == 0
+        assert holder is nn.Conv2d or pads_run(converted, X) == 0
+    assert_same(model, converted)
+
+
+def test_a_pad_goes_back_into_a_conv_whose_hook_is_removed():
+    converted = fx_samepad.transform(Configured())
+    with EDITS["a hook on the conv"](converted):
+        assert pads_run(converted, X) == 1
+    assert pads_run(converted, X) == 0
 
 
 def test_a_hook_for_all_modules_sees_every_call():
@@ -222,17 +231,15 @@ FOLDED_CALLS = [
     ((X, X), {}),
     ((X, None, True), {}),
     ((), {"x": X, "power": -3, "unread": "anything"}),
-]
-OTHER_CALLS = [
     ((X, None, 3.0), {}),
     ((X, None, 1), {}),
     ((X, 0.5), {}),
     (((X, X),), {}),
-    ((X.as_subclass(Tagged),), {}),
     ((X, None, False, "one more"), {}),
     ((X,), {"mode": "relu"}),
     ((X,), {"shift": 2}),
 ]
+OTHER_CALLS = [((X.as_subclass(Tagged),), {}), ((X, np.float32(2)), {})]
 
 
 @pytest.mark.parametrize(("args", "kwargs"), FOLDED_CALLS + OTHER_CALLS)
@@ -244,7 +251,7 @@ def test_each_kind_of_argument_is_proved_or_left_to_the_users_code(args, kwargs)
     assert pads_run(converted, *args, **kwargs) == (not is_proved)
 
 
-def test_a_branch_on_a_number_is_proved_at_its_default():
+def test_a_branch_on_a_number_is_proved_for_its_value():
     class Stepped(Streaming):
         def forward(self, x, steps: int = 2):
             for _ in range(steps):
@@ -253,19 +260,19 @@ def test_a_branch_on_a_number_is_proved_at_its_default():
 
     model, x = Stepped(), X[:, :, 0]
     converted = fx_samepad.transform(model, strict=True)
-    assert (pads_run(converted, x), pads_run(converted, x, 3)) == (0, 3)
+    assert (pads_run(converted, x), pads_run(converted, x, 3)) == (0, 0)
     for form in (converted, *scripted(converted)):
         torch.testing.assert_close([form(x, n) for n in (1, 2)], [model(x, n) for n in (1, 2)])
 
 
-def test_an_argument_that_is_only_indexed_may_be_a_container():
+def test_an_argument_may_be_a_container():
     def pair(m, inputs):
         x, skip = inputs
         return m.conv(pad_same(x, 3, 1)) + (0 if skip is None else skip)
 
     model = Apply(pair, conv=nn.Conv2d(2, 2, 3))
     converted = fx_samepad.transform(model, strict=True)
-    assert (pads_run(converted, [X, X]), pads_run(converted, (X, None))) == (0, 1)
+    assert (pads_run(converted, [X, X]), pads_run(converted, (X, None))) == (0, 0)
     for inputs in ([X, -X], (X, None), torch.stack([X, -X])):
         torch.testing.assert_close(converted(inputs), model(inputs))
 
@@ -313,7 +320,7 @@ def exported(model, strict):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-def test_the_guards_hold_under_every_tracer():
+def test_the_proof_holds_under_every_tracer():
     """A miss there would be silent: the result would be right, with the pads back in it."""
     shared = Configured()
     model = nn.Sequential(shared, shared, Masked()).eval()
@@ -328,17 +335,14 @@ def test_the_guards_hold_under_every_tracer():
 
 
 @pytest.mark.parametrize("kind", ["block", "standardised", "1-D list", "reflect", "memoised"])
-def test_a_generated_forward_compiles_to_one_graph(kind):
+def test_a_converted_forward_compiles_to_one_graph(kind):
     model, graphs = nn.Sequential(KINDS[kind]()).eval(), []
     assert_same(model, by_dynamo(fx_samepad.transform(model), graphs), inputs_for(kind)[:3])
     assert len(graphs) == 1
 
 
 def test_dynamo_notices_an_edit_after_compiling():
-    def closing_over(kernel):
-        return lambda m, x: m.block(pad_same(x, kernel, 1))
-
-    model = Apply(closing_over(3), block=Configured())
+    model = Apply(lambda m, x: m.block(pad_same(x, 3, 1)), block=Configured())
     converted = fx_samepad.transform(copy.deepcopy(model), strict=True)
     torch.compiler.reset()
     compiled = torch.compile(converted, backend="eager", fullgraph=True)
@@ -348,6 +352,74 @@ def test_dynamo_notices_an_edit_after_compiling():
         EDITS[edit](model.block), EDITS[edit](converted.block)
         assert_same(model, compiled, [X])
     assert torch._dynamo.config.use_recursive_dict_tags_for_guards == shortcut
+
+
+def closing_over(kernel):
+    cells = [0]
+
+    def forward(m, x):
+        x = F.pad(x, (cells[0], 0))
+        return m.conv(pad_same(x, kernel, m.config.stride)) * SCALE + m.table["shift"]
+
+    return forward
+
+
+def set_cell(function, name, value):
+    function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value
+
+
+OUTSIDE_EDITS = {
+    "a config": lambda m, _: setattr(m.config, "stride", 3),
+    "a dict": lambda m, _: m.table.update(shift=2),
+    "a global": lambda _, patch: patch.setitem(globals(), "SCALE", 3.0),
+    "a global function": lambda _, patch: patch.setitem(globals(), "pad_same", lambda x, *_: x),
+    "a cell": lambda m, _: set_cell(m.function, "kernel", 5),
+    "a list in a cell": lambda m, _: m.function.__closure__[0].cell_contents.insert(0, 2),
+    "another closure": lambda m, _: setattr(m, "function", closing_over(5)),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("edit", OUTSIDE_EDITS)
+def test_dynamo_proves_again_after_an_edit_of_what_the_proof_read(edit, dynamic, monkeypatch):
+    members = {"config": types.SimpleNamespace(stride=1), "table": {"shift": 0}}
+    model = Apply(closing_over(3), conv=nn.Conv2d(2, 2, 3), **members)
+    converted, graphs = fx_samepad.transform(model, strict=True), []
+
+    def keep(gm, _):
+        graphs.append(gm)
+        return gm
+
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend=keep, fullgraph=True, dynamic=dynamic)
+    before = compiled(X)
+    assert count(graphs[0], "pad") == 0
+    OUTSIDE_EDITS[edit](converted, monkeypatch)
+    expected = Apply.forward(converted, X)
+    assert expected.shape != before.shape or not torch.equal(expected, before)
+    torch.testing.assert_close(compiled(X), expected)
+    assert not count(graphs[-1], "ceil")
+
+
+def test_dynamo_sees_what_a_caller_has_just_set():
+    def twice(m, x):
+        first = m.block(x).sum()
+        m.block.s = 1
+        return first + m.block(x)
+
+    model = Apply(twice, block=Block().eval())
+    converted = fx_samepad.transform(copy.deepcopy(model), strict=True)
+    torch.compiler.reset()
+    assert_same(model, torch.compile(converted, backend="eager", fullgraph=True), [X, X])
+
+
+def test_modules_of_one_class_share_their_compiled_code():
+    converted, graphs = [fx_samepad.transform(Block(3, 1).eval()) for _ in range(10)], []
+    torch.compiler.reset()
+    backend = fx_samepad.backend(lambda gm, _: graphs.append(gm) or gm)
+    for block in converted:
+        assert_same(block, torch.compile(block, backend=backend, fullgraph=True), [X])
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("edit", [edit for edit in EDITS if "hook" not in edit])
@@ -364,11 +436,11 @@ def test_dynamo_notices_each_edit_of_a_child(edit):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_is_converted_too_and_has_guards_of_its_own(duplicate):
+def test_a_copy_is_converted_too_and_follows_its_own_edits(duplicate):
     converted = fx_samepad.transform(nn.Sequential(Configured(), Block(3, 1)))
     copied = duplicate(converted)
     copied[0].pad.value = 1.0
-    assert (pads_run(converted, X), pads_run(copied, X)) == (0, 2)
+    assert (pads_run(converted, X), pads_run(copied, X)) == (0, 1)
 
 
 def test_a_specialized_forward_keeps_its_guard_when_stored():

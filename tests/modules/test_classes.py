@@ -1,0 +1,81 @@
+"""A user's class has one subclass of ours, which other code takes for the original."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from checks import Apply, assert_same, count, export, images, proofs_made
+from torch import fx, nn
+from wrappers import Block, Masked, pad_same
+
+import fx_samepad
+
+X = images()[1]
+
+
+def test_all_modules_of_a_class_have_one_subclass():
+    plain = Block(1, 1, pad=lambda x, *_: x)
+    model = nn.Sequential(plain, Block(3, 2), Block(5, 1))
+    converted = [*fx_samepad.transform(model), fx_samepad.transform(Block(3, 1), uneven="crop")]
+    converted += [pickle.loads(pickle.dumps(converted[1])), copy.deepcopy(converted[2])]
+    (kind,) = set(map(type, converted))
+    assert kind is not Block and issubclass(kind, Block)
+    assert (kind.__module__, kind.__qualname__) == (Block.__module__, Block.__qualname__)
+
+
+def test_forward_has_the_users_signature():
+    converted = fx_samepad.transform(Masked())
+    assert type(converted) is not Masked
+    assert inspect.signature(converted.forward) == inspect.signature(Masked().forward)
+
+
+class ByOwnClass(nn.Conv2d):
+    def __init__(self):
+        super(self.__class__, self).__init__(2, 2, 3)
+
+    def train(self, mode=True):
+        return super(type(self), self).train(False)
+
+    def forward(self, x):
+        return super(self.__class__, self).forward(pad_same(x, 3, 1)).relu()
+
+
+def test_super_of_its_own_class_reaches_the_users_base():
+    model = ByOwnClass()
+    converted = fx_samepad.transform(model, strict=True)
+    program = export(converted, X)
+    assert count(program, "pad") == 0 and not converted.train().training
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend="eager", fullgraph=True)
+    for form in (converted, program.module(), fx.symbolic_trace(converted), compiled):
+        assert_same(model, form, images()[:2])
+    assert type(converted)().kernel_size == (3, 3)
+
+
+def test_code_that_tests_for_its_own_exact_class_keeps_it():
+    def forward(m, x):
+        return m.conv(pad_same(x, 3, 2)) + (type(m) is Apply)
+
+    model = Apply(forward, conv=nn.Conv2d(2, 2, 3))
+    with pytest.warns(fx_samepad.SamePadWarning, match="looks at its own class"):
+        assert_same(model, fx_samepad.transform(model))
+
+
+def test_a_replica_runs_on_its_own_attributes():
+    converted = fx_samepad.transform(Block().eval(), strict=True)
+    replica = converted._replicate_for_data_parallel()
+    replica.act = nn.Tanh()
+    assert_same(lambda x: Block.forward(replica, x), replica)
+    assert not torch.equal(replica(X), converted(X))
+
+
+def test_loading_makes_no_proof():
+    stored = pickle.dumps(fx_samepad.transform(nn.Sequential(Block(), Block()), strict=True))
+    with proofs_made() as proofs:
+        loaded = pickle.loads(stored).eval()
+        loaded(X)
+        assert proofs == []
+        assert_same(loaded, fx.symbolic_trace(loaded))
+    assert len(proofs) == 1
