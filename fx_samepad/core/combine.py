@@ -57,7 +57,7 @@ def with_origins(later: Sequence[Decision], earlier: Sequence[Decision]) -> list
         if origin := origins.get(decision.name):
             pads = _pads_as_written(origin, decision) or decision.pads
             decision = replace(decision, was=origin.was, pads=pads)
-        # An op that a generated `forward` runs is named after the module that has that code.
+        # An op that a proved graph runs is named after the module that has that code.
         inside = [old for old in bounded if f"{old.name}.".startswith(f"{decision.name}.")]
         if inside and not decision.bounds:
             return replace(decision, bounds=inside[0].bounds)

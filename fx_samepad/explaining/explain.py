@@ -160,7 +160,7 @@ def site_of(copy: Copy, sites: Sequence[NamedSite], root: str) -> int | None:
             found = [index for index in found if sites[index].kernel is None]
         if found:
             return next((i for i in found if sites[i].kernel == copy.kernel), found[0])
-    # A generated `forward` may run a child's op itself.
+    # A proved graph may run a child's op itself.
     inside = [i for i, name in enumerate(names) if copy.op in _ancestors(name)[:2]]
     return next((i for i in inside if sites[i].kernel == copy.kernel), None)
 

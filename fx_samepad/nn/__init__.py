@@ -5,7 +5,7 @@
 """
 
 # The layers:      conv, pool, transposed, pad and functional, on base and arguments
-# Running a plan:  planner, flat_plan, ops, adjoint, and fold for a generated `forward`
+# Running a plan:  planner, flat_plan, ops, adjoint, and fold for a proved graph
 # About torch:     state, hooks, values, dynamo, provenance
 
 from . import functional
