@@ -74,7 +74,7 @@ class Attributes:
         member = class_attribute(type(real), name)
         if isinstance(member, _METHODS):
             member_source = self._class_member(target, name)
-            return self._bind(member, member_source, proxy, self.type_of(proxy))
+            return self._bind(member, member_source, proxy, None)
         for plain in (dict, list, tuple):  # a subclass of one, such as a dict with attributes
             if isinstance(real, plain) and source is not None:
                 return getattr(
@@ -83,8 +83,9 @@ class Attributes:
         return self._builder.proxy(getattr(real, name), None)
 
     def _bind(self, member: Any, source: Source, instance: object, kind: object) -> object:
-        """Return a method as `instance` has it, or as its class does if there is no instance."""
+        """Return a method as `instance` has it, or else as the class `kind` does."""
         if isinstance(member, classmethod):
+            kind = self.type_of(instance) if kind is None else kind
             return types.MethodType(
                 self._builder.wrap(member.__func__, source.attribute("__func__")), kind
             )
@@ -126,7 +127,7 @@ class Attributes:
                 if isinstance(member, property):
                     return self._builder.field(member, source, "fget")(receiver)
                 if isinstance(member, _METHODS):
-                    return self._bind(member, source, receiver, self.type_of(receiver))
+                    return self._bind(member, source, receiver, None)
                 if name in vars(base):
                     return getattr(super(real_of(kind), receiver), name)
             raise AttributeError(name)
