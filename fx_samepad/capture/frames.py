@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from ..core.refusal import Location
+from ..introspection.liveness import call_site
 
 # A place in a function that is finer than a line.
 Position = tuple[CodeType, int]
@@ -40,7 +41,7 @@ def caller_position() -> Position | None:
 
 
 def current_position() -> Position | None:
-    return next(((frame.f_code, frame.f_lasti) for frame in _stack()), None)
+    return next(iter(positions()), None)
 
 
 def current_location() -> Location | None:
@@ -50,12 +51,22 @@ def current_location() -> Location | None:
 
 def handlers() -> tuple[Position, ...]:
     """Return the positions of the frames that may catch an error which is raised now."""
-    frames = [frame for frame in _stack() if frame.f_code.co_exceptiontable]
-    return tuple((frame.f_code, frame.f_lasti) for frame in frames)
+    return tuple((code, offset) for code, offset in positions() if code.co_exceptiontable)
 
 
-def local_values() -> list[object]:
-    return [value for frame in _stack() for value in frame.f_locals.values()]
+def positions() -> list[Position]:
+    return [(frame.f_code, frame.f_lasti) for frame in _stack()]
+
+
+def variables() -> list[tuple[Position, dict[str, object]]]:
+    return [((frame.f_code, frame.f_lasti), dict(frame.f_locals)) for frame in _stack()]
+
+
+def live_values() -> Iterator[object]:
+    """Yield the value of each variable that may be read again after the present call."""
+    for position, values in variables():
+        site = call_site(*position)
+        yield from (values[name] for name in values.keys() - (site.dead if site else ()))
 
 
 def super_arguments() -> tuple[object, object]:

@@ -36,7 +36,7 @@ class Mentions:
         self._code = code
 
     @functools.cached_property
-    def _nodes(self) -> list[ast.AST] | None:
+    def nodes(self) -> list[ast.AST] | None:
         """The function's syntax; None if its source is missing, or is not what was compiled."""
         functions = _functions_in("".join(linecache.getlines(self._code.co_filename)))
         nodes = [node for each in functions[self._code.co_firstlineno] for node in ast.walk(each)]
@@ -46,11 +46,11 @@ class Mentions:
     def accesses(self, attributes: Collection[str]) -> set[Access]:
         """How it reads and writes the attributes with these names."""
         named = self.names.intersection(attributes)
-        if not named or self._nodes is None:
+        if not named or self.nodes is None:
             return {Access(name, None, is_write) for name in named for is_write in (False, True)}
         return {
             Access(node.attr, self._holder(node.value), not isinstance(node.ctx, ast.Load))
-            for node in self._nodes
+            for node in self.nodes
             if isinstance(node, ast.Attribute) and node.attr in named
         }
 
@@ -61,27 +61,27 @@ class Mentions:
         return node.attr if isinstance(node, ast.Attribute) else None
 
     def reads_global(self, name: str) -> bool:
-        if name not in self.names or self._nodes is None:
+        if name not in self.names or self.nodes is None:
             return name in self.names
-        return any(isinstance(node, ast.Name) and node.id == name for node in self._nodes)
+        return any(isinstance(node, ast.Name) and node.id == name for node in self.nodes)
 
     def has(self, syntax: type[ast.AST]) -> bool:
-        return self._nodes is None or any(isinstance(node, syntax) for node in self._nodes)
+        return self.nodes is None or any(isinstance(node, syntax) for node in self.nodes)
 
     def has_number_besides(self, numbers: Collection[int]) -> bool:
-        if self._nodes is None or self.has(ast.USub):
+        if self.nodes is None or self.has(ast.USub):
             return True
-        written = [node.value for node in self._nodes if isinstance(node, ast.Constant)]
+        written = [node.value for node in self.nodes if isinstance(node, ast.Constant)]
         return any(type(number) is int and number not in numbers for number in written)
 
     @functools.cached_property
     def identity_tests(self) -> set[str]:
         """Whether it uses `is` or `match` with "None", and whether with any "other" value."""
-        if self._nodes is None or self.has(ast.Match):
+        if self.nodes is None or self.has(ast.Match):
             return {"None", "other"}
         return {
             "None" if ast.unparse(operand) == "None" else "other"
-            for node in self._nodes
+            for node in self.nodes
             if isinstance(node, ast.Compare)
             for op, operand in zip(node.ops, node.comparators, strict=True)
             if isinstance(op, ast.Is | ast.IsNot)

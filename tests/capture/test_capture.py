@@ -201,12 +201,36 @@ def with_a_helper(m, x):
     return x
 
 
+def written_out(m, x):
+    for conv in m.convs:
+        h, w = x.shape[2:]
+        rows, columns = 0 if h % 2 == 0 else 1, 0 if w % 2 == 0 else 1
+        if rows or columns:
+            x = F.pad(x, (0, columns, 0, rows))
+        x = F.dropout(conv(x).tanh(), 0.0, m.training)
+    return x
+
+
+def in_several_statements(m, x):
+    for index, conv in enumerate(m.convs):
+        if x.size(-1) % 2:
+            left, right = 1, 1
+        else:
+            left = 0
+            right = 1
+        x = F.pad(x, (left, right, 0, 1 if x.size(-2) % 2 else 0))
+        y = conv(x)
+        x = y.tanh() + index
+    return x
+
+
 def ten(function):
     return Apply(function, convs=nn.ModuleList(nn.Conv2d(2, 2, 2, 2, 1) for _ in range(10)))
 
 
-def test_ten_calls_of_a_helper_that_branches_are_proved_one_by_one():
-    model = ten(with_a_helper).double()
+@pytest.mark.parametrize("function", [with_a_helper, written_out, in_several_statements])
+def test_ten_convolutions_that_branch_are_proved_one_by_one(function):
+    model = ten(function).double()
     assert len(fx_samepad.explain(model)) == 10
     inputs = [torch.randn(1, 2, n, 3 * n % 67 + 1).double() for n in range(1, 200, 7)]
     assert_same(model, fx.symbolic_trace(fx_samepad.transform(model, strict=True)), inputs, 1e-9)
@@ -243,9 +267,36 @@ def counts_through_a_helper(m, x):
     return -x if sum(odd) == 7 else x
 
 
+def remembers_the_last_branch(m, x):
+    was_odd = False
+    for conv in m.convs:
+        is_odd = bool(x.shape[-1] % 2)
+        x = conv(by_remainder(-x if was_odd and is_odd else x))
+        was_odd = is_odd
+    return x
+
+
+def keeps_a_branch_in_an_iterator(m, x):
+    for flag, conv in zip([False, *[bool(x.shape[-1] % 2)] * 9], m.convs, strict=True):
+        x, flag = (-x if x.shape[-1] % 2 and flag else x), None
+        x = conv(by_remainder(x))
+    return x
+
+
+def empties_its_list(m, x):
+    odd = []
+    for conv in m.convs:
+        odd.append(bool(x.shape[-1] % 2))
+        x = conv(by_remainder(x))
+    return -x if all([odd.pop() for _ in m.convs][::4]) else x
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        remembers_the_last_branch,
+        keeps_a_branch_in_an_iterator,
+        empties_its_list,
         counts_odd_sizes,
         returns_to_the_first_size,
         keeps_a_branch_on_the_stack,

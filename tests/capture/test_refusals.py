@@ -307,7 +307,8 @@ def test_what_a_child_changes_in_its_parents_hands_is_refused(function):
 
 def test_a_list_that_is_made_for_a_child_alone_is_no_obstacle():
     def forward(m, x):
-        return m.collects(m.conv(pad_same(x, 3, 1)), [x])
+        features = [x]
+        return m.collects(m.conv(pad_same(x, 3, 1)), features)
 
     model = Apply(forward, conv=nn.Conv2d(2, 2, 3), collects=Collects())
     converted = fx_samepad.transform(model, strict=True)

@@ -88,7 +88,7 @@ def _first(holds: Callable[[int], bool], low: int, high: int) -> int:
 def _spatial_sizes(module: nn.Module, runs: Sequence[Run]) -> list[Var]:
     """The sizes of arguments that the code looked at, but for those of a batch or of channels."""
     sizes, rank = set(), 1
-    for recorder, _ in runs:
+    for recorder in (run.recorder for run in runs):
         arguments = len(recorder.graph.find_nodes(op="placeholder"))
         for size in recorder.shape_env.used_sizes:
             if isinstance(size.dim, int) and size.owner < arguments:  # they are the first steps
@@ -104,7 +104,7 @@ def _spatial_sizes(module: nn.Module, runs: Sequence[Run]) -> list[Var]:
 
 def _bounds(runs: Sequence[Run], least: Mapping[Var, int]) -> tuple[Bound, ...]:
     most: dict[Var, int] = {}
-    for recorder, _ in runs:
+    for recorder in (run.recorder for run in runs):
         for size, value in recorder.integers.floats.longest.items():
             most[size] = min(value, most.get(size, value))
     names = [str(node.target) for node in runs[0].recorder.graph.find_nodes(op="placeholder")]

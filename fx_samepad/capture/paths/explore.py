@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 
 from ...core.refusal import Refusal, Refused
+from ...core.sizes import Region
 from ...graph.nodes.dialects import read_call
 from .. import frames, refusals
 from ..symbolic.pad_usage import PadUsage
 from ..symbolic.recorder import Recorder
 from .checks import check_runs
-from .independence import Independence, Path
+from .independence import Independence
 from .runner import Run, Runner, needs_real_value
 
-# Up to this many runs, every path has one.
+# Up to this many runs, every path has one, and the proof rests on no reading of frames.
 _EXHAUSTIVE_RUNS = 24
 # A module that has shown no padding after this many runs and this much work is left alone.
 _GLANCE_RUNS, _GLANCE_UNITS = 8, 4000
@@ -33,18 +35,18 @@ def run_every_path(runner: Runner) -> list[Run]:
 
 def _explore(runner: Runner) -> list[Run]:
     usage, budget = runner.usage, runner.budget
-    pending, independence = deque([Path({})]), Independence()
-    implied: list[Path] = []
+    pending, independence = deque[Region]([{}]), Independence()
+    implied: list[Region] = []
     runs: list[Run] = []
     refusal: Refusal | None = None
     tried, start = 0, budget.spent
     while pending:
-        path = pending.popleft()
-        if len(runs) >= _EXHAUSTIVE_RUNS and independence.implies(path):
-            implied.append(path)
+        region = pending.popleft()
+        if len(runs) >= _EXHAUSTIVE_RUNS and independence.implies(region):
+            implied.append(region)
         else:
-            run, others = runner.run(path.region)
-            pending += (path.leaving(run, region) for region in others)
+            run, others = runner.run(region)
+            pending += others
             tried += 1
             refusal = refusal or _refusal_in(run, usage)
             if not refusal and _is_possible(run.recorder):
@@ -63,8 +65,8 @@ def _explore(runner: Runner) -> list[Run]:
             break
         if has_glanced and pending and not usage.has_padding:
             raise Refused(refusals.NO_PADDING)
-        if not pending:  # a later run may have used a size outside its helper
-            pending += (path for path in implied if not independence.implies(path))
+        if not pending:  # a later run may have spoiled the join that implied a region
+            pending += itertools.filterfalse(independence.implies, implied)
             implied = list(filter(independence.implies, implied))
     if refusal:
         raise Refused(refusal)

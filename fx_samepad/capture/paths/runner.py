@@ -25,6 +25,7 @@ from ..symbolic.tensors import Certainty, TensorInfo, UnknownValue
 from ..variables.builder import VariableBuilder
 from ..variables.reads import SELF, Reads
 from ..variables.tree import Tree
+from .states import Snapshot, take_snapshot
 
 _SETUP_UNITS = 10
 
@@ -32,6 +33,7 @@ _SETUP_UNITS = 10
 class Run(NamedTuple):
     recorder: Recorder
     error: Exception | None  # what the code raised
+    snapshots: list[Snapshot]
 
     @property
     def region(self) -> Region:
@@ -91,7 +93,8 @@ class Runner:
 
     def _record(self, recorder: Recorder) -> Run:
         builder = VariableBuilder(self.tree, recorder, self.reads)
-        error = None
+        error, snapshots = None, list[Snapshot]()
+        recorder.on_window = lambda: snapshots.append(take_snapshot(recorder))
         with contextlib.suppress(Stop):
             recorder.state.spend(_SETUP_UNITS)
             receiver = builder.wrap_root(self.tree.root, SELF)
@@ -106,7 +109,7 @@ class Runner:
             builder.side_effects.refuse_writes()
             if error is None:
                 recorder.finish(result)
-        return Run(recorder, error)
+        return Run(recorder, error, snapshots)
 
 
 def needs_real_value(error: Exception) -> Refusal:

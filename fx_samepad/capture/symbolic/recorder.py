@@ -94,6 +94,7 @@ class Recorder(TorchFunctionMode):
         self.failed_at: Location | None = None  # where the op of a trial raised
         self.open_switches = 0
         self.on_attribute_use: Callable[[TensorInfo], None] = lambda info: None
+        self.on_window: Callable[[], None] = lambda: None
         self._module, self._trial = module, trial
         self._ops = 0
 
@@ -155,6 +156,7 @@ class Recorder(TorchFunctionMode):
             self.shape_env.note_window(node)
             if self.shape_env.hints is None and not self.shape_env.rank_is_possible(node):
                 raise Stop
+            self.on_window()
         if certainty is None:
             gives_tensor = window and not window.arguments.get("return_indices")
             certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None

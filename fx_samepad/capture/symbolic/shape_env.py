@@ -15,7 +15,7 @@ from ...graph.finding.cats import cat_operands
 from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE, Sizes
 from ...graph.sizes.propagation import PropagatedSizes
 from ...graph.sizes.shapes import Shapes
-from .. import refusals
+from .. import frames, refusals
 from .state import RunState
 
 # A real size for each symbolic one.
@@ -45,9 +45,9 @@ class ShapeEnv:
         self.branches: list[BranchTaken] = []  # all of them, in order
         self.unproved: list[BranchTaken] = []  # those that the region does not imply
         self.has_wrong_rank = False  # the run ended on an axis that its tensor lacks
-        # Each use of a size. One inside a call that only pads has the number of the next step.
-        self.uses: list[tuple[Var, int | None]] = []
-        self.derives_a_size = False  # the code read one that follows from a pad or the like
+        self.branched_at: set[frames.Position] = set()  # where each frame stood at each branch
+        self.windows_passed = 0  # the convolutions and pools that the run has called
+        self.used_sizes: dict[Var, set[int]] = {}  # each with `windows_passed` at its uses
         self.empty_axes: set[tuple[fx.Node, int]] = set()  # of the arguments, from the end
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
         self._sliced: set[fx.Node] = set()  # see `has_axes`
@@ -60,6 +60,7 @@ class ShapeEnv:
     def decide(self, condition: Size) -> bool:
         self.check_context()
         self.note_use(condition)
+        self.branched_at.update(frames.positions())
         self.untraceable = True
         prover = self._state.prover
         try:
@@ -78,6 +79,7 @@ class ShapeEnv:
         """The value of `expr` as a number. Other values get runs of their own."""
         self.check_context()
         self.note_use(expr)
+        self.branched_at.update(frames.positions())
         try:
             value = self._state.prover.constant(expr)
         except Unprovable as why:
@@ -93,15 +95,8 @@ class ShapeEnv:
         self._state.settle_doubt()
 
     def note_use(self, expr: Size) -> None:
-        self.uses += [(var, None) for var in variables_in(expr)]
-
-    def note_padding_call(self, first_use: int) -> None:
-        """Note that the uses from this one on were made by a function that only padded."""
-        self.uses[first_use:] = [(var, len(self._steps)) for var, _ in self.uses[first_use:]]
-
-    @property
-    def used_sizes(self) -> set[Var]:
-        return {var for var, _ in self.uses}
+        for var in variables_in(expr):
+            self.used_sizes.setdefault(var, set()).add(self.windows_passed)
 
     def note_arithmetic(self, op: str, depth: int = 0) -> None:
         self._state.spend(1 + depth // 8)  # each branch on the result goes through all of it
@@ -123,7 +118,6 @@ class ShapeEnv:
         try:
             with self._state.paused():
                 size = self._sizes.of(tensor, dim)
-            self.derives_a_size |= isinstance(size, Expr)
             return self._hinted(size)
         except _OwnedByPad:
             if dim >= 0:
@@ -148,7 +142,8 @@ class ShapeEnv:
         return self.decide(Expr("ge", (rank, count))) if is_symbolic(rank) else rank >= count
 
     def note_window(self, window: fx.Node) -> None:
-        """Pass the ranks that an op takes on to such a tensor, if a `cat` joins it to the input."""
+        """Count an op, and pass its ranks on to such a tensor, if a `cat` joins it to the input."""
+        self.windows_passed += 1
         joined, ranks = cat_operands(self._shapes.family(window)), self._shapes.ranks(window)
         for operand in joined[0] if joined and ranks else ():
             if self._shapes.family(operand) in self._sliced:

@@ -20,12 +20,10 @@ from ...introspection.library import home_of, is_library
 from ...introspection.references import own_attributes
 from .. import frames, refusals
 from ..allowed import is_followed, module_attribute, switch_name
-from ..symbolic.sizes import SymbolicShape, SymbolicSize
-from ..symbolic.tensors import TensorProxy, known_values
 from .base import Builder
 from .children import Children
 from .objects import ProxyTarget, class_attribute, proxy_for
-from .reads import Source, is_plain, then
+from .reads import Source, then
 
 _SWITCH_OPTIONS = (type(None), bool, str, torch.dtype)
 
@@ -54,22 +52,10 @@ class Calls:
                 instance.__init__(*args, **kwargs)
             return instance
         if isinstance(real, types.FunctionType) and is_followed(real):
-            return self._call_function(self._clone(real, target.source), args, kwargs)
+            return self._clone(real, target.source)(*args, **kwargs)
         if isinstance(class_attribute(type(real), "__call__"), types.FunctionType):
             return self._builder.method(proxy, target, "__call__")(*args, **kwargs)
         return self._refuse_call(real, args, kwargs)
-
-    def _call_function(
-        self, clone: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> object:
-        """Call it, and note if all that it did for its caller was to pad a tensor."""
-        recorder = self._builder.recorder
-        steps, uses = len(recorder.steps), len(recorder.shape_env.uses)
-        result = clone(*args, **kwargs)
-        is_tensor = type(result) is TensorProxy and not known_values(result)
-        if is_tensor and len(recorder.steps) == steps and _is_read_only((*args, *kwargs.values())):
-            recorder.shape_env.note_padding_call(uses)
-        return result
 
     def _switch(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Make a context manager such as `torch.no_grad()`, which the graph is to enter."""
@@ -152,16 +138,6 @@ class _Globals(frames.ProofGlobals):
         return self._builder.wrap(
             real[name], self._builder.reads.constant(real).then(f"{{}}[{name!r}]")
         )
-
-
-def _is_read_only(value: object) -> bool:
-    """Whether a function that is given the value cannot change it."""
-    if type(value) is tuple:
-        return all(map(_is_read_only, value))
-    if target := ProxyTarget.of(value):
-        return target.source is not None
-    is_tensor = issubclass(type(value), TensorProxy) and not known_values(value)
-    return is_tensor or type(value) in (SymbolicSize, SymbolicShape) or is_plain(value)
 
 
 def _can_build(kind: type) -> bool:

@@ -215,7 +215,7 @@ class Children:
         passed = {id(value): value for value, _ in reached if type(value) in (list, dict)}
         if not passed:
             return
-        live = frames.local_values()
+        live = list(frames.live_values())
         machinery = (ProxyTarget, Children, type(self._builder), Recorder)
         held_by_code = [value for value, _ in walk(live, ends=machinery)]
         for value in (*self._builder.shared_containers(), *held_by_code):
