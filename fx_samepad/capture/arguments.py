@@ -26,7 +26,6 @@ Call = tuple[tuple[Argument, ...], tuple[tuple[str, Argument], ...]]
 TENSOR: Argument = ("tensor",)
 NONE: Argument = ("constant", "NoneType", None)
 _CONSTANTS = (type(None), bool, str, enum.Enum, torch.dtype, torch.device)
-_NUMBERS = {"int": "int", "float": "float", "SymInt": "int", "SymFloat": "float"}
 
 
 class Describer:
@@ -50,7 +49,7 @@ class Describer:
             return "constant", kind, _specialized(value)
         if type(value) in (int, float, torch.SymInt, torch.SymFloat):
             self.inputs.append(value)
-            return "number", _NUMBERS[kind]
+            return "number", "int" if type(value) in (int, torch.SymInt) else "float"
         if type(value) in (tuple, list, torch.Size):
             return "sequence", kind, tuple([self._argument(item) for item in value])
         if type(value) is dict and all(type(key) in (str, int) for key in value):

@@ -129,7 +129,8 @@ def applying(function):
 
 def without_source():
     names = {"centred": centred}
-    exec("def forward(m, x): return m.conv(centred(x)).relu() if x is not None else x", names)
+    source = "def forward(m, x): return m.conv(centred(x)).relu() if x is not None else x"
+    exec(compile(source, "<no source>", "exec"), names)
     assert not linecache.getlines(names["forward"].__code__.co_filename)
     return applying(names["forward"])()
 
@@ -265,7 +266,7 @@ def counts(m):
 
 
 def draws(m):
-    m.drawn = random.random()
+    random.random()
 
 
 @pytest.mark.parametrize("effect", [prints, counts, draws, lambda m: CALLS.append(1)])
