@@ -114,6 +114,14 @@ def matmul(op: Op) -> Passage:
     return op.passage(blocked=frozenset({-1}), sizes=sizes, reach=each_cell(but=[-1]))
 
 
+def cdist(op: Op) -> Passage:
+    """The distances from each row to those of one matrix, such as a codebook."""
+    codebook = op.shape_of(op.arguments["x2"]) or ()
+    if not 2 <= len(codebook) <= op.rank or any(size != 1 for size in codebook[:-2]):
+        raise NoPassage
+    return op.passage(blocked=frozenset({-1}), sizes={-1: codebook[-2]}, reach=each_cell(but=[-1]))
+
+
 def embedding(op: Op) -> Passage:
     """`F.embedding` without `max_norm`, which writes to the table. ATen's takes that first."""
     if op.node.target is not F.embedding or op.arguments["max_norm"] is not None:
@@ -157,6 +165,11 @@ def max_or_min(op: Op) -> Passage:
     if type(op.arguments["dim"]) is not int:
         raise NoPassage
     return replace(reduce(op), results=op.first_outputs())
+
+
+def arg_reduce(op: Op) -> Passage:
+    """`argmax` or `argmin` over a dim. A flip of that dim would change the indices."""
+    return replace(reduce(op), blocked=frozenset({op.dim(op.arguments["dim"])}))
 
 
 def recurrent(op: Op) -> Passage:

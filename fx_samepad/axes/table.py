@@ -75,6 +75,7 @@ _functions(
 _functions("linear", arithmetic.linear, **_AFFINE)
 _functions("embedding", arithmetic.embedding, weight=None, padding_idx=None, max_norm=None)
 _functions("matmul", arithmetic.matmul, other=None)
+_functions("cdist", arithmetic.cdist, x2=None)
 _functions(
     "layer_norm native_layer_norm",
     arithmetic.layer_norm,
@@ -111,6 +112,7 @@ _functions("sum mean amax amin logsumexp", arithmetic.reduce, dim=None, keepdim=
 _functions("var std", arithmetic.reduce, dim=None, unbiased=True, keepdim=False)
 _functions("linalg_vector_norm norm", arithmetic.reduce, order=2, dim=None, keepdim=False)
 _functions("max min", arithmetic.max_or_min, dim=None, keepdim=False)
+_functions("argmax argmin", arithmetic.arg_reduce, dim=None, keepdim=False)
 _functions(
     "adaptive_avg_pool#d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool#d",
     resampling.adaptive_pool,

@@ -54,6 +54,10 @@ SAMPLES = {
     },
     **{name: [lambda x, w, n=name: getattr(x, n)(2)[0]] for name in ("max", "min")},
     **{
+        name: [call(name, 1), call(name, -1, keepdim=True), method(name)]
+        for name in ("argmax", "argmin")
+    },
+    **{
         name: [lambda x, w, n=name, d=dim: by_name(n)([x, x.sin()], d) for dim in (1, 2, -1)]
         for name in ("cat", "concat", "concatenate", "stack")
     },
@@ -72,6 +76,10 @@ SAMPLES = {
     "threshold": [call("threshold", 0.1, 2.0)],
     "mT": [lambda x, w: aten.mT.default(x)],
     "matmul": [lambda x, w: x.permute(0, 2, 3, 1) @ (w[None] * w[:, None].exp())],
+    "cdist": [
+        lambda x, w: torch.cdist(x.permute(0, 2, 3, 1), w[None] * w[:3, None].exp()),
+        lambda x, w: torch.cdist(x, x[:, :, :2].sin()),
+    ],
     "unbind": [lambda x, w: x.unbind(1)[2]],
     "unflatten": [call("unflatten", 1, (2, 2))],
     "repeat_interleave": [call("repeat_interleave", 2, -1)],
