@@ -108,6 +108,7 @@ class Op:
         return list(value) if isinstance(value, tuple | list) else [value]
 
     def passage(self, **changes: Any) -> Passage:
+        """Return a passage in which no dim moves. Any flip passes, and with no `reach` no chunk."""
         return replace(Passage(self.inputs, (self.node,), self.rank), **changes)
 
     def reordered(self, order: Sequence[int | None], **changes: Any) -> Passage:

@@ -31,6 +31,10 @@ _STATISTICS = {"running_mean": None, "running_var": None}
 
 
 def _functions(names: str, rule: Rule, **parameters: object) -> None:
+    """Give these ops a rule. A `#` in a name stands for 1, 2 and 3.
+
+    `parameters` are those behind the input, in torch's order and with its defaults.
+    """
     FUNCTIONS.update(dict.fromkeys(_in_each_rank(names), Entry(rule, parameters)))
 
 

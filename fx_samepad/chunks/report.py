@@ -60,7 +60,8 @@ class ChunkReport(Tabulated):
         """One line on what runs in chunks, and on the largest stop."""
         if self.why_whole:
             return f"The call runs whole: {self.why_whole}."
-        line = f"{self.chunked_ops} ops run in chunks along dim {self.dim}"
+        ops_run = "1 op runs" if self.chunked_ops == 1 else f"{self.chunked_ops} ops run"
+        line = f"{ops_run} in chunks along dim {self.dim}"
         line += f", on tensors of up to {_in_megabytes(self.largest_bytes)}."
         if not self.stops:
             return f"{line} Nothing stops them."

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from torch import fx
 
 from ..axes.reach import Normalized
+from ..axes.table import FUNCTIONS
+from ..graph.nodes.dialects import op_name
 from .budget import Budget
 from .choice import CutChoice, follows, whole_reader
 from .sizes import ConcreteSizes
@@ -57,4 +59,7 @@ def _reason(op: fx.Node, choice: CutChoice) -> str:
         return "its statistics span the axis"
     if op in choice.left_as_written:
         return "it draws at random" if uses_rng(op) else "a write or a draw depends on its memory"
-    return "it reads the whole axis" if op in choice.have_rules else "it has no rule for chunks"
+    if op in choice.have_rules:
+        return "it reads the whole axis"
+    is_listed = op_name(op) in FUNCTIONS
+    return "it has no rule for these arguments" if is_listed else "it has no rule for chunks"

@@ -1,7 +1,7 @@
 """Converting a tree of modules in place, children first.
 
 A module is left alone, becomes a layer (`layers`), or gets a subclass (`converted`).
-Each choice looks at that module only, and none changes what a child computes.
+No choice changes what a child computes. `callers` says what other modules' code relies on.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ from . import refusals
 from .callers import Callers
 from .conversion import Conversion, conversion_of
 from .converted import install, uninstall
-from .layers import adopt, become_layer, op_of_string, suits_torch
+from .layers import adopt, become_layer, exports_at_any_size, op_of_string, suits_torch
 from .programs import Program, program_of
 from .proof_cache import ProofCache, outline_of
 from .results import LayerOrigin, Results, decisions_of
@@ -119,7 +119,7 @@ class Converter:
         base, planner = layer_base(layer), planner_of(layer)
         if self.callers.need_class(layer) or self.callers.use_padding(layer):
             base = None
-        if base is nn.MaxPool1d:  # torch's own fixes the length of its input in export
+        if base and not exports_at_any_size(base):
             base = None
         if planner is None:
             if base and extended(layer.padding, len(vars(layer)["_flat_plan"].stride)) is None:

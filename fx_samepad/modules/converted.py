@@ -1,8 +1,10 @@
-"""The one subclass that converted modules of a user's class have. It adds only a `forward`:
+"""The one subclass that converted modules of a user's class have. Its `forward` is:
 
     def forward(self, x, mask=None):
         proved = proved_call(self, Block.forward, (x, mask), {})
         return Block.forward(self, x, mask) if proved is None else proved()
+
+It also says how to pickle and how to script such a module.
 
 A `forward` on the instance would need no class. But torch.fx passes over it at the root, and a
 replica from `DataParallel` or `copy.copy` would go on calling the module that it was copied from.

@@ -37,6 +37,11 @@ from . import refusals
 _REPLACED = ("padding", "padding_mode", "ceil_mode", "count_include_pad")
 
 
+def exports_at_any_size(base: type[nn.Module]) -> bool:
+    """Whether one of torch's classes does. Its 1-D max pool fixes the length of its input."""
+    return base is not nn.MaxPool1d
+
+
 def suits_torch(planner: Planner, plan: Plan) -> bool:
     """Whether torch's class can do all that a layer with this planner does, and as quickly."""
     is_slow = planner.uneven == "auto" and pads_too_far_for_cpu(planner.op, plan)
@@ -50,7 +55,7 @@ def adopt(module: nn.Module, planner: Planner) -> None:
     if state.get("padding_mode", "zeros") not in ("zeros", op.table.mode):
         state["padding_mode"] = "zeros"
     planned = native_plan(module, op)
-    if suits_torch(planner, planned):
+    if suits_torch(planner, planned) and exports_at_any_size(base):
         become_torch(module, base, {"padding": planned.inner})
         return
     change_class(module, our_class(base))

@@ -238,14 +238,14 @@ def check_passages(gm, facts, inputs):
                 moved = passage.after(dim)
                 expected = upright[result].flip(moved) if moved else upright[result]
                 tolerances = {"atol": 1e-6, "rtol": 1e-6, "equal_nan": True}
-                torch.testing.assert_close(mirrored[result], expected, **tolerances, msg=node.name)
+                complaint = f"a flip of dim {dim} changes {node.name}, so it has to be `blocked`"
+                torch.testing.assert_close(mirrored[result], expected, **tolerances, msg=complaint)
                 checked.add(table.look_up(gm, node).name)
     return checked
 
 
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
-@pytest.mark.slow
 def test_every_row_of_the_table_commutes_with_a_flip():
     model = Samples().double().train()
     model.layers["SyncBatchNorm"].eval()
@@ -262,7 +262,7 @@ def test_every_row_of_the_table_commutes_with_a_flip():
         )
     rows = table.FUNCTIONS.keys() | {kind.__name__ for kind in table.MODULES}
     only_for_chunks = {"lstm", "gru", "rnn_tanh", "rnn_relu", "embedding"}
-    assert rows - checked == only_for_chunks
+    assert rows - checked == only_for_chunks, "each other name in the table needs `SAMPLES`"
 
 
 @pytest.mark.parametrize("factor", [*range(1, 17), 32, 64, 256])

@@ -536,9 +536,10 @@ def test_our_max_pool1d_stays_ours_and_so_exports_at_any_length(padding):
     assert_same(nn.MaxPool1d(3, 1, 1), export(converted, inputs[0]).module(), inputs)
 
 
-def test_a_wrapper_that_became_our_max_pool1d_stays_ours():
+@pytest.mark.parametrize("extra", [lambda n: n % 2, lambda n: 0])
+def test_a_wrapper_that_became_our_max_pool1d_stays_ours(extra):
     def pool(m, x):
-        return F.max_pool1d(F.pad(x, (1 + x.size(-1) % 2, 1), value=-math.inf), 3, 2)
+        return F.max_pool1d(F.pad(x, (1 + extra(x.size(-1)), 1), value=-math.inf), 3, 2)
 
     model, inputs = nn.Sequential(Apply(pool)), images([(8,), (9,), (14,)])
     once = fx_samepad.transform(model)
