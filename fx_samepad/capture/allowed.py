@@ -48,12 +48,17 @@ _HARMLESS = frozenset(
 # Export swaps `max`, `min` and `math.pow` for functions of its own while it runs.
 _AS_IMPORTED = {module: dict(vars(module)) for module in (builtins, math)}
 # Decorators and context managers, whose code is followed like the user's.
-_FOLLOWED = ("contextlib", "torch.utils._contextlib", "torch.autograd.grad_mode")
+_FOLLOWED = (
+    "contextlib",
+    "torch.utils._contextlib",
+    "torch.autograd.grad_mode",
+    "torch.amp.autocast_mode",
+)
 # The context managers that a graph enters as the code did, each with its public name.
 _SWITCHES = {
     id(kind): f"torch.{kind.__name__}"
     for kind in (torch.no_grad, torch.enable_grad, torch.inference_mode, torch.set_grad_enabled)
-} | {id(torch.autocast): "torch.autocast"}
+}
 
 
 def is_harmless(function: object) -> bool:
@@ -82,6 +87,8 @@ def is_followed(code: type | types.FunctionType) -> bool:
 
 def switch_name(kind: object) -> str | None:
     """Return the name of a context manager that switches gradients or autocast."""
+    if isinstance(kind, type) and issubclass(kind, torch.autocast) and is_library(kind):
+        return f"{kind.__module__}.{kind.__name__}"  # some devices have a class of their own
     return _SWITCHES.get(id(kind))
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..graph.sizes.values import may_be_tensor
 from ..nn.values import shape_of
 
 Argument = tuple[Any, ...]  # its kind, and then what is known of it
@@ -67,8 +68,8 @@ class Describer:
             if isinstance(earlier, (Tensor, fx.Proxy)) and earlier is tensor:
                 return "again", index
         self.inputs.append(tensor)
-        if is_proxy:
-            return TENSOR
+        if is_proxy:  # torch.fx has proxies for sizes and shapes too
+            return TENSOR if may_be_tensor(tensor.node) else ("traced",)
         empty = tuple([dim for dim, size in enumerate(shape_of(tensor)) if _is_zero(size)])
         if not (empty or self._is_exact):
             return TENSOR

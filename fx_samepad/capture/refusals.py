@@ -124,7 +124,7 @@ def unsupported_operand(kind: type) -> Refusal:
 
 # What it does in Python.
 
-HANDLES_ERRORS = Refusal("it catches the errors of an op", _ISOLATE)
+HANDLES_ERRORS = Refusal("it catches errors", _ISOLATE)
 IDENTITY_TEST = Refusal("it tests a result or a dtype with `is` or `match`", _ISOLATE)
 OBJECT_ARGUMENT = Refusal("it uses an argument that is neither a tensor nor plain data", _ISOLATE)
 WRITES_STATE = Refusal(
@@ -200,6 +200,12 @@ def shares_container(kind: type, path: str) -> Refusal:
     return Refusal(
         f"it keeps a {kind.__name__} that it passes to its child {path}",
         f"Pass a tuple, if {path} only reads it. {_or(_ISOLATE)}",
+    )
+
+
+def returns_container(kind: type) -> Refusal:
+    return Refusal(
+        f"it returns a {kind.__name__} that it did not make", f"Return a tuple. {_or(_ISOLATE)}"
     )
 
 

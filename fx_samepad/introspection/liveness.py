@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import itertools
 from collections.abc import Sequence
 from types import CodeType
@@ -19,6 +20,10 @@ _LOOPS = (ast.For, ast.While)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # Inside these, it is not known where the code goes on, or what it holds.
 _UNFOLLOWED = (ast.Try, ast.TryStar, ast.Match, ast.Lambda, *_COMPREHENSIONS)
+_CALL_BACK = frozenset("reduce map filter starmap accumulate".split())
+_ITERATE = frozenset(
+    "enumerate zip range len reversed items values children named_children".split()
+)
 _BYTES_PER_POSITION = 2
 
 _Point = tuple[int, int]  # a line and a column
@@ -41,13 +46,14 @@ def call_site(code: CodeType, offset: int) -> CallSite | None:
     if not path or any(isinstance(node, _UNFOLLOWED) for node in path):
         return None
     call, statements = path[-1], [node for node in path if isinstance(node, ast.stmt)]
+    if _may_hide_state(call, statements[-1]) or code.co_flags & inspect.CO_GENERATOR:
+        return None
     held = [(_start(statements[-1]), _start(call))]
     for statement in statements[1:]:
         if isinstance(statement, ast.For | ast.With):  # it holds an iterator or a manager
             held.append((_start(statement), _start(statement.body[0])))
-            headers = [statement.iter] if isinstance(statement, ast.For) else statement.items
-            if any(_read_in(header) & _stored_in(statement) for header in headers):
-                return None
+        if isinstance(statement, ast.For) and not _has_plain_iterator(statement):
+            return None
     waiting = [at for at, (start, _) in spans.items() if any(a <= start < b for a, b in held)]
     dead = _stored_in(path[0]) | _read_in(path[0])
     dead -= {*_live_during(call, statements), *code.co_cellvars, *code.co_freevars}
@@ -58,11 +64,30 @@ def _path_to_call(code: CodeType, end: _Point) -> list[ast.AST]:
     """Return the nodes from the function down to the call that ends there; none if it has none."""
     nodes = mentions_of(code).nodes or []
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
-    calls = (node for node in nodes if isinstance(node, ast.Call))
-    path = list[ast.AST](call for call in calls if (call.end_lineno, call.end_col_offset) == end)
+    path = list[ast.AST](node for node in nodes if isinstance(node, ast.Call) and _end(node) == end)
     while path and path[0] in parents:
         path.insert(0, parents[path[0]])
     return path
+
+
+def _may_hide_state(call: ast.AST, statement: ast.stmt) -> bool:
+    """Whether an earlier call's result waits, as of `flags.pop()`, or a builtin calls back."""
+    earlier = [each for each in _calls_in(statement) if _end(each) <= _start(call)]
+    return bool(earlier) or not _CALL_BACK.isdisjoint(map(_callee, _calls_in(call)))
+
+
+def _has_plain_iterator(loop: ast.For) -> bool:
+    """Whether the loop goes over what its variables still show."""
+    is_plain = _ITERATE.issuperset(map(_callee, _calls_in(loop.iter)))
+    return is_plain and _read_in(loop.iter).isdisjoint(_stored_in(loop))
+
+
+def _calls_in(node: ast.AST) -> list[ast.Call]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
+def _callee(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
 
 
 def _live_during(call: ast.AST, statements: Sequence[ast.stmt]) -> set[str]:
@@ -106,6 +131,10 @@ def _read_in(node: ast.AST, done: ast.AST | None = None) -> set[str]:
 def _stored_in(node: ast.AST) -> set[str]:
     names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
     return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+
+def _end(node: ast.expr) -> _Point:
+    return node.end_lineno or 0, node.end_col_offset or 0
 
 
 def _start(node: ast.AST) -> _Point:

@@ -68,6 +68,15 @@ class Mentions:
     def has(self, syntax: type[ast.AST]) -> bool:
         return self.nodes is None or any(isinstance(node, syntax) for node in self.nodes)
 
+    @functools.cached_property
+    def catches_errors(self) -> bool:
+        """Whether it goes on after an error, and does not just raise another."""
+        if self.nodes is None:
+            return bool(self._code.co_exceptiontable)
+        handlers = [node for node in self.nodes if isinstance(node, ast.ExceptHandler)]
+        ends = [handler.body[-1] for handler in handlers]
+        return "suppress" in self.names or not all(isinstance(end, ast.Raise) for end in ends)
+
     def has_number_besides(self, numbers: Collection[int]) -> bool:
         if self.nodes is None or self.has(ast.USub):
             return True

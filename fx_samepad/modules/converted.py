@@ -1,10 +1,6 @@
-"""The one subclass that converted modules of a user's class have. Its `forward` is:
+"""The one subclass that converted modules of a user's class have.
 
-    def forward(self, x, mask=None):
-        proved = proved_call(self, Block.forward, (x, mask), {})
-        return Block.forward(self, x, mask) if proved is None else proved()
-
-It also says how to pickle and how to script such a module.
+It adds a `forward` from `stubs`, and says how to pickle and how to script such a module.
 
 A `forward` on the instance would need no class. But torch.fx passes over it at the root, and a
 replica from `DataParallel` or `copy.copy` would go on calling the module that it was copied from.
@@ -12,7 +8,6 @@ replica from `DataParallel` or `copy.copy` would go on calling the module that i
 
 from __future__ import annotations
 
-import functools
 import inspect
 import threading
 import types
@@ -25,25 +20,16 @@ from ..graph.nodes.leaves import change_class, plain_class, subclass
 from ..introspection.library import is_library
 from ..introspection.user_code import (
     CONVERSION,
-    FORWARD_OWNER,
     USER_CLASS,
     owner_behind,
     user_class,
 )
-from ..nn.dynamo import define
 from .conversion import Conversion
-from .dispatch import proved_call
-from .scripting import scriptable
+from .scripting import members_to_script
+from .stubs import stub_for
 
-_FORWARD = """\
-def forward{signature}:
-    # {name}
-    samepad_call = samepad_proved_call({self}, samepad_owner.forward, ({args}), {{{kwargs}}})
-    if samepad_call is None:
-        return samepad_owner.forward({self}, {passed})
-    return samepad_call()
-"""
-_SUBCLASSES = weakref.WeakValueDictionary[tuple[type, object], type[nn.Module]]()
+_OWN_FORWARD = "_samepad_own_forward"
+_SUBCLASSES = weakref.WeakValueDictionary[tuple[object, ...], type[nn.Module]]()
 _LOCK = threading.Lock()
 
 
@@ -55,16 +41,26 @@ class Unregistered(nn.Module):
 
 
 class _Converted(Unregistered):
-    def __reduce_ex__(self, _protocol: object) -> tuple[object, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         kind = user_class(self)
-        owner = owner_behind(vars(subclass_in(self))["forward"])
-        own_forward = None if owner is kind else vars(owner)["forward"]
-        return new_module, (kind, own_forward), self.__getstate__()
+        if kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__:
+            return new_module, (kind, _own_forward(self)), self.__getstate__()
+        # The user's code builds the module anew, and so as its own class.
+        make, args, *rest = kind.__reduce_ex__(self, protocol)
+        make, *args = (kind if part is type(self) else part for part in (make, *args))
+        return make, tuple(args), *rest
 
     def __prepare_scriptable__(self) -> nn.Module:
-        module = scriptable(self, subclass_in(self))
-        own = getattr(user_class(self), "__prepare_scriptable__", None)
-        return own(module) if own else module
+        """Change the class in place. torch would put a copy into the model itself."""
+        kind, own_forward = user_class(self), _own_forward(self)
+        eager = vars(_subclass_of(kind, own_forward))["forward"]
+        methods = members_to_script(self, eager)
+        key = kind, own_forward, *(method.__code__.co_filename for method in methods.values())
+        with _LOCK:  # the name of a generated file is a hash of its code
+            scriptable = _SUBCLASSES.setdefault(key, _new_subclass(kind, own_forward, methods))
+        change_class(self, scriptable)
+        own = getattr(kind, "__prepare_scriptable__", None)
+        return own(self) if own else self
 
 
 def new_module(kind: type[nn.Module], own_forward: types.FunctionType | None) -> nn.Module:
@@ -72,9 +68,9 @@ def new_module(kind: type[nn.Module], own_forward: types.FunctionType | None) ->
     return object.__new__(_subclass_of(kind, own_forward))
 
 
-def subclass_in(module: nn.Module) -> type[nn.Module]:
-    """Return our subclass among the classes of a converted module."""
-    return next(kind for kind in type(module).__mro__ if _Converted in kind.__bases__)
+def _own_forward(module: nn.Module) -> types.FunctionType | None:
+    """Return the function that was bound to a converted module, in place of its class's."""
+    return getattr(type(module), _OWN_FORWARD)
 
 
 def install(module: nn.Module, conversion: Conversion | None) -> None:
@@ -82,7 +78,7 @@ def install(module: nn.Module, conversion: Conversion | None) -> None:
     if "forward" in vars(module):
         change_class(module, _subclass_of(user_class(module), vars(module).pop("forward").__func__))
     elif USER_CLASS in vars(plain_class(module)):  # it may have been made ready to script
-        change_class(module, subclass_in(module))
+        change_class(module, _subclass_of(user_class(module), _own_forward(module)))
     elif not owner_behind(inspect.getattr_static(type(module), "forward")):
         change_class(module, _subclass_of(plain_class(module), None))
     if conversion:
@@ -90,33 +86,42 @@ def install(module: nn.Module, conversion: Conversion | None) -> None:
 
 
 def uninstall(module: nn.Module) -> None:
-    owner = owner_behind(vars(subclass_in(module))["forward"])
+    own_forward = _own_forward(module)
     change_class(module, user_class(module))
     vars(module).pop(CONVERSION, None)
-    if not isinstance(owner, type):
-        module.forward = types.MethodType(vars(owner)["forward"], module)
+    if own_forward:
+        module.forward = types.MethodType(own_forward, module)
 
 
 def _subclass_of(kind: type[nn.Module], own_forward: types.FunctionType | None) -> type[nn.Module]:
-    """`own_forward` is a function that was bound to an instance, in place of the class's."""
     with _LOCK:
         known = _SUBCLASSES.get((kind, own_forward))
         if known is None:
-            known = _SUBCLASSES[kind, own_forward] = _new_subclass(kind, own_forward)
+            owner = types.SimpleNamespace(forward=own_forward) if own_forward else kind
+            forward = stub_for(owner, kind.__qualname__)
+            forward.__module__ = _home_of(kind)
+            known = _new_subclass(kind, own_forward, {"forward": forward})
+            _SUBCLASSES[kind, own_forward] = known
         return known
 
 
-def _new_subclass(kind: type[nn.Module], own_forward: types.FunctionType | None) -> type[nn.Module]:
-    owner = types.SimpleNamespace(forward=own_forward) if own_forward else kind
-    # `save_pretrained` stores a class by these names. torch.fx would take one in torch for a leaf.
-    home = __name__ if is_library(kind) else kind.__module__
+def _new_subclass(
+    kind: type[nn.Module], own_forward: types.FunctionType | None, methods: dict[str, Any]
+) -> type[nn.Module]:
+    # `save_pretrained` stores a class by these names.
+    home = _home_of(kind)
     names = {"__module__": home, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     own, inherited = _around_dynamic_super(kind)
-    members = own | names | {USER_CLASS: kind, "forward": _forward_for(owner, kind, home)}
+    members = own | names | methods | {USER_CLASS: kind, _OWN_FORWARD: own_forward}
     skipping = (
         [subclass(kind.__name__, (Unregistered, kind), inherited | names)] if inherited else []
     )
     return subclass(kind.__name__, (_Converted, *(skipping or [kind])), members)
+
+
+def _home_of(kind: type) -> str:
+    """Return the `__module__` of the subclass. torch.fx would take one in torch for a leaf."""
+    return __name__ if is_library(kind) else kind.__module__
 
 
 def _around_dynamic_super(kind: type) -> tuple[dict[str, object], dict[str, object]]:
@@ -137,38 +142,3 @@ def _around_dynamic_super(kind: type) -> tuple[dict[str, object], dict[str, obje
             if bases:
                 own[name], inherited[name] = member, vars(bases[0])[name]
     return own, inherited
-
-
-def _forward_for(owner: Any, kind: type, home: str) -> types.FunctionType:
-    """Write `forward` with the user's signature, which torch.fx and export read off its code."""
-    original = owner.forward
-    parameters = [
-        parameter.replace(default=parameter.empty, annotation=parameter.empty)
-        for parameter in inspect.signature(original, follow_wrapped=False).parameters.values()
-    ]
-    if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
-        parameters.insert(0, inspect.Parameter("samepad_self", inspect.Parameter.POSITIONAL_ONLY))
-    args, kwargs, keywords = [], [], []
-    for parameter in parameters[1:]:
-        if parameter.kind is parameter.KEYWORD_ONLY:
-            kwargs.append(f"{parameter.name!r}: {parameter.name}")
-            keywords.append(f"{parameter.name}={parameter.name}")
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            kwargs.append(str(parameter))
-            keywords.append(str(parameter))
-        else:
-            args.append(f"{parameter}, ")
-    code = _FORWARD.format(
-        signature=inspect.Signature(parameters),
-        name=ascii(kind.__qualname__),  # Dynamo tells functions apart by their file
-        self=parameters[0].name,
-        args="".join(args),
-        kwargs=", ".join(kwargs),
-        passed="".join(args) + ", ".join(keywords),
-    )
-    forward = define("forward", code, {"samepad_proved_call": proved_call, "samepad_owner": owner})
-    functools.update_wrapper(forward, original)
-    forward.__defaults__, forward.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
-    forward.__module__ = home
-    setattr(forward, FORWARD_OWNER, owner)
-    return forward

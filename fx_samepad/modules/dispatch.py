@@ -67,7 +67,7 @@ def proved_call(
 
 class Found(NamedTuple):
     program: Program
-    function: Callable[..., object] | None  # None if the program has a refusal
+    function: Callable[..., object] | None  # None if the user's code has to run
 
 
 def find_program(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
 import itertools
@@ -17,7 +16,6 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from ..capture.proof import Proof
-from ..capture.symbolic.recorder import switch
 from ..core.decision import Decision, Subject
 from ..core.plan import Outcome
 from ..core.refusal import refusal_of
@@ -32,6 +30,7 @@ from ..options import in_graphs
 from . import size_checks
 from .conversion import Conversion, ExampleShapes
 from .folds import Rewriter
+from .switches import detach_instead_of_switching, with_switches
 
 _ONLY_SHORT = Decision(
     "", Subject.PAD, "computed pad", Outcome.SYMMETRIC, "only shorter inputs are padded"
@@ -56,7 +55,7 @@ class Program:
         self.own_pads = conversion.own_pads
         self.bounds = size_checks.bounds_of(proof, user_class(module).__name__)
         self.folds: list[Callable[..., object]] = []
-        self._functions: dict[bool, Callable[..., object]] = {}
+        self._functions: dict[bool, Callable[..., object] | None] = {}
         self._rewriter: Rewriter | None = None
         if proof.graph is not None:
             try:
@@ -108,12 +107,13 @@ class Program:
                 node.op, node.target = "call_method", _AS_METHODS[node.target]
         return graph
 
-    def function(self, module: nn.Module, for_fx: bool) -> Callable[..., object]:
-        """Return `function(self, module, program, call_original, *inputs)`."""
+    def function(self, module: nn.Module, for_fx: bool) -> Callable[..., object] | None:
+        """Return `function(self, module, program, call_original, *inputs)`, if there is one."""
         if for_fx not in self._functions:
             assert self._rewriter is not None
             graph = self.spelled(module) if for_fx else self._rewriter.folded(module)
-            self._functions[for_fx] = self._written(graph, for_fx)
+            is_traceable = not for_fx or detach_instead_of_switching(module, graph)
+            self._functions[for_fx] = self._written(graph, for_fx) if is_traceable else None
         return self._functions[for_fx]
 
     def _written(self, body: fx.Graph, for_fx: bool) -> Callable[..., object]:
@@ -165,21 +165,6 @@ class Measure(fx.Interpreter):
 def program_of(module: nn.Module, proof: Proof, conversion: Conversion) -> Program:
     make = functools.partial(Program, module, proof, conversion)
     return conversion.proofs.derived((proof, conversion.key), make)
-
-
-def with_switches(source: str) -> str:
-    """Turn the calls of `switch` in a graph's code into `with` blocks."""
-    lines, depth = [], 0
-    call = f"_{switch.__name__}("
-    for line in source.splitlines():
-        if not (line.lstrip().startswith(switch.__name__) and call in line):
-            lines.append("    " * depth + line)
-        elif context := ast.literal_eval(line.partition(call)[2].rpartition(")")[0]):
-            lines += ["    " * (depth + 1) + f"with {context}:", "    " * (depth + 2) + "pass"]
-            depth += 1
-        else:
-            depth -= 1
-    return "\n".join(lines)
 
 
 def _run_fold(program: Program, number: int, *operands: object) -> object:

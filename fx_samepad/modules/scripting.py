@@ -14,22 +14,23 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import math
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 
 from ..capture.arguments import NONE, TENSOR, Argument, annotation_of, call_with, parameters_of
 from ..capture.modes import SCRIPTING, is_training_flag
-from ..capture.proof import Question
+from ..capture.proof import Proof, Question
 from ..capture.symbolic.recorder import switch
 from ..capture.symbolic.tensors import unpacked
 from ..capture.variables.reads import attribute_of
 from ..core.sizes import Unprovable
-from ..graph.nodes.leaves import change_class, own_copy, subclass
-from ..introspection.user_code import FORWARD_OWNER, USER_CLASS, owner_behind, user_class
+from ..introspection.mentions import mentions_of
+from ..introspection.user_code import FORWARD_OWNER, owner_behind
 from ..nn.dynamo import define
 from .conversion import Conversion, conversion_of
 from .programs import program_of
@@ -41,23 +42,20 @@ _MOST_CASES = 32
 _FORWARD = """\
 def forward(self, {signature}):
     if not torch.jit.is_scripting():
-        return samepad_converted.forward(self, {names})
+        return samepad_eager(self, {names})
 {cases}
 """
 
 
-def scriptable(module: nn.Module, converted: type[nn.Module]) -> nn.Module:
-    """Return a copy with a `forward` to compile. It is the user's if some call has no proof."""
-    forward = owner_behind(vars(converted)["forward"]).forward  # type: ignore[attr-defined]
+def members_to_script(
+    module: nn.Module, eager: types.FunctionType
+) -> dict[str, types.FunctionType]:
+    """Return the methods to compile. `forward` is the user's if some call has no proof."""
+    forward = owner_behind(eager).forward  # type: ignore[attr-defined]
     try:
-        members = _Writer(module, forward).members(converted)
+        return _Writer(module, forward).members(eager)
     except Unprovable:
-        members = {"forward": forward}
-    # torch puts the copy into the model itself, so it has to stay right for eager calls.
-    members |= {USER_CLASS: user_class(module), "__module__": converted.__module__}
-    copy = own_copy(module)
-    change_class(copy, subclass(converted.__name__, (converted,), members))
-    return copy
+        return {"forward": forward}
 
 
 class _Writer:
@@ -71,9 +69,9 @@ class _Writer:
         self._conversion: Conversion = conversion
         self._parameters = parameters_of(forward)
         self._types = list(map(_script_type, self._parameters))
-        self._cases: dict[str, object] = {}
+        self._cases: dict[str, types.FunctionType] = {}
 
-    def members(self, converted: type[nn.Module]) -> dict[str, object]:
+    def members(self, eager: types.FunctionType) -> dict[str, types.FunctionType]:
         signature = [
             f"{each.name}: {kind}" + ("" if each.default is each.empty else f" = {each.default!r}")
             for each, kind in zip(self._parameters, self._types, strict=True)
@@ -83,9 +81,9 @@ class _Writer:
             names=", ".join(parameter.name for parameter in self._parameters),
             cases="\n".join(_indented(self._branches([], {SCRIPTING: True}))),
         )
-        names = {"torch": torch, "Optional": typing.Optional, "samepad_converted": converted}
+        names = {"torch": torch, "Optional": typing.Optional, "samepad_eager": eager}
         forward = define("forward", code, names)
-        setattr(forward, FORWARD_OWNER, owner_behind(converted.forward))
+        setattr(forward, FORWARD_OWNER, owner_behind(eager))
         return {"forward": forward, **self._cases}
 
     def _branches(self, chosen: list[Argument], modes: dict[str, bool]) -> list[str]:
@@ -124,7 +122,16 @@ class _Writer:
         kinds = dict(zip((each.name for each in self._parameters), self._types, strict=True))
         for node in inputs:
             node.type = _NUMBERS.get(kinds[str(node.target)])
-        return [f"return self.{self._method_for(graph)}({passed})"]
+        return [*self._checks(proof), f"return self.{self._method_for(graph)}({passed})"]
+
+    def _checks(self, proof: Proof) -> Iterator[str]:
+        """Write checks on the numbers that the proof read, which a script lets its user set."""
+        named = {name for code in proof.usage.code for name in mentions_of(code).names}
+        for name in sorted(named - {"training"}):
+            value = vars(self._module).get(name)
+            if type(value) in (bool, int, float) and math.isfinite(value):
+                complaint = f"{name} has changed since the converted module was scripted"
+                yield f"assert self.{name} == {value}, {complaint!r}"
 
     def _method_for(self, graph: torch.fx.Graph) -> str:
         if any(node.target in (switch, unpacked) for node in graph.nodes):

@@ -2,5 +2,5 @@
 
 trace     traces again, with more leaves or fixed arguments, until the graph is right
 frozen    finds what a trace depends on; `arguments` does so for optional arguments
-tracer    one trace, with signatures, writes, no_grad and derivatives for what torch.fx loses
+tracer    one trace, with signatures, writes and derivatives for what torch.fx loses
 """

@@ -23,13 +23,13 @@ from ..copying.rehearsal import RandomState
 from ..copying.rollback import SavedState, buffers_put_back
 from ..graph.nodes import checks
 from ..graph.nodes.dialects import module_calls
+from ..graph.sizes.values import may_be_tensor
 from ..introspection.library import is_library
 from ..introspection.references import own_attributes
 from ..modules.scan import CodeScan
 from .arguments import REQUIRED, Arguments, Comparison, NeedsDefaults, open_arguments
 from .derivatives import has_plain_gradient
 from .tracer import OWN_BACKWARD, Fixed, Frozen, IsLeaf, Recording, Untraceable, record, to_module
-from .writes import may_be_tensor
 
 _MOST_VALUES_CHECKED = 16
 

@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from ..graph.emitting.no_grad import detach_region, undetachable
 from ..graph.nodes.checks import OMITTED, function_called_by, keep_function_calls
 from ..graph.nodes.dialects import NAME
 from ..graph.nodes.effects import is_library_call
@@ -27,7 +28,6 @@ from ..modules.dispatch import find_program
 from ..nn.hooks import carry_observers, refresh_weights
 from ..trees import leaves_of
 from .derivatives import Context, has_plain_gradient
-from .no_grad import detach_region, undetachable
 from .signatures import call_as_a_user_would, has_containers, is_literal
 from .writes import BufferProxy, LostWrite, Proxy, copy_written_constants, keep_writes
 

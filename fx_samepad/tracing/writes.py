@@ -18,13 +18,10 @@ from torch import fx, nn
 from ..graph.nodes.checks import recorded_copy
 from ..graph.nodes.dialects import op_name
 from ..graph.nodes.effects import IN_PLACE_METHODS, Effects
-from ..graph.sizes.arithmetic import is_size_arithmetic
+from ..graph.sizes.values import GIVE_SEQUENCES, may_be_tensor
 
 # By the name of each operator that can be written with `=`: the method that does the same.
 _METHOD = "samepad_in_place_method"
-_GIVE_NUMBERS = frozenset("item numel len size dim stride".split())
-_GIVE_SEQUENCES = frozenset("split chunk unbind tensor_split tolist".split())
-_TENSOR_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag", "values", "indices")
 
 
 class LostWrite(Exception):
@@ -81,27 +78,6 @@ for _name, _method in IN_PLACE_METHODS.items():
     setattr(Proxy, f"__i{_name}__", _marking(_name, _method))
 
 
-def may_be_tensor(value: object) -> bool:
-    """A traced graph has no types, so this rules out what shows that it is something else."""
-    if not isinstance(value, fx.Node) or op_name(value) in _GIVE_NUMBERS | _GIVE_SEQUENCES:
-        return False
-    if getattr(value.target, "__module__", None) == "math":
-        return False
-    if value.op == "placeholder":
-        has_other_default = bool(value.args) and value.args[0] is not None
-        return not has_other_default and value.type not in (int, float, bool, "int", "float")
-    if value.target is getattr:
-        return value.args[1] in _TENSOR_PROPERTIES
-    if value.target is operator.getitem:
-        container = value.all_input_nodes[0]
-        return may_be_tensor(container) or op_name(container) in _GIVE_SEQUENCES - {"tolist"}
-    if is_size_arithmetic(value):
-        joins_lists = any(isinstance(operand, tuple | list) for operand in value.args)
-        is_operator = op_name(value) not in _GIVE_NUMBERS and op_name(value) != "ndimension"
-        return is_operator and not joins_lists and any(map(may_be_tensor, value.args))
-    return True
-
-
 def keep_writes(root: nn.Module, graph: fx.Graph, without_grad: Collection[fx.Node]) -> None:
     """A write under `no_grad` always shows, since its tensor keeps the history that it had."""
     marked = [(node, node.meta.pop(_METHOD)) for node in graph.nodes if _METHOD in node.meta]
@@ -123,7 +99,7 @@ def keep_writes(root: nn.Module, graph: fx.Graph, without_grad: Collection[fx.No
 def _writes_a_tensor(node: fx.Node) -> bool:
     target, other = node.args
     is_sequence = isinstance(other, tuple | list) or (
-        isinstance(other, fx.Node) and op_name(other) in _GIVE_SEQUENCES
+        isinstance(other, fx.Node) and op_name(other) in GIVE_SEQUENCES
     )
     return may_be_tensor(target) and not is_sequence
 

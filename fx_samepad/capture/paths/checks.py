@@ -19,8 +19,8 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from ...core.expr import Size, Var, rank_of, size_of
-from ...core.refusal import Refused
+from ...core.expr import Size, Var, rank_of
+from ...core.refusal import Location, Refused
 from ...core.sizes import Region, span
 from ...introspection.mentions import mentions_of
 from .. import refusals
@@ -49,6 +49,11 @@ def check_runs(runner: Runner, accepted: Sequence[Run], rejected: Sequence[Run])
             if handlers not in handlers_tried:
                 handlers_tried.add(handlers)
                 _check_that_it_fails(runner, run, op)
+    for code in runner.usage.code:
+        if mentions_of(code).catches_errors:  # it might hide where a stand-in has failed it
+            raise Refused(
+                refusals.HANDLES_ERRORS.at(Location(code.co_filename, code.co_firstlineno))
+            )
 
 
 def _again(runner: Runner, run: Run, trial: Trial) -> Run:
@@ -80,9 +85,9 @@ def _hint(region: Region, distance: int, var: Var) -> Size:
     # Once the rank is known, an axis has two names, and both must give one size.
     ranks = span(region, rank_of(var.owner))
     if isinstance(var.dim, int) and ranks.length == 1 and var not in region:
-        axis = var.dim % ranks.start
-        from_back, from_front = size_of(var.owner, axis - ranks.start), size_of(var.owner, axis)
-        var = from_front if from_front in region else from_back
+        names = {var.dim % ranks.start, var.dim % ranks.start - ranks.start}
+        aliases = (each for each in region if each.owner == var.owner and each.dim in names)
+        var = next(aliases, replace(var, low=1))
     return span(region, var).member(distance)
 
 

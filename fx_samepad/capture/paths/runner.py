@@ -20,6 +20,7 @@ from ..symbolic.config import CaptureConfig
 from ..symbolic.pad_usage import PadUsage
 from ..symbolic.recorder import ITS_OPERAND, Recorder, Trial
 from ..symbolic.shape_env import SizeHints, evaluate
+from ..symbolic.sizes import SizeArgument
 from ..symbolic.state import UNPACK_COUNTS, Budget, RunState, Stop
 from ..symbolic.tensors import Certainty, TensorInfo, UnknownValue
 from ..variables.builder import VariableBuilder
@@ -94,7 +95,8 @@ class Runner:
     def _record(self, recorder: Recorder) -> Run:
         builder = VariableBuilder(self.tree, recorder, self.reads)
         error, snapshots = None, list[Snapshot]()
-        recorder.on_window = lambda: snapshots.append(take_snapshot(recorder))
+        has_writes = builder.side_effects.has_writes
+        recorder.on_window = lambda: snapshots.append(take_snapshot(recorder, has_writes()))
         with contextlib.suppress(Stop):
             recorder.state.spend(_SETUP_UNITS)
             receiver = builder.wrap_root(self.tree.root, SELF)
@@ -108,6 +110,7 @@ class Runner:
             recorder.shape_env.check_context()
             builder.side_effects.refuse_writes()
             if error is None:
+                builder.refuse_shared([result], refusals.returns_container)
                 recorder.finish(result)
         return Run(recorder, error, snapshots)
 
@@ -139,6 +142,9 @@ class _Arguments:
             case "tensor", *known:
                 self._inputs.append(self._recorder.argument(name, *known))
                 return self._inputs[-1]
+            case ("traced",):
+                self._inputs.append(self._recorder.argument(name, certainty=Certainty.SOMETHING))
+                return self._inputs[-1]
             case "number", kind:
                 self._recorder.state.usage.has_number_argument = True
                 self._inputs.append(self._recorder.number(name, int if kind == "int" else float))
@@ -150,7 +156,9 @@ class _Arguments:
                 return self._builder.wrap(default, self._builder.reads.constant(default))
             case "sequence", kind, items:
                 values = [self._value(f"{name}[{i}]", item) for i, item in enumerate(items)]
-                return self._unchanged(list(values)) if kind == "list" else tuple(values)
+                if kind == "Size":
+                    return self._unchanged(SizeArgument(values))
+                return self._unchanged(values) if kind == "list" else tuple(values)
             case "dict", items:
                 return self._unchanged({k: self._value(f"{name}[{k!r}]", v) for k, v in items})
         self._recorder.state.usage.has_object_argument = True

@@ -25,6 +25,7 @@ class Snapshot(NamedTuple):
     steps: int
     branched_at: Collection[frames.Position]
     variables: list[tuple[frames.Position, dict[str, object]]]
+    has_writes: bool  # to what the module holds, which the code may yet undo
 
     def state(self) -> object:
         """Return the live variables of each frame, or else an object that equals no other."""
@@ -32,19 +33,20 @@ class Snapshot(NamedTuple):
         for (code, offset), variables in self.variables:
             site = call_site(code, offset)
             branches = {at for where, at in self.branched_at if where is code and at != offset}
-            if site is None or site.waiting & branches:  # a value that cannot be read may differ
-                return object()
+            if site is None or site.waiting & branches or self.has_writes:
+                return object()  # a value that cannot be read may differ
             live = {name: value for name, value in variables.items() if name not in site.dead}
             state.append((code, offset, live))
         return state
 
 
-def take_snapshot(recorder: Recorder) -> Snapshot:
+def take_snapshot(recorder: Recorder, has_writes: bool) -> Snapshot:
     variables = [
         (position, {name: _fingerprint(value, recorder) for name, value in values.items()})
         for position, values in frames.variables()
     ]
-    return Snapshot(len(recorder.steps), tuple(recorder.shape_env.branched_at), variables)
+    branched_at = tuple(recorder.shape_env.branched_at)
+    return Snapshot(len(recorder.steps), branched_at, variables, has_writes)
 
 
 def _fingerprint(value: Any, recorder: Recorder, depth: int = 0) -> object:

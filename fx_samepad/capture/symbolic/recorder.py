@@ -23,7 +23,7 @@ from ..allowed import is_op
 from .integers import IntegerTensors
 from .pad_usage import LOCATION
 from .shape_env import ShapeEnv, SizeHints
-from .sizes import SymbolicShape, SymbolicSize, symbolic
+from .sizes import SizeArgument, SymbolicShape, SymbolicSize, symbolic
 from .state import RunState, Stop
 from .tensors import (
     Certainty,
@@ -107,13 +107,14 @@ class Recorder(TorchFunctionMode):
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
         empty_axes: Sequence[int] = (),
+        certainty: Certainty = Certainty.TENSOR,
     ) -> TensorProxy:
         """Add a tensor that the call passes, with whatever is known of it."""
         node = self._add("placeholder", name)
         if rank is not None:
             self.shapes.narrow_ranks(node, rank, rank)
             self.shape_env.empty_axes |= {(node, axis - rank) for axis in empty_axes}
-        return self.proxy(TensorInfo(self, node, Certainty.TENSOR, dtype=dtype, device=device))
+        return self.proxy(TensorInfo(self, node, certainty, dtype=dtype, device=device))
 
     def number(self, name: str, kind: type) -> SymbolicSize | float:
         """Add a number that the call passes, with any value."""
@@ -129,7 +130,7 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self.open_switches -= 1
-        self._add("call_function", switch, (None,))
+            self._add("call_function", switch, (None,))
 
     def call(
         self,
@@ -263,7 +264,7 @@ class Recorder(TorchFunctionMode):
         kind = type(value)
         if isinstance(value, TensorProxy):
             return self._node_of(value.samepad)
-        if kind in (tuple, list, torch.Size):
+        if kind in (tuple, list, torch.Size, SizeArgument):
             items = [self._plain(item) for item in value]
             return items if kind is list else tuple(items)
         if kind is dict and all(type(key) in (str, int) for key in value):

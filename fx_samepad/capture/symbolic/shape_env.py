@@ -12,6 +12,7 @@ from ...core.expr import Expr, Size, Var, flag, is_symbolic, rank_of, variables_
 from ...core.refusal import Refused
 from ...core.sizes import Undecidable, Unprovable, span
 from ...graph.finding.cats import cat_operands
+from ...graph.nodes.dialects import read_call
 from ...graph.sizes.arithmetic import FUNCTIONS, PORTABLE, Sizes
 from ...graph.sizes.propagation import PropagatedSizes
 from ...graph.sizes.shapes import Shapes
@@ -53,7 +54,7 @@ class ShapeEnv:
         self._sliced: set[fx.Node] = set()  # see `has_axes`
         self._state, self._shapes, self._steps = state, shapes, steps
         kind = PropagatedSizes if state.config.propagates_sizes else Sizes
-        self._sizes = kind(shapes, name=self._step_of)
+        self._sizes = kind(shapes, name=self._step_of, may_be_empty=self._may_be_empty)
 
     # Branches.
 
@@ -184,6 +185,10 @@ class ShapeEnv:
 
     def _rank_var(self, tensor: fx.Node) -> Var:
         return rank_of(self._step_of(self._shapes.family(tensor)))
+
+    def _may_be_empty(self, tensor: fx.Node) -> bool:
+        """Whether any of its axes may. A window gives cells, and the first argument has some."""
+        return self._steps.get(tensor) != 0 and not read_call(self._shapes.root, tensor)
 
     def _hinted(self, expr: Size) -> Size:
         return expr if self.hints is None else evaluate(expr, self.hints)

@@ -126,6 +126,14 @@ for _op in _BINARY:
 SymbolicSize.__trunc__ = _operator("int")  # type: ignore[attr-defined]
 
 
+class SizeArgument(tuple[Any, ...]):
+    """A `torch.Size` that the call passes. A real one cannot hold symbols."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return SizeArgument(part) if isinstance(index, slice) else part
+
+
 class SymbolicShape(TorchOperand):
     """`tensor.shape[start:stop]`. The rank stays open until the code needs it."""
 

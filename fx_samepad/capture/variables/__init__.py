@@ -10,6 +10,7 @@ Start at `builder`, which wraps each value. It hands reads and calls of a proxy 
     side_effects  writes by the code, and by the children that it calls
     polyfills     the builtins that understand proxies
     objects       the proxy for any other object
+    records       the methods of enums and named tuples, which run unseen
     tree          where each module and tensor is
     reads         what was read, and the function that reads it again
 """

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from types import CodeType
 from typing import Any, Protocol
 
+from ...core.refusal import Refusal
 from ..symbolic.recorder import Recorder
 from .objects import Handler
 from .reads import Reads, Source
@@ -23,4 +26,6 @@ class Builder(Handler, Protocol):
 
     def copy(self, container: Any, source: Source | None) -> object: ...
 
-    def shared_containers(self) -> list[object]: ...
+    def note_code(self, code: CodeType) -> None: ...
+
+    def refuse_shared(self, operands: list[object], why: Callable[[type], Refusal]) -> None: ...

@@ -11,25 +11,29 @@ import copy
 import enum
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from ...core.refusal import Refusal
 from ...introspection.library import is_library
+from ...introspection.references import walk
 from ...introspection.user_code import owner_behind
-from .. import refusals
+from .. import frames, refusals
 from ..allowed import is_followed, is_harmless
 from ..modes import DYNAMO, query_name
 from ..symbolic.recorder import Recorder
+from ..symbolic.sizes import SizeArgument
 from . import polyfills
 from .attributes import Attributes
 from .calls import Calls
 from .children import Children
 from .objects import ProxyTarget, class_attribute, proxy_for, written_to
 from .reads import Reads, Source, is_plain, then, unpatched
+from .records import record_classes_in, watch_methods
 from .side_effects import SideEffects
 from .tree import Tree
 
@@ -56,6 +60,7 @@ class VariableBuilder:
         self._calls = Calls(self, self._children)
         self._root = tree.root
         self._containers: list[object] = []
+        self._record_classes: set[type] = set()  # see `records`
         self._variables: dict[int, _Variable] = {}
         self._polyfills: dict[int, object] = {
             id(isinstance): polyfills.is_instance,
@@ -87,9 +92,16 @@ class VariableBuilder:
     def type_of(self, value: object) -> object:
         return self._attributes.type_of(value)
 
-    def note_write(self, target: ProxyTarget) -> None:
+    def note_write(self, target: ProxyTarget, name: str) -> None:
+        kind = type(target.real)
+        setter = class_attribute(kind, "__setattr__")
+        has_own_setter = type(setter) is types.FunctionType and not is_library(setter)
+        member = class_attribute(kind, name)
+        is_slot = type(member) is types.MemberDescriptorType
         if target.source is not None:
             self.side_effects.note_write()
+        elif has_own_setter or (hasattr(type(member), "__set__") and not is_slot):
+            self.recorder.state.refuse(refusals.unfollowed_call(f"the setter of {name}"))
 
     def note_class(self, target: ProxyTarget) -> None:
         if issubclass(type(target.real), nn.Module):  # `same_class` leaves room for a subclass
@@ -106,6 +118,9 @@ class VariableBuilder:
         kind = type(value)
         if kind is object or issubclass(kind, enum.Enum | torch.dtype):
             self.recorder.state.usage.singletons[id(value)] = value
+        for record_class in set(record_classes_in(value)) - self._record_classes:
+            self._record_classes.add(record_class)
+            watch_methods(self, record_class)
         if is_plain(value):
             self.reads.equal(value, source)
             return value
@@ -121,8 +136,23 @@ class VariableBuilder:
             self.reads.require("{0} is {1}", source, variable.source)
         return variable.wrapped
 
-    def shared_containers(self) -> list[object]:
-        return self._containers
+    def refuse_shared(self, operands: list[object], why: Callable[[type], Refusal]) -> None:
+        """Refuse to hand on a container that others hold. A graph would build another one."""
+        reached = walk(operands, through=(list, tuple, dict))
+        passed = {id(value) for value, _ in reached if type(value) in (list, dict, SizeArgument)}
+        if not passed:
+            return
+        machinery = (ProxyTarget, VariableBuilder, Recorder)
+        held_by_code = [value for value, _ in walk(frames.live_values(), ends=machinery)]
+        for value in (*self._containers, *held_by_code):
+            if id(value) in passed:
+                self.recorder.state.refuse(why(polyfills.real_type(value)))
+
+    def note_code(self, code: types.CodeType) -> None:
+        """Note a function of the user's that is about to run."""
+        self.recorder.state.usage.code.add(code)
+        for kind in list(self._record_classes):
+            watch_methods(self, kind)
 
     def wrap_root(self, module: nn.Module, source: Source) -> Any:
         """Wrap the module whose `forward` is proved. Its class is about to change."""
@@ -139,6 +169,8 @@ class VariableBuilder:
             return self.field(owner, self.reads.constant(owner), "forward")
         if issubclass(kind, torch.Tensor):
             return self._children.tensor(value, source)
+        if issubclass(kind, torch.autocast) and is_library(kind):  # a decorator holds one
+            return self._calls.autocast_like(value, source)
         if kind in (*_SEQUENCES, *_MAPPINGS, set, np.ndarray) or hasattr(kind, "_fields"):
             return self.copy(value, source)
         if kind is types.MethodType:
@@ -184,7 +216,13 @@ class VariableBuilder:
             if container.dtype.hasobject if kind is np.ndarray else not is_plain(tuple(container)):
                 self.recorder.state.refuse(refusals.container_of_objects(kind))
             same = np.array_equal if kind is np.ndarray else set.__eq__
-            self.reads.require(f"{name(same)}({{0}}, {self.reads.snapshot(container)})", source)
+            if kind is set:  # Dynamo cannot call `set.__eq__`
+                has_all = (
+                    f"all([item in {{0}} for item in {self.reads.snapshot(container, tuple)}])"
+                )
+                self.reads.require(f"len({{0}}) == {len(container)} and {has_all}", source)
+            else:
+                self.reads.require(f"{name(same)}({{0}}, {self.reads.snapshot(container)})", source)
             private = container.copy()
             self.side_effects.expect(lambda: bool(same(private, container)))
             return private

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,6 +58,12 @@ class Calls:
             return self._builder.method(proxy, target, "__call__")(*args, **kwargs)
         return self._refuse_call(real, args, kwargs)
 
+    def autocast_like(self, real: torch.autocast, source: Source | None) -> object:
+        """Stand in for a context manager that was made earlier, and can be entered many times."""
+        fields = ("device", "fast_dtype", "_enabled", "_cache_enabled")
+        options = [self._builder.field(real, source, name) for name in fields]
+        return _Reusable(functools.partial(self._switch, "torch.autocast", options, {}))
+
     def _switch(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Make a context manager such as `torch.no_grad()`, which the graph is to enter."""
         recorder = self._builder.recorder
@@ -79,6 +86,8 @@ class Calls:
         self, function: object, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         name = getattr(function, "__qualname__", type(function).__name__)
+        if type(function) is types.FunctionType:  # a decorator's has the name of what it wraps
+            name = function.__code__.co_qualname
         home = home_of(function).partition("._")[0]
         if home not in ("None", "builtins"):
             name = f"{home}.{name}"
@@ -95,7 +104,10 @@ class Calls:
         scope = _Globals(self._builder, function.__globals__)
         scope.is_library = is_library(function)
         if not scope.is_library:
-            self._builder.recorder.state.usage.code.add(function.__code__)
+            self._builder.note_code(function.__code__)
+            # A notebook's autoreload gives a function other code.
+            code = self._builder.reads.name(function.__code__)
+            self._builder.reads.require(f"{{0}}.__code__ is {code}", source)
         self._builder.side_effects.expect(lambda: scope.keys() == {"__builtins__"})
         clone = types.FunctionType(function.__code__, scope, closure=tuple(cells))
         if function.__defaults__:
@@ -111,6 +123,18 @@ class Calls:
         private = types.CellType(contents)
         self._builder.side_effects.expect(lambda: private.cell_contents is contents)
         return private
+
+
+class _Reusable(contextlib.ExitStack):
+    """A context manager that makes another one each time that it is entered."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        super().__init__()
+        self._make = make
+
+    def __enter__(self) -> Any:
+        self.enter_context(self._make())
+        return self
 
 
 class _Globals(frames.ProofGlobals):

@@ -27,16 +27,14 @@ from ...graph.nodes.leaves import (
     runs_as,
 )
 from ...introspection.library import is_library
-from ...introspection.references import walk
 from ...introspection.user_code import CONVERSION
 from ...nn.hooks import hooks_of, is_intercepted, is_observed, wrapper_of
 from ...nn.pad import Pad
 from ...nn.planner import measure
 from ...nn.values import real_tensor
-from .. import frames, refusals
+from .. import refusals
 from ..symbolic.config import MADE_IN_CODE
 from ..symbolic.integers import may_hold_sizes
-from ..symbolic.recorder import Recorder
 from ..symbolic.tensors import Certainty, TensorInfo, TensorProxy
 from .base import Builder
 from .objects import ProxyTarget
@@ -155,14 +153,17 @@ class Children:
             if hooks_of(module) or type(module).__call__ is not nn.Module.__call__:
                 self._state.refuse(refusals.HOOKED_OUTSIDE_MODULE)
             self._reads.require("not is_observed({0})", target.source)
+            self._guard_call(module, target.source)
             return proxy.forward(*args, **kwargs)
 
         self._builder.wrap(module, place.source)
+        self._guard_call(module, place.source)
         # The child may have been read before an earlier call.
         self._side_effects.note_read(place.holder, place.path)
         if place.path in self._state.config.inlined:
             return self._inline(proxy, module, place, args, kwargs)
-        self._refuse_shared_containers(place.path, [*args, *kwargs.values()])
+        why = functools.partial(refusals.shares_container, path=place.path)
+        self._builder.refuse_shared([*args, *kwargs.values()], why)
         if not _is_known(module):
             if is_observed(module):  # without its hook it may take a pad in
                 self._reads.require("is_observed({0})", place.source)
@@ -184,6 +185,11 @@ class Children:
         if vars(module).get("return_indices"):
             certainty = Certainty.SOMETHING
         return self._recorder.call("call_module", place.path, args, kwargs, certainty)
+
+    def _guard_call(self, module: nn.Module, source: Source) -> None:
+        """Require torch's own `__call__` if it has that. A subclass may have another."""
+        if type(module).__call__ is nn.Module.__call__:
+            self._reads.require("type({0}).__call__ is torch.nn.Module.__call__", source)
 
     def _inline(
         self,
@@ -208,19 +214,6 @@ class Children:
         self._reads.require("not is_intercepted({0})", place.source)
         with self._state.usage.inside_child(place.path):
             return proxy.forward(*args, **kwargs)
-
-    def _refuse_shared_containers(self, path: str, operands: list[object]) -> None:
-        """A graph builds a list or dict anew for each call, so it shares no changes."""
-        reached = walk(operands, through=(list, tuple, dict))
-        passed = {id(value): value for value, _ in reached if type(value) in (list, dict)}
-        if not passed:
-            return
-        live = list(frames.live_values())
-        machinery = (ProxyTarget, Children, type(self._builder), Recorder)
-        held_by_code = [value for value, _ in walk(live, ends=machinery)]
-        for value in (*self._builder.shared_containers(), *held_by_code):
-            if id(value) in passed:
-                self._state.refuse(refusals.shares_container(type(value), path))
 
     def _call_unseen(
         self, module: nn.Module, path: str, args: Sequence[object], kwargs: Mapping[str, object]

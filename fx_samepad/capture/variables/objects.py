@@ -13,8 +13,11 @@ from .reads import Source
 # Python looks these up on the class, so a proxy's class needs those that the real class has.
 _SPECIAL_METHODS = (
     "__iter__ __next__ __reversed__ __len__ __contains__ __getitem__ __setitem__ __delitem__ "
-    "__bool__ __eq__ __ne__ __hash__ __index__ __int__ __float__ __str__ __enter__ __exit__"
+    "__bool__ __eq__ __ne__ __hash__ __index__ __int__ __float__ __str__ __enter__ __exit__ "
+    "__lt__ __le__ __gt__ __ge__ __neg__ __abs__"
 ).split()
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or".split()
+_SPECIAL_METHODS += [f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")]
 
 
 class Handler(Protocol):
@@ -34,7 +37,7 @@ class Handler(Protocol):
 
     def type_of(self, value: object) -> object: ...
 
-    def note_write(self, target: ProxyTarget) -> None: ...
+    def note_write(self, target: ProxyTarget, name: str) -> None: ...
 
     def note_class(self, target: ProxyTarget) -> None: ...
 
@@ -88,7 +91,7 @@ class _Proxy:
 
     def __setattr__(self, name: str, value: object) -> None:
         target: ProxyTarget = object.__getattribute__(self, "target")
-        target.handler.note_write(target)
+        target.handler.note_write(target, name)
         written_to(self)[name] = value
 
     def __delattr__(self, name: str) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .. import refusals
-from ..symbolic.sizes import SymbolicShape, SymbolicSize
+from ..symbolic.sizes import SizeArgument, SymbolicShape, SymbolicSize
 from ..symbolic.tensors import Certainty, MetadataProxy, TensorProxy, known_values
 from .objects import ProxyTarget, real_of
 
@@ -99,7 +99,7 @@ def real_type(value: object) -> type:
         return value.kind
     if target := ProxyTarget.of(value):
         target.handler.note_class(target)
-    return torch.Size if type(value) is SymbolicShape else type(real_of(value))
+    return torch.Size if type(value) in (SymbolicShape, SizeArgument) else type(real_of(value))
 
 
 def is_instance(value: object, kinds: object) -> bool:

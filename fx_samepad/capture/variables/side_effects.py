@@ -40,8 +40,11 @@ class SideEffects:
     def note_write(self) -> None:
         self._first_write = self._first_write or frames.current_location()
 
+    def has_writes(self) -> bool:
+        return not all(unchanged() for unchanged in self._unchanged)
+
     def refuse_writes(self) -> None:
-        if not all(unchanged() for unchanged in self._unchanged):
+        if self.has_writes():
             self._state.refuse(refusals.WRITES_STATE.at(self._first_write))
 
     # Writes by its children.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -52,8 +53,10 @@ class Sizes:
         shapes: Shapes,
         unpadded: fx.Node | None = None,
         name: Callable[[fx.Node], Hashable] = lambda node: node,
+        may_be_empty: Callable[[fx.Node], bool] = lambda node: False,
     ) -> None:
         self.shapes, self._unpadded, self._name = shapes, unpadded, name
+        self._may_be_empty = may_be_empty
         self._values: dict[fx.Node, Size] = {}
 
     def value(self, argument: object) -> Size:
@@ -82,6 +85,7 @@ class Sizes:
                 return derived
             else:
                 size = size_of(self._name(tensor), dim)
+                size = replace(size, low=0) if self._may_be_empty(tensor) else size
                 return self._own.get(size, size)
         return UNKNOWN
 

@@ -18,11 +18,11 @@ import torch
 from torch import fx, nn
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
-from ..graph.nodes.dialects import fetch, op_name
-from ..graph.nodes.effects import Effects
-from ..graph.nodes.leaves import family
-from ..graph.sizes.arithmetic import is_size_arithmetic
-from .writes import may_be_tensor
+from ..nodes.dialects import fetch, op_name
+from ..nodes.effects import Effects
+from ..nodes.leaves import family
+from ..sizes.arithmetic import is_size_arithmetic
+from ..sizes.values import may_be_tensor
 
 # These may return their operand itself, which keeps its history in any grad mode.
 _MAY_DO_NOTHING = frozenset(
