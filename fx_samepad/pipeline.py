@@ -56,11 +56,12 @@ def trace(
 ) -> tuple[fx.GraphModule, list[Decision]]:
     converter = Converter(module, options.uneven, for_tracing=True)
     converter.convert(module)
-    decisions = converter.results.decisions(module) + _convert_nested(converter, options)
-    refusals = [decision for decision in decisions if decision.is_refusal]
+    nested = _convert_nested(converter, options)
     if options.strict:
-        options.announce(refusals)
-    gm = trace_model(module, converter, concrete_args)
+        options.announce(converter.results.decisions(module) + nested)
+    gm = trace_model(module, converter, concrete_args)  # which may refuse further modules
+    decisions = converter.results.decisions(module) + nested
+    refusals = [decision for decision in decisions if decision.is_refusal]
     mark_converted(gm, converter)
     return gm, merged(with_origins(_rewrite(gm, options), decisions), refusals)
 

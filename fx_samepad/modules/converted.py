@@ -46,7 +46,8 @@ class _Converted(Unregistered):
         if kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__:
             return new_module, (kind, _own_forward(self)), self.__getstate__()
         # The user's code builds the module anew, and so as its own class.
-        make, args, *rest = kind.__reduce_ex__(self, protocol)
+        reduced: Any = kind.__reduce_ex__(self, protocol)
+        make, args, *rest = reduced
         make, *args = (kind if part is type(self) else part for part in (make, *args))
         return make, tuple(args), *rest
 

@@ -34,3 +34,9 @@ def invalid_string(padding: object) -> Refusal:
         f"torch itself rejects padding={padding!r} here",
         "Use the conv from fx_samepad.nn, which takes 'same' at any stride",
     )
+
+
+UNPROVED_CALL = Refusal(
+    "torch.fx calls it with arguments, or under a switch of autocast, for which it has no proof",
+    "Export or compile the model, where a proof sees the real call",
+)

@@ -128,7 +128,7 @@ class _Writer:
         """Write checks on the numbers that the proof read, which a script lets its user set."""
         named = {name for code in proof.usage.code for name in mentions_of(code).names}
         for name in sorted(named - {"training"}):
-            value = vars(self._module).get(name)
+            value = vars(self._module).get(name, math.nan)
             if type(value) in (bool, int, float) and math.isfinite(value):
                 complaint = f"{name} has changed since the converted module was scripted"
                 yield f"assert self.{name} == {value}, {complaint!r}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from torch import fx, nn
 
@@ -11,7 +12,9 @@ from ..graph.emitting.no_grad import detach_region, undetachable
 from ..graph.nodes.dialects import op_name
 from ..graph.sizes.values import GIVE_SEQUENCES, may_be_tensor
 
-_NO_GRAD = ("torch.no_grad()", "torch.set_grad_enabled(False)", "torch.inference_mode()")
+_NO_GRAD = re.compile(
+    r"torch\.(no_grad\(\)|set_grad_enabled\((mode=)?False\)|inference_mode\(((mode=)?True)?\))"
+)
 
 
 def with_switches(source: str) -> str:
@@ -41,7 +44,7 @@ def detach_instead_of_switching(module: nn.Module, graph: fx.Graph) -> bool:
             and node.op != "get_attr"
             and (may_be_tensor(node) or op_name(node) in GIVE_SEQUENCES)
         ):
-            if any(context not in _NO_GRAD for context in contexts):
+            if not all(_NO_GRAD.fullmatch(str(context)) for context in contexts):
                 return False
             without_grad.append(node)
     if any(undetachable(module, graph, without_grad)):

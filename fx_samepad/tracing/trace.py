@@ -20,6 +20,7 @@ from ..introspection.references import walk
 from ..introspection.user_code import CONVERSION, forward_location
 from ..modules.conversion import conversion_of
 from ..modules.convert import Converter
+from ..modules.refusals import UNPROVED_CALL
 from ..modules.scan import CodeScan
 from ..nn.hooks import hooks_of, wrapper_of
 from .arguments import REQUIRED, NeedsDefaults, defaults_of, open_arguments
@@ -108,10 +109,15 @@ def _trace_with(
         except NeedsDefaults as need:
             fixed |= {name: defaults_of(model)[name] for name in need.names}
         except Untraceable as failure:
+            module = failure.module
+            if module is not model and module in results.programs:
+                del results.programs[module]
+                results.refused[module] = UNPROVED_CALL.at(forward_location(module))
             # Padding code that feeds no convolution is no reason to fail, nor for a leaf.
-            if failure.module is model or failure.module not in results.passed_over:
+            elif module is not model and module in results.passed_over:
+                untraceable.add(type(module))
+            else:
                 raise _cannot_trace(model, failure, converter) from failure.__cause__
-            untraceable.add(type(failure.module))
         except Frozen as why:
             module = why.module
             is_no_help = type(module) in frozen or converter.callers.set_attributes(module)

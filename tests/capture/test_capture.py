@@ -225,7 +225,8 @@ def in_several_statements(m, x):
 
 
 def ten(function):
-    return Apply(function, convs=nn.ModuleList(nn.Conv2d(2, 2, 2, 2, 1) for _ in range(10)))
+    convs = nn.ModuleList(nn.Conv2d(2, 2, 2, 2, 1) for _ in range(10))
+    return Apply(function, convs=convs, odd=[])
 
 
 @pytest.mark.parametrize("function", [with_a_helper, written_out, in_several_statements])
@@ -291,9 +292,31 @@ def empties_its_list(m, x):
     return -x if all([odd.pop() for _ in m.convs][::4]) else x
 
 
+def pad_after(was_odd, x):
+    return by_remainder(-x if x.shape[-1] % 2 and was_odd else x)
+
+
+def pops_a_branch_onto_the_stack(m, x):
+    for index in range(0, 10, 2):
+        first, second = m.convs[index], m.convs[index + 1]
+        odd = [bool(x.shape[-1] % 2)]
+        x = second(pad_after(odd.pop(), first(by_remainder(x))))
+    return x
+
+
+def lends_a_branch_to_the_module(m, x):
+    for conv in m.convs:
+        m.odd.append(bool(x.shape[-1] % 2))
+        x = conv(pad_after(len(m.odd) > 1 and m.odd.pop(0), x))
+    m.odd.clear()
+    return x
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        pops_a_branch_onto_the_stack,
+        lends_a_branch_to_the_module,
         remembers_the_last_branch,
         keeps_a_branch_in_an_iterator,
         empties_its_list,

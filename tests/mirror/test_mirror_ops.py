@@ -246,6 +246,7 @@ def check_passages(gm, facts, inputs):
 
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
+@pytest.mark.slow
 def test_every_row_of_the_table_commutes_with_a_flip():
     model = Samples().double().train()
     model.layers["SyncBatchNorm"].eval()

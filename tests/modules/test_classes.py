@@ -79,3 +79,64 @@ def test_loading_makes_no_proof():
         assert proofs == []
         assert_same(loaded, fx.symbolic_trace(loaded))
     assert len(proofs) == 1
+
+
+def scaling_class():
+    class Scaling(nn.Conv2d):
+        def forward(self, x, gain=1.0, *, shift=0.0):
+            return super().forward(pad_same(x, 3, 2)) * gain + shift
+
+    return Scaling
+
+
+def test_edited_defaults_are_followed():
+    kind = scaling_class()
+    model = kind(2, 2, 3)
+    converted = fx_samepad.transform(model, strict=True)
+    assert type(converted) is not kind
+    kind.forward.__defaults__, kind.forward.__kwdefaults__ = (2.0,), {"shift": 1.0}
+    assert_same(model, converted)
+    kind.forward = lambda self, x, gain=3.0, *, shift=4.0: x * gain + shift
+    for kwargs in ({}, {"gain": 2.0}, {"shift": 1.0}):
+        torch.testing.assert_close(converted(X, **kwargs), model(X, **kwargs))
+
+
+class Rebuilt(Block):
+    def __init__(self):
+        super().__init__()
+        self.unpicklable = lambda: None
+
+    def __reduce__(self):
+        return type(self), (), {"_modules": self._modules}
+
+
+def test_the_users_own_way_to_pickle_is_kept():
+    converted = fx_samepad.transform(Rebuilt().eval(), strict=True)
+    assert type(converted) is not Rebuilt
+    assert_same(converted, pickle.loads(pickle.dumps(converted)).eval())
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gain = nn.Conv2d(2, 2, 3), 1.0
+
+    def train(self, mode=True):
+        return super(type(self), self).train(mode)
+
+    def forward(self, x):
+        return self.conv(nn.functional.pad(x, (x.size(-1) % 2, 1))) * self.gain
+
+
+@pytest.mark.torchscript
+def test_scripting_keeps_the_models_modules_and_checks_their_numbers():
+    model = nn.Sequential(Scriptable(), Scriptable())
+    converted = fx_samepad.transform(model, strict=True)
+    first, second = converted
+    script = torch.jit.script(converted)
+    assert converted[0] is first and type(first) is type(second) is not Scriptable
+    assert_same(model, script)
+    model[0].gain = first.gain = getattr(script, "0").gain = 3.0
+    assert_same(model, converted.eval())
+    with pytest.raises(torch.jit.Error, match="gain has changed"):
+        script(X)

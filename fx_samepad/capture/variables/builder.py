@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from ...core.refusal import Refusal
-from ...introspection.library import is_library
+from ...introspection.library import home_of, is_library
 from ...introspection.references import walk
 from ...introspection.user_code import owner_behind
 from .. import frames, refusals
@@ -169,8 +169,6 @@ class VariableBuilder:
             return self.field(owner, self.reads.constant(owner), "forward")
         if issubclass(kind, torch.Tensor):
             return self._children.tensor(value, source)
-        if issubclass(kind, torch.autocast) and is_library(kind):  # a decorator holds one
-            return self._calls.autocast_like(value, source)
         if kind in (*_SEQUENCES, *_MAPPINGS, set, np.ndarray) or hasattr(kind, "_fields"):
             return self.copy(value, source)
         if kind is types.MethodType:
@@ -256,7 +254,12 @@ def _is_fixed(value: object) -> bool:
     kind = type(value)
     if type(value) is types.FunctionType:
         is_closure = not set(value.__code__.co_freevars) <= {"__class__"}
-        return not (is_closure and is_followed(value)) or owner_behind(value) is not None
+        is_autocast = home_of(value) == torch.autocast.__module__  # Dynamo cannot read into it
+        return (
+            is_autocast
+            or not (is_closure and is_followed(value))
+            or owner_behind(value) is not None
+        )
     if kind is object or issubclass(kind, type | types.ModuleType):
         return True
     is_callable = class_attribute(kind, "__call__") is not None

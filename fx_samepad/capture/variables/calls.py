@@ -58,10 +58,9 @@ class Calls:
             return self._builder.method(proxy, target, "__call__")(*args, **kwargs)
         return self._refuse_call(real, args, kwargs)
 
-    def autocast_like(self, real: torch.autocast, source: Source | None) -> object:
-        """Stand in for a context manager that was made earlier, and can be entered many times."""
-        fields = ("device", "fast_dtype", "_enabled", "_cache_enabled")
-        options = [self._builder.field(real, source, name) for name in fields]
+    def _autocast_like(self, real: torch.autocast) -> object:
+        """Stand in for the context manager that torch's decorator enters in each call."""
+        options = real.device, real.fast_dtype, real._enabled, real._cache_enabled
         return _Reusable(functools.partial(self._switch, "torch.autocast", options, {}))
 
     def _switch(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
@@ -98,6 +97,9 @@ class Calls:
     def _clone(self, function: types.FunctionType, source: Source | None) -> Callable[..., object]:
         cells = []
         for index, cell in enumerate(function.__closure__ or ()):
+            if is_library(function) and isinstance(cell.cell_contents, torch.autocast):
+                cells.append(types.CellType(self._autocast_like(cell.cell_contents)))
+                continue
             is_class = function.__code__.co_freevars[index] == "__class__"
             step = f"{{}}.__closure__[{index}].cell_contents"
             cells.append(self._cell(cell, None if is_class else then(source, step)))
