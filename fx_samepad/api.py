@@ -24,7 +24,7 @@ from .integrations.export.driver import transform_program
 from .integrations.opacus import register_with_opacus_on_import
 from .integrations.optimizers import Original
 from .integrations.pt2e import record_origins
-from .options import Options, in_eager_calls
+from .options import Options, check_example_inputs, in_eager_calls
 from .report import Report
 from .streams.stream import Stream
 
@@ -185,7 +185,7 @@ def explain(
     settings = replace(Options.of(options), inplace=False, strict=False)
     if not isinstance(x, ExportedProgram):
         check_convertible(x)
-    _check_args(args)
+    check_example_inputs("args", () if args is None else args)
     if args is None and not kwargs:
         args = settings.specialize_for
     inputs = (args or (), kwargs or {}) if args is not None or kwargs else None
@@ -266,7 +266,7 @@ def explain_chunks(
         >>> stop.name, stop.op, stop.held_bytes
         ('1', 'group_norm', 25600000)
     """
-    _check_args(args)
+    check_example_inputs("args", () if args is None else args)
     forward = chunked_forward_of(model) if isinstance(model, nn.Module) else None
     forward = forward or chunked_forward_of(chunked(model))
     assert forward is not None
@@ -312,7 +312,7 @@ def stream(
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"stream takes an nn.Module, not {type(model).__name__}")
-    _check_args(args)
+    check_example_inputs("args", () if args is None else args)
     with _editable(model, Options()) as edit:
         call = Call.of(edit.module, args or (), kwargs or {}, dim)
         # Padding code that stays as it is may still be captured. If not, the refusal says so.
@@ -387,12 +387,6 @@ class SamePadPass(PassBase):
         before = _outline(graph_module)
         result = _transform(graph_module, self._options)
         return PassResult(result, _outline(result) != before)
-
-
-def _check_args(args: object) -> None:
-    if not isinstance(args, tuple | None):
-        kind = type(args).__name__
-        raise TypeError(f"args must be a tuple of example inputs such as (x,), not {kind}")
 
 
 def _transform(x: Any, options: Options) -> Any:

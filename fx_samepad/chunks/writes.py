@@ -19,6 +19,7 @@ from torch import Tensor, fx, strided
 
 from ..graph.nodes.dialects import bind, op_name, recorded
 from ..graph.nodes.effects import Effects, is_library_call
+from ..graph.sizes.shapes import RESHAPE_IN_PLACE
 from ..trees import leaves_of
 
 # A caller may pass one tensor twice, or a view of a weight, and Dynamo has no guard on that.
@@ -30,11 +31,6 @@ _MAY_COPY = frozenset(
 )
 # These may update running statistics, or rescale an embedding.
 _UPDATE_PARAMETERS = ("batch_norm", "instance_norm", "embedding")
-# These change the shape of a tensor, and so that of the value which its earlier nodes recorded.
-_RESHAPE_IN_PLACE = frozenset(
-    "squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ "
-    "set_".split()
-)
 
 
 class Writes:
@@ -162,4 +158,4 @@ def _switches_mode(node: fx.Node) -> bool:
 
 
 def _reshapes_in_place(node: fx.Node) -> bool:
-    return op_name(node) in _RESHAPE_IN_PLACE or node.kwargs.get("out") is not None
+    return op_name(node) in RESHAPE_IN_PLACE or node.kwargs.get("out") is not None

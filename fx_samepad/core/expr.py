@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MAX_RANK = 6
+ENDLESS = 2**40  # no input is this long, so it stands for no upper bound or no known end
 
 # Whatever has a size's arithmetic: an int, a SymInt, an fx Proxy or an `Expr`.
 Size = Any

@@ -19,12 +19,13 @@ from ..chunks.run import KERNELS
 from ..chunks.sizes import ConcreteSizes
 from ..chunks.strides import uses_rng
 from ..chunks.writes import producing_op
+from ..core.expr import ENDLESS
 from ..core.refusal import Refusal, Refused
 from ..graph.nodes.dialects import op_name
 from ..graph.nodes.uses import reads_cells
 from . import refusals
 from .capture import Captured
-from .lengths import ENDLESS, Lengths
+from .lengths import Lengths
 
 # With these reaches an argument may follow the length, since the kernel works it out for a chunk.
 _SPELL_LENGTHS = (reach.Padded, reach.Sliced, reach.Reshaped, reach.Expanded, reach.Interpolated)

@@ -12,11 +12,10 @@ import torch
 from torch import fx
 
 from ..chunks.sizes import evaluator, formula_of
+from ..core.expr import ENDLESS
 from ..core.refusal import Refusal, Refused
 from ..graph.nodes.dialects import recorded
 
-# No input gets this long. Until the end is known, the kernels are told that it is.
-ENDLESS = 2**40
 _LONGEST_PERIOD = 2**13
 
 

@@ -9,10 +9,10 @@ from torch import fx
 
 from ..axes.reach import Recurrent, Uniform
 from ..chunks.kernels import Kernel
+from ..core.expr import ENDLESS
 from ..graph.nodes.dialects import op_name, site_name
 from .constants import Values
 from .flow import Flow
-from .lengths import ENDLESS
 from .report import LayerState, StreamReport
 from .schedule import Schedule
 from .step import Slot, slots_of

@@ -17,11 +17,11 @@ from typing import NamedTuple
 from torch import fx
 
 from ..axes import reach
+from ..core.expr import ENDLESS
 from ..core.refusal import Refused
 from . import refusals
 from .constants import Values
 from .flow import Flow
-from .lengths import ENDLESS
 
 
 class LeftPad(NamedTuple):

@@ -27,7 +27,8 @@ ELEMENTWISE = frozenset(
 )
 _SAME_SHAPE_LAYERS = ("activation", "batchnorm", "normalization", "instancenorm", "dropout")
 _BATCH_NORM_RANKS = {nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
-_RESIZING = frozenset(
+# These change the shape of a tensor, and so that of the value which its earlier nodes recorded.
+RESHAPE_IN_PLACE = frozenset(
     "squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ "
     "set_".split()
 )
@@ -135,7 +136,7 @@ class Shapes:
 
     def _learn(self, node: fx.Node) -> None:
         name = op_name(node)
-        self.resized_in_place |= name in _RESIZING
+        self.resized_in_place |= name in RESHAPE_IN_PLACE
         is_call = node.op in ("call_function", "call_method") and is_library_call(node)
         is_fixed = WITH_SYMBOLS not in node.meta and self._input_free >= {*node.all_input_nodes}
         if node.op == "get_attr" or (is_call and is_fixed):

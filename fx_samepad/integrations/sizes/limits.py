@@ -12,6 +12,7 @@ import sympy
 from torch import fx
 from torch.export import ExportedProgram
 
+from ...core.expr import ENDLESS
 from ...errors import SamePadError
 from ...verification.inputs import InputDim
 from .declared import Declared, Origin
@@ -26,8 +27,6 @@ from .guards import (
     truth_over,
 )
 from .trials import MOST_TRIES, needed_among, sizes_that_break, takes
-
-ENDLESS = 2**40  # stands for a size with no upper bound
 
 
 @dataclass

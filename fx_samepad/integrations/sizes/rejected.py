@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import sympy
 
+from ...core.expr import ENDLESS
 from ...core.sizes import Progression, span
 from ...verification.inputs import InputDim
 from .cases import is_provable, regions_by_truth, variable
 from .guards import Condition, Sizes, as_python, example_sizes
-from .limits import ENDLESS, Limits
+from .limits import Limits
 from .trials import MOST_TRIES, sizes_that_break
 
 _MOST_SHOWN = 6
