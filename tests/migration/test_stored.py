@@ -19,6 +19,7 @@ MODELS = torch.load(DATA / "format_1" / "models.pt", weights_only=False)
 PARENTS = torch.load(DATA / "format_1" / "parents.pt")
 FORMAT_2 = torch.load(DATA / "format_2" / "models.pt", weights_only=False)
 FORMAT_3 = torch.load(DATA / "format_3" / "models.pt", weights_only=False)
+BY_FORMAT = {3: FORMAT_3, 4: torch.load(DATA / "format_4" / "models.pt", weights_only=False)}
 
 
 def assert_recorded(model, entry):
@@ -201,8 +202,9 @@ def test_a_program_and_a_mirrored_graph_of_format_2():
 
 
 @pytest.mark.parametrize("kind", stored.FORMAT_3)
-def test_format_3_loads_whole(kind):
-    entry, original = FORMAT_3[kind], nn.Sequential(stored.FORMAT_3[kind]()).eval()
+@pytest.mark.parametrize("number", BY_FORMAT)
+def test_formats_3_and_4_load_whole(kind, number):
+    entry, original = BY_FORMAT[number][kind], nn.Sequential(stored.FORMAT_3[kind]()).eval()
     original.load_state_dict(entry["state_dict"])
     assert_recorded(pickle.loads(entry["forms"]["graph"]), entry)
     for form, uneven in (("default", None), ("pad", "pad"), ("auto", "auto")):
@@ -218,8 +220,9 @@ def classes(model):
 
 
 @pytest.mark.parametrize("kind", stored.FORMAT_3)
-def test_format_3_keeps_what_it_was_specialized_for(kind):
-    entry = FORMAT_3[kind]
+@pytest.mark.parametrize("number", BY_FORMAT)
+def test_formats_3_and_4_keep_what_they_were_specialized_for(kind, number):
+    entry = BY_FORMAT[number][kind]
     model, (declared, other) = pickle.loads(entry["specialized"]), entry["inputs"]
     torch.testing.assert_close(model(declared), entry["outputs"][0])
     if kind in ("network", "generated", "masked", "own forward"):
