@@ -46,9 +46,11 @@ def is_within(x: Tensor, dim: int, least: int, most: int | None, complaint: str)
     shape = shape_of(x)
     if not -len(shape) <= dim < len(shape):
         return False
-    comparisons = _comparisons(shape[dim], least, most)
-    # Export takes each size to be two or more, but a program does not check that.
-    return all(passes(holds, complaint, trusts_ranges=least != 2) for holds in comparisons)
+    for holds in _comparisons(shape[dim], least, most):
+        # Export takes each size to be two or more, but a program does not check that.
+        if not passes(holds, complaint, trusts_ranges=least != 2):
+            return False
+    return True
 
 
 def passes(holds: bool, complaint: str, trusts_ranges: bool = False) -> bool:

@@ -15,6 +15,7 @@ from ..chunks.sizes import evaluator, formula_of
 from ..core.expr import ENDLESS
 from ..core.refusal import Refusal, Refused
 from ..graph.nodes.dialects import recorded
+from ..modules.size_checks import is_within
 
 _LONGEST_PERIOD = 2**13
 
@@ -45,7 +46,7 @@ def _limits_the_length(guard: Any, length: Any, may_be_short: bool) -> bool:
     """Whether a guard limits the graph. Most only pick a kernel, or reject a short input."""
     test, place = formula_of(guard.expr), str(guard.sloc.framework_loc)
     is_least = evaluator([(str(length.expr), ENDLESS)])(test)
-    if "argument_guards.py" in str(guard.sloc.maybe_user_loc) and not is_least:
+    if f" in {is_within.__name__}" in str(guard.sloc.maybe_user_loc) and not is_least:
         return False  # past the greatest size of a proof, only the model's own floats round
     if re.search(r"fake_impls\.py.* in conv(ert)?>", place):
         return False  # it picks a convolution's kernel or memory format

@@ -188,3 +188,22 @@ def test_a_model_that_only_push_can_run_says_so():
     with pytest.raises(SamePadError, match=r"has no step.*`push` and `finish` work"):
         stream.initial_state()
     assert stream.report.latency is None
+
+
+def test_a_greatest_size_limits_a_stream_only_if_it_is_the_models_own():
+    def forward(m, x):
+        torch._assert(m.most is None or x.size(-1) <= m.most, "too long")
+        frames = torch.ceil(x.size(-1) / m.hop).to(torch.int64)
+        return m.conv(F.pad(x, (2, frames * m.hop - x.size(-1))))
+
+    def build(most):
+        model = Apply(forward, conv=nn.Conv1d(2, 2, 4, 2), most=most).eval()
+        model.register_buffer("hop", torch.tensor(2), persistent=False)
+        return model
+
+    model, x = build(None), torch.randn(1, 2, 9)
+    assert "<=" in fx_samepad.explain(model).rows[0].holds_for
+    stream = fx_samepad.stream(model, (x,))
+    torch.testing.assert_close(torch.cat([stream.push(x), stream.finish()], -1), model(x))
+    with pytest.raises(fx_samepad.SamePadError, match="branches on the length"):
+        fx_samepad.stream(build(10**7), (x,))

@@ -317,7 +317,8 @@ class Recorder(TorchFunctionMode):
         if name in _MEASURES:
             return self._measure(name, *args, **kwargs)
         if func is torch._assert and args and isinstance(args[0], SymbolicSize | bool):
-            return _assert(*args, **kwargs)
+            self.shape_env.require(*args, **kwargs)
+            return None
         if name in _READS_DATA:
             answer = self.state.guess(self._why_read(args[0]))
             return _READS_DATA[name] or answer
@@ -392,11 +393,6 @@ def _needs_tensor(op: str, target: Target, certainty: Certainty | None) -> bool:
 
 def _is_singleton(value: object) -> bool:
     return type(value) in (type(None), bool, object) or issubclass(type(value), enum.Enum)
-
-
-def _assert(condition: SymbolicSize | bool, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
 
 
 def _indices(index: object) -> Sequence[object]:

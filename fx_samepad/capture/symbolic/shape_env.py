@@ -51,6 +51,7 @@ class ShapeEnv:
         self.used_sizes: dict[Var, set[int]] = {}  # each with `windows_passed` at its uses
         self.empty_axes: set[tuple[fx.Node, int]] = set()  # of the arguments, from the end
         self.untraceable = False  # torch.fx would fail on what the code did with sizes
+        self._has_just_branched = False
         self._sliced: set[fx.Node] = set()  # see `has_axes`
         self._state, self._shapes, self._steps = state, shapes, steps
         kind = PropagatedSizes if state.config.propagates_sizes else Sizes
@@ -62,7 +63,7 @@ class ShapeEnv:
         self.check_context()
         self.note_use(condition)
         self.branched_at.update(frames.positions())
-        self.untraceable = True
+        self._has_just_branched = True
         prover = self._state.prover
         try:
             branch = BranchTaken(condition, prover.truth(condition))
@@ -92,8 +93,17 @@ class ShapeEnv:
 
     def check_context(self) -> None:
         """Count one op or branch, and refuse if the code went on with a made-up number."""
+        self.untraceable |= self._has_just_branched
+        self._has_just_branched = False
         self._state.spend()
         self._state.settle_doubt()
+
+    def require(self, condition: object, message: str) -> None:
+        """Do `torch._assert`. Its condition is no branch to torch.fx, which traces it."""
+        holds = bool(condition)
+        self._has_just_branched = False
+        if not holds:
+            raise AssertionError(message)
 
     def note_use(self, expr: Size) -> None:
         for var in variables_in(expr):
