@@ -201,7 +201,7 @@ def test_a_greatest_size_limits_a_stream_only_if_it_is_the_models_own():
         model.register_buffer("hop", torch.tensor(2), persistent=False)
         return model
 
-    model, x = build(None), torch.randn(1, 2, 9)
+    model, x = build(None), torch.randn(1, 2, 10)
     assert "<=" in fx_samepad.explain(model).rows[0].holds_for
     stream = fx_samepad.stream(model, (x,))
     torch.testing.assert_close(torch.cat([stream.push(x), stream.finish()], -1), model(x))
