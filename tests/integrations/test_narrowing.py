@@ -151,6 +151,25 @@ def test_a_least_size_is_named(route):
         fx_samepad.export_onnx(model, (x,), io.BytesIO(), **options)
 
 
+@pytest.mark.parametrize(("stride", "is_captured_once"), [(1, True), (16, False)])
+def test_a_least_size_of_a_proof_needs_no_second_capture(stride, is_captured_once):
+    def forward(m, x):
+        return m.conv(F.pad(x, (2, 2), "replicate" if x.size(-1) < 8 else "constant"))
+
+    def count(module, args):
+        calls.append(torch.compiler.is_exporting())
+
+    calls = []
+    model = nn.Sequential(Apply(forward, conv=nn.Conv1d(2, 2, 5)), nn.Conv1d(2, 2, 1, stride))
+    model.eval().register_forward_pre_hook(count)
+    sizes = ({2: Dim.DYNAMIC(min=3)},)
+    with pytest.warns(fx_samepad.SamePadWarning, match=">= 8"):
+        program = fx_samepad.export(model, (torch.randn(2, 2, 80),), dynamic_shapes=sizes)
+    assert (sum(calls) == 1) == is_captured_once
+    shortest = torch.randn(2, 2, 8)
+    torch.testing.assert_close(program.module()(shortest), model(shortest))
+
+
 def test_a_mismatch_is_zero_exactly_where_its_condition_holds():
     h, w = sympy.symbols("h w", integer=True, positive=True)
     terms = [

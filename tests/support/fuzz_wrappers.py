@@ -13,6 +13,7 @@ from fuzz_graphs import UNEVEN, attributes, build, compare, main, outline
 from torch import fx
 
 import fx_samepad
+from fx_samepad.modules import dispatch
 
 WINDOWS = (
     "math.ceil(n / s)",
@@ -229,4 +230,5 @@ def source(seed):
 
 
 if __name__ == "__main__":
+    dispatch.is_recorded = lambda: True  # a plain call takes the proved graph, as in the tests
     main(check, source)

@@ -21,7 +21,7 @@ from ..sizes.declared import OpenSizes, Origin
 from ..sizes.guards import SizeGuards, Sizes, example_sizes, holds, violates_constraints
 from ..sizes.limits import narrowed_in_torch, restore_ranges
 from ..sizes.mismatch import UncheckableLimit
-from ..sizes.trials import differs, takes, with_sizes
+from ..sizes.trials import differs, sizes_that_break, takes, with_sizes
 from .target import Target
 
 Result = TypeVar("Result")
@@ -66,7 +66,8 @@ class Capturer:
         if not self._sizes.declared:
             return self._capture(self._sizes.shapes), []
         program = self._guarded_at_one(self._as_declared())
-        if not (limits := self._narrowed(program)):
+        limits = self._narrowed(program)
+        if not limits or _is_limited_by_assertions(program):
             return program, limits
         try:
             oblivious = self._capture_oblivious_once(self._sizes.shapes)
@@ -166,6 +167,16 @@ def _admits_example(program: ExportedProgram) -> bool:
     """Whether the example passes the guards. A proof's bound is asserted even if it does not."""
     guards = SizeGuards(program)
     return holds(guards.conditions, example_sizes(guards.axes))
+
+
+def _is_limited_by_assertions(program: ExportedProgram) -> bool:
+    """Whether an assertion, as of a proof's bounds, rejects all that is rejected.
+
+    Any other capture would make the same assertion, so none is worth its time.
+    """
+    guards = SizeGuards(program)
+    rejected = [sizes for sizes, _ in sizes_that_break(guards.conditions, guards.axes)]
+    return bool(rejected) and not any(holds(guards.asserted, sizes) for sizes in rejected)
 
 
 def _sizes_at_one(guards: SizeGuards) -> Iterator[Sizes]:

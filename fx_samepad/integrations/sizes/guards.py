@@ -103,6 +103,23 @@ class SizeGuards:
         """The conditions that the model's own code or the user's Dims made."""
         return [condition for condition, is_own in self.conditions.items() if is_own]
 
+    @functools.cached_property
+    def asserted(self) -> list[Condition]:
+        """The conditions that the model asserts. None is known if torch asserts its guards too."""
+        if self._shape_env is None or self._shape_env.prefer_deferred_runtime_asserts_over_guards:
+            return []
+        found = (self.on_axes(each.node.expr) for each in self._assertions())
+        return [condition for condition in found if self.conditions.get(condition)]
+
+    def _assertions(self) -> list[torch.SymBool]:
+        values = [
+            recorded(operand)
+            for gm in graphs_in(self.program.graph_module)
+            for node in gm.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+            for operand in node.all_input_nodes
+        ]
+        return [value for value in values if isinstance(value, torch.SymBool)]
+
     def on_axes(self, term: sympy.Basic) -> sympy.Basic:
         """A size or a condition of the program, with axes in place of its symbols."""
         return term.xreplace(self._solved)
@@ -162,12 +179,7 @@ class SizeGuards:
         for deferred in self._shape_env.deferred_runtime_asserts.values():
             for check in deferred:
                 yield check.expr.xreplace(self._shape_env.replacements), True
-        asserted = [
-            recorded(operand)
-            for gm in graphs_in(self.program.graph_module)
-            for node in gm.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
-            for operand in node.all_input_nodes
-        ]
+        asserted: list[object] = [*self._assertions()]
         # A loaded program's symbols have no sources. It may have guards from an earlier lowering.
         if not (self._shape_env.guards and self._shape_env.var_to_sources):
             asserted += _stored_guards(self.program)
