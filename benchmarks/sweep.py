@@ -153,6 +153,7 @@ def _calls(graphs: list[nn.Module], word: str) -> int:
 
 @torch.no_grad()
 def examine(name: str, model: nn.Module) -> dict[str, Any]:
+    torch.manual_seed(0)  # so that a result can be repeated
     inputs = _lengthened(CODECS[name].shape) if name in CODECS else _accepted(model)
     model.eval()
     expected = [model(x) for x in inputs]

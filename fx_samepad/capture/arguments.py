@@ -12,12 +12,15 @@ from __future__ import annotations
 import enum
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
+from ..graph.nodes.dialects import fetch
+from ..graph.nodes.leaves import is_known_layer
 from ..graph.sizes.values import may_be_tensor
 from ..nn.values import shape_of
 
@@ -62,18 +65,34 @@ class Describer:
 
     def _tensor(self, tensor: Any) -> Argument:
         is_proxy = isinstance(tensor, fx.Proxy)
-        if not (is_proxy or type(tensor) is Tensor or type(tensor).__module__.startswith("torch.")):
+        is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
+        if not (is_proxy or is_plain or type(tensor).__module__.startswith("torch.")):
             return ("object",)  # a user's subclass may act in any way
         for index, earlier in enumerate(self.inputs):
             if isinstance(earlier, (Tensor, fx.Proxy)) and earlier is tensor:
                 return "again", index
         self.inputs.append(tensor)
-        if is_proxy:  # torch.fx has proxies for sizes and shapes too
-            return TENSOR if may_be_tensor(tensor.node) else ("traced",)
+        if is_proxy:
+            return _traced(tensor)
         empty = tuple([dim for dim, size in enumerate(shape_of(tensor)) if _is_zero(size)])
         if not (empty or self._is_exact):
             return TENSOR
         return "tensor", tensor.dim(), tensor.dtype, tensor.device, empty
+
+
+def _traced(proxy: fx.Proxy) -> Argument:
+    """Describe a proxy of torch.fx. It may stand for a size, or for whatever a leaf returns."""
+    node = proxy.node
+    if not may_be_tensor(node):
+        return ("traced",)
+    while node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    root = getattr(proxy.tracer, "root", None)
+    if node.op != "call_module" or root is None:
+        return TENSOR
+    leaf = fetch(root, node.target)
+    is_tensor = is_known_layer(leaf) and not vars(leaf).get("return_indices")
+    return TENSOR if is_tensor else ("result of a leaf",)
 
 
 def _is_zero(size: Any) -> bool:

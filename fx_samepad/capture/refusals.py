@@ -126,6 +126,7 @@ def unsupported_operand(kind: type) -> Refusal:
 
 HANDLES_ERRORS = Refusal("it catches errors", _ISOLATE)
 IDENTITY_TEST = Refusal("it tests a result or a dtype with `is` or `match`", _ISOLATE)
+IDENTITY_OF_ARGUMENT = Refusal("it may test an argument with `is`", _ISOLATE)
 OBJECT_ARGUMENT = Refusal("it uses an argument that is neither a tensor nor plain data", _ISOLATE)
 WRITES_STATE = Refusal(
     "its forward writes to the module or to other state",

@@ -7,7 +7,9 @@ when that is asked. Where there is no source, each answer is "it may".
 from __future__ import annotations
 
 import ast
+import enum
 import functools
+import itertools
 import linecache
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -23,6 +25,13 @@ class Access(NamedTuple):
     attribute: str
     holder: str | None
     is_write: bool
+
+
+class IdentityTest(enum.Enum):
+    NONE = enum.auto()  # `mask is None`
+    OTHER = enum.auto()  # any other, such as `flag is True` or `self.mode is Mode.SAME`
+    LOCAL = enum.auto()  # of those, one of a local value and no literal: `weight is self.weight`
+    NO_SOURCE = enum.auto()  # there may be any
 
 
 class Mentions:
@@ -84,17 +93,37 @@ class Mentions:
         return any(type(number) is int and number not in numbers for number in written)
 
     @functools.cached_property
-    def identity_tests(self) -> set[str]:
-        """Whether it uses `is` or `match` with "None", and whether with any "other" value."""
-        if self.nodes is None or self.has(ast.Match):
-            return {"None", "other"}
-        return {
-            "None" if ast.unparse(operand) == "None" else "other"
-            for node in self.nodes
-            if isinstance(node, ast.Compare)
-            for op, operand in zip(node.ops, node.comparators, strict=True)
-            if isinstance(op, ast.Is | ast.IsNot)
-        }
+    def identity_tests(self) -> set[IdentityTest]:
+        """Return the kinds of test that it makes with `is` or `match`."""
+        if self.nodes is None:
+            return {IdentityTest.NONE, IdentityTest.OTHER, IdentityTest.NO_SOURCE}
+        found = {IdentityTest.NONE, IdentityTest.OTHER} if self.has(ast.Match) else set()
+        for node in self.nodes:
+            if isinstance(node, ast.Compare):
+                pairs = itertools.pairwise([node.left, *node.comparators])
+                for op, pair in zip(node.ops, pairs, strict=True):
+                    if isinstance(op, ast.Is | ast.IsNot):
+                        found |= self._kinds_of_test(pair)
+        return found
+
+    def _kinds_of_test(self, operands: tuple[ast.expr, ast.expr]) -> set[IdentityTest]:
+        constants = [each.value for each in operands if isinstance(each, ast.Constant)]
+        if None in constants:
+            return {IdentityTest.NONE}
+        has_class = any(ast.unparse(each).startswith("type(") for each in operands)
+        if constants or has_class or all(map(self._is_stored, operands)):
+            return {IdentityTest.OTHER}
+        return {IdentityTest.OTHER, IdentityTest.LOCAL}
+
+    def _is_stored(self, node: ast.expr) -> bool:
+        """Whether it is `self`, a global or an attribute of those, and so is no local value."""
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        if not isinstance(node, ast.Name):
+            return False
+        codes = _codes_in(self._code)
+        is_local = any(node.id in (*code.co_varnames, *code.co_cellvars) for code in codes)
+        return not is_local or self._holder(node) == "self"
 
 
 mentions_of = functools.lru_cache(maxsize=4096)(Mentions)

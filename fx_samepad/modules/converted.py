@@ -57,8 +57,11 @@ class _Converted(Unregistered):
         eager = vars(_subclass_of(kind, own_forward))["forward"]
         methods = members_to_script(self, eager)
         key = kind, own_forward, *(method.__code__.co_filename for method in methods.values())
+        # TorchScript takes the attributes' types from the first class that has annotations.
+        annotations = next(filter(None, map(inspect.get_annotations, kind.__mro__)))
+        members = {**methods, "__annotations__": annotations}
         with _LOCK:  # the name of a generated file is a hash of its code
-            scriptable = _SUBCLASSES.setdefault(key, _new_subclass(kind, own_forward, methods))
+            scriptable = _SUBCLASSES.setdefault(key, _new_subclass(kind, own_forward, members))
         change_class(self, scriptable)
         own = getattr(kind, "__prepare_scriptable__", None)
         return own(self) if own else self

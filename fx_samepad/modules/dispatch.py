@@ -50,7 +50,7 @@ def proved_call(
         return None
     program, function, inputs = found
     # Dynamo traces these checks, and so notices each later edit of what the proof read.
-    if program.key != conversion.key or not program.holds(module):
+    if program.key != conversion.key or not program.holds(module, True, inputs):
         return None
     if program.fills_cache and not (for_fx or torch.compiler.is_compiling()):
         return None

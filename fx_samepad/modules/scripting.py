@@ -11,6 +11,7 @@ So each call that the types of its arguments admit is proved, in training and in
 
 from __future__ import annotations
 
+import enum
 import functools
 import hashlib
 import inspect
@@ -18,6 +19,7 @@ import math
 import types
 import typing
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,8 +31,9 @@ from ..capture.symbolic.recorder import switch
 from ..capture.symbolic.tensors import unpacked
 from ..capture.variables.reads import attribute_of
 from ..core.sizes import Unprovable
-from ..introspection.mentions import mentions_of
-from ..introspection.user_code import FORWARD_OWNER, owner_behind
+from ..graph.nodes.dialects import fetch
+from ..introspection.library import is_library
+from ..introspection.user_code import FORWARD_OWNER, owner_behind, user_class
 from ..nn.dynamo import define
 from .conversion import Conversion, conversion_of
 from .programs import program_of
@@ -38,6 +41,9 @@ from .programs import program_of
 _OPTIONAL = "Optional[torch.Tensor]"
 _WRITTEN_OPTIONAL = ("Optional[Tensor]", "Tensor|None", "None|Tensor", "Union[Tensor,NoneType]")
 _NUMBERS = {"int": int, "float": float}
+_SCALARS = (bool, int, float, str)
+_IGNORED = "__jit_ignored_attributes__"
+_STATE_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _MOST_CASES = 32
 _FORWARD = """\
 def forward(self, {signature}):
@@ -112,9 +118,9 @@ class _Writer:
                 return sides[0]
             if not is_training_flag(mode):
                 raise Unprovable("a script cannot ask for this mode")
-            return _if_else(functools.reduce(attribute_of, mode.split("."), "self"), *sides)
+            return _if_else(_spelled(mode), *sides)
         program = program_of(module, proof, conversion)
-        if program.refusal or proof.bounds or proof.usage.reads_state_dict:
+        if program.refusal or proof.bounds or proof.usage.reads_integers:
             raise Unprovable("it holds only for some inputs")
         graph = program.spelled(module)
         inputs = graph.find_nodes(op="placeholder")
@@ -125,13 +131,20 @@ class _Writer:
         return [*self._checks(proof), f"return self.{self._method_for(graph)}({passed})"]
 
     def _checks(self, proof: Proof) -> Iterator[str]:
-        """Write checks on the numbers that the proof read, which a script lets its user set."""
-        named = {name for code in proof.usage.code for name in mentions_of(code).names}
-        for name in sorted(named - {"training"}):
-            value = vars(self._module).get(name, math.nan)
-            if type(value) in (bool, int, float) and math.isfinite(value):
-                complaint = f"{name} has changed since the converted module was scripted"
-                yield f"assert self.{name} == {value}, {complaint!r}"
+        """Write checks on the attributes that the proof read, which a script lets its user set."""
+        for index, path in enumerate(proof.usage.attributes):
+            holder_path, _, name = path.rpartition(".")
+            holder, value = self._module.get_submodule(holder_path), fetch(self._module, path)
+            if name in getattr(holder, _IGNORED, ()) or name in _STATE_OF_EVERY_MODULE:
+                continue
+            if value is not None and _is_declared_optional(holder, name):
+                raise Unprovable("a script has to test it for None before it uses it")
+            local = f"samepad_read_{index}"  # only the type of a local variable can be narrowed
+            if conditions := " and ".join(_conditions(local, value)):
+                complaint = f"{path} has changed since the converted module was scripted"
+                is_given = "" if value is None else f"{local} is not None and "
+                yield f"{local} = {_spelled(path)}"
+                yield f"assert {is_given}{conditions}, {complaint!r}"
 
     def _method_for(self, graph: torch.fx.Graph) -> str:
         if any(node.target in (switch, unpacked) for node in graph.nodes):
@@ -143,6 +156,45 @@ class _Writer:
         if len(self._cases) > _MOST_CASES:
             raise Unprovable("it has too many cases")
         return name
+
+
+def _spelled(path: str) -> str:
+    return functools.reduce(attribute_of, path.split("."), "self")
+
+
+def _is_declared_optional(module: nn.Module, name: str) -> bool:
+    """Whether a class of the user's annotates the attribute as one that may be None."""
+    users_classes = [kind for kind in user_class(module).__mro__ if not is_library(kind)]
+    declared = [str(inspect.get_annotations(kind).get(name, "")) for kind in users_classes]
+    return any("Optional" in annotation or "None" in annotation for annotation in declared)
+
+
+def _conditions(source: str, value: Any) -> Iterator[str]:
+    """Write that `source` still is this value, if that is of a type which a script can hold."""
+    kind = type(value)
+    if value is None:
+        yield f"{source} is None"
+    elif kind is float and not math.isfinite(value):
+        yield f"str({source}) == str(float('{value}'))"
+    elif kind in _SCALARS:
+        yield f"{source} == {value!r}"
+    elif isinstance(value, enum.Enum) and type(value.value) in _SCALARS:
+        yield f"{source}.name == {value.name!r}"
+    elif isinstance(value, torch.Tensor):
+        yield (
+            f"list({source}.shape) == {list(value.shape)}"
+            if value.dim()
+            else f"{source}.dim() == 0"
+        )
+    elif kind in (tuple, list, dict) and _has_script_type(value):
+        yield f"len({source}) == {len(value)}"
+        for key in value if kind is dict else range(len(value)):
+            yield from _conditions(f"{source}[{key!r}]", value[key])
+
+
+def _has_script_type(container: object) -> bool:
+    """Whether a script holds it. It leaves out a list of mixed types, for one."""
+    return torch._C._jit_try_infer_type(container).success()
 
 
 def _script_type(parameter: inspect.Parameter) -> str:

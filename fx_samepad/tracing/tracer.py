@@ -8,7 +8,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 from unittest import mock
 
@@ -19,12 +19,15 @@ from torch.overrides import TorchFunctionMode
 
 from ..graph.emitting.no_grad import detach_region, undetachable
 from ..graph.nodes.checks import OMITTED, function_called_by, keep_function_calls
-from ..graph.nodes.dialects import NAME
+from ..graph.nodes.dialects import NAME, fetch
 from ..graph.nodes.effects import is_library_call
 from ..graph.nodes.leaves import is_layer
+from ..introspection.library import is_library
+from ..introspection.mentions import IdentityTest
 from ..introspection.user_code import forward_of
 from ..modules.conversion import conversion_of
 from ..modules.dispatch import find_program
+from ..modules.scan import CodeScan
 from ..nn.hooks import carry_observers, refresh_weights
 from ..trees import leaves_of
 from .derivatives import Context, has_plain_gradient
@@ -133,6 +136,8 @@ class _Tracer(fx.Tracer):
             self._running.pop()
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> object:
+        if self._running and self._is_leaf(m) and _may_notice_copies(m, (*args, *kwargs.values())):
+            raise Frozen(self._running[-1], "a child may test one of its arguments with `is`")
         if is_given_an_option(m, args, kwargs):
             return self.create_proxy("call_module", self.path_of_module(m), args, kwargs)
 
@@ -287,6 +292,13 @@ def _is_same(first: Any, second: Any) -> bool:
     return type(first) is type(second) and (first is second or bool(first == second))
 
 
+def _may_notice_copies(leaf: nn.Module, arguments: tuple[object, ...]) -> bool:
+    """A graph builds each container and dataclass anew, which an `is` in a leaf could tell."""
+    if not any(isinstance(each, list | tuple | dict) or is_dataclass(each) for each in arguments):
+        return False
+    return any(IdentityTest.LOCAL in each.identity_tests for each in CodeScan(leaf).mentions)
+
+
 def is_given_an_option(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """Whether a converted module is given an optional input of the graph, and has no proof for it.
 
@@ -350,8 +362,17 @@ def _stored_at(model: nn.Module, target: str) -> object:
 def _keep_gradients(model: nn.Module, graph: fx.Graph, tracer: _Tracer) -> None:
     for node in undetachable(model, graph, tracer.without_grad):
         raise Frozen(tracer.without_grad[node], "it may hand a tensor on under no_grad")
+    for node, caller in tracer.without_grad.items():
+        if node.op == "call_module" and _asks_for_grad_mode(fetch(model, node.target)):
+            raise Frozen(caller, "it switches gradients off around a module that asks for them")
     if tracer.without_grad:
         detach_region(model, graph, tracer.without_grad)
+
+
+def _asks_for_grad_mode(leaf: nn.Module) -> bool:
+    """A graph only detaches the result of a leaf, which so runs in the mode of the whole call."""
+    scans = [CodeScan(part) for part in leaf.modules() if not is_library(type(part))]
+    return any(scan.names & {"is_grad_enabled", "is_inference_mode_enabled"} for scan in scans)
 
 
 def to_module(model: nn.Module, recording: Recording) -> fx.GraphModule:

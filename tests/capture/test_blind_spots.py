@@ -1,5 +1,6 @@
 """Code that a proof could misread in silence. It has to be right, or else to stay as it is."""
 
+import dataclasses
 import enum
 import sys
 from typing import NamedTuple
@@ -101,6 +102,104 @@ def test_it_is_refused(function, reason):
     with pytest.raises(SamePadError, match=reason):
         fx_samepad.transform(applying(function), strict=True)
     assert LOG == []
+
+
+ONE = torch.ones(1)
+
+
+@dataclasses.dataclass
+class Settings:
+    kernel: int = 3
+
+
+class Asks(nn.Module):
+    """Scales its result by the answer to a question about its second argument."""
+
+    def __init__(self, question):
+        super().__init__()
+        self.conv, self.question = nn.Conv2d(2, 2, 3), question
+        self.sizes, self.settings = [1], Settings()
+
+    def forward(self, x, other):
+        return convolved(self, x) * (2 if self.question(self, x, other) else 3)
+
+
+def writes_in_place(m, x, other):
+    before = after = x * 1
+    after += 1
+    return after is before
+
+
+def without_source(text):
+    return eval(text)
+
+
+def attention_weights(m, x):
+    return m.attention(*[x.flatten(2).mT] * 3, need_weights=False)[1]
+
+
+# What the child asks, and what its parent passes.
+QUESTIONS = {
+    "own weight": (lambda m, x, w: w is m.conv.weight, lambda m, x: m.child.conv.weight),
+    "no source": (
+        without_source("lambda m, x, w: w is m.conv.weight"),
+        lambda m, x: m.child.conv.weight,
+    ),
+    "no source, global": (without_source("lambda m, x, gain: gain is ONE"), lambda m, x: ONE),
+    "global tensor": (lambda m, x, gain: gain is ONE, lambda m, x: ONE),
+    "own list": (lambda m, x, sizes: sizes is m.sizes, lambda m, x: m.child.sizes),
+    "own dataclass": (lambda m, x, given: given is m.settings, lambda m, x: m.child.settings),
+    "same tensor": (lambda m, x, other: other is x, lambda m, x: x.contiguous()),
+    "write": (writes_in_place, lambda m, x: None),
+    "flag": (lambda m, x, flag: flag is True, lambda m, x: x.size(0) > 0),
+    "flag of a tensor": (lambda m, x, _: x.is_floating_point() is True, lambda m, x: None),
+    "callable": (lambda m, x, given: callable(given), lambda m, x: Settings()),
+    "length": (lambda m, x, given: hasattr(given, "__len__"), lambda m, x: Settings()),
+    "state": (lambda m, x, h: isinstance(h, tuple), lambda m, x: m.rnn(x.flatten(2).mT)[1]),
+    "no weights": (lambda m, x, weights: weights is None, attention_weights),
+}
+
+
+@pytest.mark.filterwarnings("ignore::fx_samepad.SamePadWarning")
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_question_about_an_argument_gets_its_real_answer(name):
+    question, argument = QUESTIONS[name]
+    children = {"rnn": nn.LSTM(2, 2), "attention": nn.MultiheadAttention(2, 1)}
+    parent = Apply(lambda m, x: m.child(x, argument(m, x)), child=Asks(question), **children)
+    model = nn.Sequential(parent)
+    assert_same(model, fx_samepad.transform(model), INPUTS)
+    assert_same(model, fx_samepad.symbolic_trace(model), INPUTS)
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_compiled_code_notices_that_it_is_given_its_own_weight(is_own):
+    child, graphs = Asks(QUESTIONS["no source"][0]), []
+    model = Apply(lambda m, x: m.child(x, m.child.conv.weight if is_own else x + 1), child=child)
+    assert_same(model, plainly_compiled(fx_samepad.transform(model), graphs), INPUTS)
+    assert count(graphs[0], "pad") == is_own
+
+
+def test_a_test_of_stored_values_converts_beside_a_second_tensor():
+    class Masked(nn.Conv2d):
+        mode = Mode.SAME
+
+        def forward(self, x, mask):
+            is_masked = self.mode is Mode.SAME and mask is not None
+            return super().forward(pad_same(x * mask if is_masked else x, 3, 1))
+
+    model = Apply(lambda m, x: m.child(x, x + 1), child=Masked(2, 2, 3))
+    assert_same(model, fx.symbolic_trace(fx_samepad.transform(model, strict=True)), INPUTS)
+
+
+def test_a_child_that_asks_for_gradients_sees_its_parents_switch():
+    def forward(m, x):
+        with torch.no_grad():
+            return m.child(x, None)
+
+    model = nn.Sequential(Apply(forward, child=Asks(lambda m, x, _: torch.is_grad_enabled())))
+    traced = fx_samepad.symbolic_trace(model)
+    with torch.enable_grad():
+        torch.testing.assert_close(traced(X), model(X))
 
 
 def test_a_graph_rejects_an_empty_argument_that_the_code_treats_apart():

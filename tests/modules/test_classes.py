@@ -1,7 +1,9 @@
 """A user's class has one subclass of ours, which other code takes for the original."""
 
 import copy
+import enum
 import inspect
+import math
 import pickle
 
 import pytest
@@ -140,3 +142,55 @@ def test_scripting_keeps_the_models_modules_and_checks_their_numbers():
     assert_same(model, converted.eval())
     with pytest.raises(torch.jit.Error, match="gain has changed"):
         script(X)
+
+
+class Side(enum.Enum):
+    LEFT = 1
+    RIGHT = 2
+
+
+class Configured(nn.Conv2d):
+    cache: torch.Tensor | None
+
+    def __init__(self):
+        super().__init__(2, 2, 3)
+        self.mode, self.side, self.amounts, self.pair = "reflect", Side.LEFT, [1, 1], (1, 2.0)
+        self.gains, self.limit, self.cache = {"out": 2.0}, math.inf, None
+        self.child = Scriptable()
+
+    def forward(self, x):
+        cache = self.cache
+        if cache is not None:
+            x = torch.cat([cache, x], -1)
+        left = x.size(-1) % 2 if self.side == Side.LEFT else 0
+        x = nn.functional.pad(x, [left, self.amounts[0], self.pair[0], 1], self.mode)
+        y = nn.functional.conv2d(x, self.weight, self.bias).clamp(max=self.limit)
+        return y * self.gains["out"] * self.child.gain
+
+
+@pytest.mark.torchscript
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("mode", "replicate"),
+        ("side", Side.RIGHT),
+        ("amounts", [2, 1]),
+        ("pair", (2, 2.0)),
+        ("gains", {"out": 3.0}),
+        ("limit", 0.0),
+        ("cache", X),
+        ("child.gain", 2.0),
+        ("weight", nn.Parameter(torch.ones(2, 2, 2, 2))),
+    ],
+)
+def test_a_script_checks_each_attribute_that_its_proof_read(path, value):
+    model = Configured()
+    converted = fx_samepad.transform(model, strict=True)
+    script = torch.jit.script(converted)
+    assert_same(model, script)
+    holder, _, name = path.rpartition(".")
+    for module in (model, converted, script):
+        setattr(getattr(module, holder) if holder else module, name, value)
+    with pytest.raises(torch.jit.Error, match=f"{path} has changed"):
+        script(X)
+    torch.testing.assert_close(torch.jit.script(converted)(X), model(X))

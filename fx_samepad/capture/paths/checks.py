@@ -22,7 +22,8 @@ from torch import fx
 from ...core.expr import Size, Var, rank_of
 from ...core.refusal import Location, Refused
 from ...core.sizes import Region, span
-from ...introspection.mentions import mentions_of
+from ...graph.nodes.effects import Effects
+from ...introspection.mentions import IdentityTest, mentions_of
 from .. import refusals
 from ..symbolic.pad_usage import LOCATION, PadUsage
 from ..symbolic.recorder import ITS_OPERAND, Trial
@@ -41,6 +42,7 @@ def check_runs(runner: Runner, accepted: Sequence[Run], rejected: Sequence[Run])
     for runs in (accepted, rejected):
         for run in runs[:: 1 + len(runs) // _MOST_REPLAYS]:
             _check_with_real_sizes(runner, run)
+    _check_identity_of_arguments(runner)
     handlers_tried: set[object] = set()
     for run in accepted:
         for results in _other_results(run, runner.usage):
@@ -91,29 +93,52 @@ def _hint(region: Region, distance: int, var: Var) -> Size:
     return span(region, var).member(distance)
 
 
+def _identity_tests(usage: PadUsage) -> set[IdentityTest]:
+    return {test for code in usage.code for test in mentions_of(code).identity_tests}
+
+
+def _check_identity_of_arguments(runner: Runner) -> None:
+    """Rule out that an `is` finds an argument to be an object which the code also has otherwise.
+
+    The stand-in for the argument would not be that object.
+    """
+    usage = runner.usage
+    may_be_shared = usage.has_container_argument or usage.has_several_tensor_arguments
+    if not (usage.has_object_argument or may_be_shared or runner.reads.tensors):
+        return
+    tests = _identity_tests(usage)
+    if usage.has_object_argument and IdentityTest.OTHER in tests:
+        raise Refused(refusals.OBJECT_ARGUMENT)
+    if may_be_shared and IdentityTest.LOCAL in tests:
+        raise Refused(refusals.IDENTITY_OF_ARGUMENT)
+    if tests & {IdentityTest.LOCAL, IdentityTest.NO_SOURCE}:
+        runner.reads.no_tensor_is_an_input()
+
+
 def _other_results(run: Run, usage: PadUsage) -> Iterator[Results]:
     """Yield what some steps could really give, and an `is` could tell from their proxies."""
     recorder = run.recorder
     unseen = [recorder.steps[node] for node in recorder.unseen_results]
+    flags = [recorder.steps[node] for node in recorder.flags]
     dtypes = [step for node, step in recorder.steps.items() if _is_dtype(node)]
     measured = {var.owner for var in (*run.region, *recorder.shape_env.used_sizes)}
+    effects = Effects(recorder.shapes.root, recorder.graph)
     may_alias = [
         step
         for node, step in recorder.steps.items()
-        if _may_return_operand(run, node, is_measured=step in measured)
+        if _may_return_operand(run, effects, node, is_measured=step in measured)
     ]
-    if not (unseen or dtypes or may_alias or usage.has_object_argument):
+    if not (unseen or flags or dtypes or may_alias):
         return
-    tests = {test for code in usage.code for test in mentions_of(code).identity_tests}
-    if "None" in tests:
+    tests = _identity_tests(usage)
+    if IdentityTest.NONE in tests:
         yield from ({step: None} for step in unseen)
-    if "other" not in tests:
+    if IdentityTest.OTHER not in tests:
         return
-    if usage.has_object_argument:
-        raise Refused(refusals.OBJECT_ARGUMENT)
     known_dtypes = [value for value in usage.singletons.values() if type(value) is torch.dtype]
     others = [value for value in usage.singletons.values() if type(value) is not torch.dtype]
     yield from ({step: value} for step in unseen for value in (True, False, *others))
+    yield from ({step: value} for step in flags for value in (True, False))
     if dtypes:
         yield from (dict.fromkeys(dtypes, dtype) for dtype in {torch.float32, *known_dtypes})
     if may_alias:
@@ -124,13 +149,15 @@ def _is_dtype(node: fx.Node) -> bool:
     return node.target is getattr and node.args[1:] == ("dtype",)
 
 
-def _may_return_operand(run: Run, node: fx.Node, is_measured: bool) -> bool:
+def _may_return_operand(run: Run, effects: Effects, node: fx.Node, is_measured: bool) -> bool:
     """An unseen child counts only if its result is not measured, which would change the sizes."""
     first = next(iter(node.args), None)
     if not isinstance(first, fx.Node) or first.op == "get_attr":
         return False
     is_unseen_call = node.op == "call_module" and node in run.recorder.unseen_results
-    return run.recorder.shapes.same_shape_as(node) is first or (is_unseen_call and not is_measured)
+    is_write = effects.written_by(node) == [first]
+    keeps_shape = run.recorder.shapes.same_shape_as(node) is first
+    return keeps_shape or is_write or (is_unseen_call and not is_measured)
 
 
 def _check_with_results(runner: Runner, run: Run, results: Results) -> None:

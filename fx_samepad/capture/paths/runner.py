@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from ...core.refusal import Refusal
@@ -136,17 +137,22 @@ class _Arguments:
         return args, {name: self._value(name, argument) for name, argument in by_keyword}
 
     def _value(self, name: str, argument: Argument) -> object:
+        usage = self._recorder.state.usage
+        usage.has_container_argument |= argument[0] in ("sequence", "dict")
         match argument:
             case "constant", _, value:
                 return value
             case "tensor", *known:
+                usage.has_several_tensor_arguments |= any(map(torch.is_tensor, self._inputs))
                 self._inputs.append(self._recorder.argument(name, *known))
                 return self._inputs[-1]
-            case ("traced",):
-                self._inputs.append(self._recorder.argument(name, certainty=Certainty.SOMETHING))
+            case ("traced" | "result of a leaf" as kind,):
+                certainty = Certainty.SOMETHING if kind == "traced" else Certainty.ANYTHING
+                usage.has_several_tensor_arguments |= any(map(torch.is_tensor, self._inputs))
+                self._inputs.append(self._recorder.argument(name, certainty=certainty))
                 return self._inputs[-1]
             case "number", kind:
-                self._recorder.state.usage.has_number_argument = True
+                usage.has_number_argument = True
                 self._inputs.append(self._recorder.number(name, int if kind == "int" else float))
                 return self._inputs[-1]
             case "again", index:
@@ -161,7 +167,7 @@ class _Arguments:
                 return self._unchanged(values) if kind == "list" else tuple(values)
             case "dict", items:
                 return self._unchanged({k: self._value(f"{name}[{k!r}]", v) for k, v in items})
-        self._recorder.state.usage.has_object_argument = True
+        usage.has_object_argument = True
         info = TensorInfo(self._recorder, None, Certainty.ANYTHING)
         return self._recorder.proxy(info, UnknownValue)
 

@@ -59,6 +59,9 @@ class PadUsage:
         self.reads_own_class = False
         self.has_number_argument = False
         self.has_object_argument = False  # one of which the proof knows nothing
+        self.has_container_argument = False
+        self.has_several_tensor_arguments = False
+        self.attributes: dict[str, None] = {}  # the paths of the modules' tensors and own values
         self.modes: dict[str, bool] = {}  # with the answers that it got
         self.code: set[CodeType] = set()  # the user's functions that ran
         self.singletons: dict[int, object] = {}  # what it may compare with `is`, by their ids

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.expr import is_symbolic, value_of
 from ...core.refusal import Location, Refusal
-from ...graph.nodes.dialects import PAD_OPS, WINDOW_OPS, WITH_SYMBOLS, read_call, read_pad
+from ...graph.nodes.dialects import PAD_OPS, WINDOW_OPS, WITH_SYMBOLS, op_name, read_call, read_pad
 from ...graph.sizes.shapes import Shapes
 from .. import frames, refusals
 from ..allowed import is_op
@@ -90,6 +90,7 @@ class Recorder(TorchFunctionMode):
         self.shape_env = ShapeEnv(state, self.shapes, self.steps, trial.hints)
         self.integers = IntegerTensors(self)
         self.unseen_results: list[fx.Node] = []  # they may be anything, such as None
+        self.flags: list[fx.Node] = []  # they may be True or False
         self.handled_ops: dict[object, int] = {}  # the first op under each `try` or `with`
         self.failed_at: Location | None = None  # where the op of a trial raised
         self.open_switches = 0
@@ -114,7 +115,7 @@ class Recorder(TorchFunctionMode):
         if rank is not None:
             self.shapes.narrow_ranks(node, rank, rank)
             self.shape_env.empty_axes |= {(node, axis - rank) for axis in empty_axes}
-        return self.proxy(TensorInfo(self, node, certainty, dtype=dtype, device=device))
+        return self._result(node, self._proxy_of(node, certainty, dtype=dtype, device=device))
 
     def number(self, name: str, kind: type) -> SymbolicSize | float:
         """Add a number that the call passes, with any value."""
@@ -161,11 +162,16 @@ class Recorder(TorchFunctionMode):
         if certainty is None:
             gives_tensor = window and not window.arguments.get("return_indices")
             certainty = Certainty.TENSOR if gives_tensor or node not in self.steps else None
-        info = TensorInfo(self, node, certainty or _least_certain(args))
-        if info.certainty is Certainty.ANYTHING:
+        return self._result(node, self._proxy_of(node, certainty or _least_certain(args)), args)
+
+    def _proxy_of(self, node: fx.Node, certainty: Certainty, **known: Any) -> TensorProxy:
+        is_flag = node.op == "placeholder" or op_name(node).startswith("is_")
+        if certainty is Certainty.ANYTHING:
             self.unseen_results.append(node)
-        kind = UnseenResult if info.certainty is Certainty.ANYTHING else TensorProxy
-        return self._result(node, self.proxy(info, kind), args)
+        elif certainty is Certainty.SOMETHING and is_flag:
+            self.flags.append(node)
+        kind = UnseenResult if certainty is Certainty.ANYTHING else TensorProxy
+        return self.proxy(TensorInfo(self, node, certainty, **known), kind)
 
     def _result(self, node: fx.Node, proxy: object, args: Sequence[object] = ()) -> Any:
         result = self._trial.results.get(self.steps.get(node, -1), proxy)

@@ -66,6 +66,8 @@ class VariableBuilder:
             id(isinstance): polyfills.is_instance,
             id(issubclass): polyfills.is_subclass,
             id(torch.is_tensor): polyfills.is_tensor,
+            id(callable): polyfills.is_callable,
+            id(hasattr): polyfills.has_attribute,
             id(type): self.type_of,
             id(super): self._attributes.super_view,
             **(polyfills.FOR_SYMBOLIC_SIZES if recorder.shape_env.hints is None else {}),
@@ -121,6 +123,8 @@ class VariableBuilder:
         for record_class in set(record_classes_in(value)) - self._record_classes:
             self._record_classes.add(record_class)
             watch_methods(self, record_class)
+        if issubclass(kind, torch.Tensor) and source and not source.is_default:
+            self.reads.tensors[source] = None
         if is_plain(value):
             self.reads.equal(value, source)
             return value

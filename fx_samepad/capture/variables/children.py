@@ -19,7 +19,7 @@ from ...core.spell import spell_pads
 from ...graph.nodes.dialects import MODULE_SETTINGS, fetch
 from ...graph.nodes.leaves import (
     CALL_PATH,
-    family,
+    is_known_layer,
     is_layer,
     pad_module_mode,
     parametrizations_of,
@@ -41,11 +41,6 @@ from .objects import ProxyTarget
 from .reads import Source
 from .tree import STORES, Member, Tree
 
-# The layers that return one tensor and change nothing but their own tensors.
-_KNOWN_FAMILIES = frozenset(
-    "activation batchnorm channelshuffle conv dropout flatten instancenorm linear normalization "
-    "padding pixelshuffle pooling upsampling".split()
-)
 # What the graph pass reads of such a layer.
 _SETTINGS = (*MODULE_SETTINGS, "inplace")
 
@@ -62,6 +57,7 @@ class Children:
         place = self._tree.places.get(id(tensor))
         if place is None:
             return self._recorder.proxy(TensorInfo(self._recorder, None, Certainty.TENSOR))
+        self._state.usage.attributes[place.path] = None
         self._guard_shape(tensor, source)
         if source != place.source:
             self._reads.require("{0} is {1}", source, place.source)
@@ -115,6 +111,8 @@ class Children:
             return answer
         if place and name in parametrizations_of(module):
             return self._parametrized(module, place, name)
+        if place and name in vars(module):
+            self._state.usage.attributes[f"{place.path}.{name}".lstrip(".")] = None
         if name in vars(module) or hasattr(type(module), name):
             return NotImplemented
         for store in STORES:
@@ -164,7 +162,7 @@ class Children:
             return self._inline(proxy, module, place, args, kwargs)
         why = functools.partial(refusals.shares_container, path=place.path)
         self._builder.refuse_shared([*args, *kwargs.values()], why)
-        if not _is_known(module):
+        if not is_known_layer(module):
             if is_observed(module):  # without its hook it may take a pad in
                 self._reads.require("is_observed({0})", place.source)
             return self._call_unseen(module, place.path, args, kwargs)
@@ -256,9 +254,3 @@ class Children:
 
 def _memory_of(tensor: Any) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _is_known(module: nn.Module) -> bool:
-    if isinstance(module, nn.MultiheadAttention) or is_observed(module):
-        return False
-    return family(module) in _KNOWN_FAMILIES

@@ -121,6 +121,16 @@ def is_tensor(value: object) -> bool:
     return is_instance(value, torch.Tensor)
 
 
+def is_callable(value: object) -> bool:
+    return not is_tensor(value) if isinstance(value, TensorProxy) else callable(value)
+
+
+def has_attribute(value: object, name: str) -> bool:
+    """A proxy has the methods of a tensor, whatever it stands for."""
+    is_missing = isinstance(value, TensorProxy) and not is_tensor(value)
+    return not is_missing and hasattr(value, name)
+
+
 def _classes_in(kinds: Any) -> Iterator[type]:
     if type(kinds) is tuple or typing.get_origin(kinds) in (types.UnionType, typing.Union):
         for kind in typing.get_args(kinds) or kinds:

@@ -1,6 +1,6 @@
 """What a proof read, as a function that reads it all again and compares:
 
-    def holds(self, in_call=True):
+    def holds(self, in_call=True, inputs=()):
         v0 = self.stride
         if not (type(v0) is tuple and v0 == (2, 2)): return False
         return True
@@ -17,13 +17,14 @@ import functools
 import keyword
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import fx, nn
 
+from ...graph.nodes.dialects import fetch
 from ...introspection.library import home_of
 from ...introspection.user_code import user_class
 from ...nn.dynamo import define
@@ -38,7 +39,7 @@ _BY_IDENTITY += (torch.memory_format,)  # type: ignore[assignment]
 _BY_VALUE = (int, float, complex, str, bytes, range, np.generic, np.dtype, torch.device)
 _LITERALS = (type(None), bool, int, str)
 _TEMPLATE = """\
-def holds(self, in_call=True):
+def holds(self, in_call=True, inputs=()):
     try:
         {checks}
     except Exception:  # something on the way is gone, or is of another kind
@@ -51,6 +52,11 @@ class Source(NamedTuple):
 
     holder: Source | None
     step: str
+
+    @property
+    def is_default(self) -> bool:
+        """Whether it leads to the default of a function's argument."""
+        return self.holder is not None and self.holder.step.endswith("defaults__")
 
     def then(self, step: str) -> Source:
         return Source(self, step)
@@ -97,11 +103,22 @@ def unpatched(value: Any) -> Any:
     return value
 
 
+def is_among(tensor: torch.Tensor, inputs: Sequence[object]) -> bool:
+    """Whether a call was given this very tensor, or the proxy that torch.fx has for it."""
+    for value in inputs:
+        if isinstance(value, fx.Proxy) and value.node.op == "get_attr":
+            value = fetch(value.tracer.root, value.node.target)  # type: ignore[attr-defined]
+        if isinstance(value, torch.Tensor) and value is tensor:
+            return True
+    return False
+
+
 class Reads:
     """The reads of all runs of a proof. A value that cannot change has the source None."""
 
     def __init__(self) -> None:
         self.is_late = False  # the run has called a child whose code it did not see
+        self.tensors: dict[Source, None] = {}  # those that the code can name
         self._tests: dict[tuple[str, tuple[Source, ...]], bool] = {}  # each with `is_late`
         self._objects: dict[str, object] = {}
         self._names: dict[int, str] = {}
@@ -142,6 +159,11 @@ class Reads:
         """Require that an object has its class's method. Dynamo guards only what is looked up."""
         lookup = attribute_of("{0}", method)
         self.require(f"{method!r} not in {{0}}.__dict__ and {lookup} is not None", source)
+
+    def no_tensor_is_an_input(self) -> None:
+        """Require that the call passes none of the tensors that the code has also read itself."""
+        for source in self.tensors:
+            self.require("not is_among({0}, inputs)", source)
 
     def constant(self, value: object) -> Source:
         """Return the source of an object that the check keeps for itself, such as a class."""
@@ -184,6 +206,6 @@ class Reads:
                 condition = test.format(*map(name_of, sources))
                 lines.append(f"if not ({condition}): return False")
         code = _TEMPLATE.format(checks="\n        ".join([*lines, "return True"]))
-        helpers = (is_intercepted, has_values, is_observed, shape_of, unpatched)
+        helpers = (is_among, is_intercepted, has_values, is_observed, shape_of, unpatched)
         names = {helper.__name__: helper for helper in helpers} | self._objects
         return define("holds", code, {"torch": torch, **names})

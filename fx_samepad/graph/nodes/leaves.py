@@ -17,11 +17,17 @@ from ...core.ops import PaddedOp
 from ...core.plan import Plan, make_plan
 from ...core.spell import both_sides
 from ...nn.base import Replanned
+from ...nn.hooks import is_observed
 from ...nn.pad import Pad
 from ...nn.planner import Planner
 
 # An op's arguments or a layer's attributes, by name.
 Settings = dict[str, Any]
+
+_KNOWN_FAMILIES = frozenset(
+    "activation batchnorm channelshuffle conv dropout flatten instancenorm linear normalization "
+    "padding pixelshuffle pooling upsampling".split()
+)
 
 
 def torch_class(kind: Kind, rank: int) -> type[nn.Module]:
@@ -111,6 +117,13 @@ def family(module: nn.Module) -> str | None:
         if home == "torch.nn.modules" and "forward" in vars(base):
             return name if runs_as(module, base) else None
     return None
+
+
+def is_known_layer(module: nn.Module) -> bool:
+    """Whether it is a layer that returns a tensor, and changes nothing but its own tensors."""
+    if isinstance(module, nn.MultiheadAttention) or is_observed(module):
+        return False
+    return family(module) in _KNOWN_FAMILIES
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
