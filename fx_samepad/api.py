@@ -24,6 +24,7 @@ from .integrations.export.driver import transform_program
 from .integrations.opacus import register_with_opacus_on_import
 from .integrations.optimizers import Original
 from .integrations.pt2e import record_origins
+from .locking import TRACER_LOCK
 from .options import Options, check_example_inputs, in_eager_calls
 from .report import Report
 from .streams.stream import Stream
@@ -189,7 +190,7 @@ def explain(
     if args is None and not kwargs:
         args = settings.specialize_for
     inputs = (args or (), kwargs or {}) if args is not None or kwargs else None
-    with blaming_depth(x):
+    with TRACER_LOCK, blaming_depth(x):
         return report_on(x, settings, inputs)
 
 
@@ -317,7 +318,7 @@ def stream(
         call = Call.of(edit.module, args or (), kwargs or {}, dim)
         # Padding code that stays as it is may still be captured. If not, the refusal says so.
         pipeline.convert(edit.module, Options())
-    with torch.inference_mode(False):
+    with TRACER_LOCK, torch.inference_mode(False):
         return Stream(StreamedModel(call, model))
 
 
@@ -355,7 +356,7 @@ def symbolic_trace(
     settings = Options.of(options)
     if isinstance(model, ExportedProgram):
         raise TypeError("an ExportedProgram is traced already; pass it to fx_samepad.transform")
-    with _editable(model, settings) as edit:
+    with TRACER_LOCK, _editable(model, settings) as edit:
         gm, decisions = pipeline.trace(edit.module, settings, concrete_args)
         settings.announce(decisions)
         edit.module = gm
@@ -393,7 +394,8 @@ def _transform(x: Any, options: Options) -> Any:
     if isinstance(x, ExportedProgram):
         if options.inplace:
             raise ValueError("inplace=True takes a module or a GraphModule, not an ExportedProgram")
-        exported = transform_program(x, options)
+        with TRACER_LOCK:
+            exported = transform_program(x, options)
         options.announce(exported.decisions, depth=2)
         Original(x).guard_optimizers(exported.program)
         return exported.program

@@ -41,7 +41,7 @@ def test_each_part_of_capture_imports_only_from_those_below_it():
 
 def test_imports_go_one_way():
     order = (
-        "core errors trees tabulated report options nn graph axes mirror chunks rewrite "
+        "core errors locking trees tabulated report options nn graph axes mirror chunks rewrite "
         "introspection capture copying verification modules tracing streams pipeline integrations "
         "explaining api cli migration __init__ __main__"
     ).split()

@@ -21,6 +21,7 @@ from ...core.decision import Decision, refused_model
 from ...core.refusal import Refusal
 from ...errors import NotCopied
 from ...graph.sizes.recurrent import open_sequence_lengths
+from ...locking import TRACER_LOCK
 from ...nn.hooks import wrapper_of
 from ...options import Options, refusals_by_cause
 from ...verification.inputs import Inputs
@@ -112,7 +113,9 @@ def export(
     def capture(module: nn.Module, inputs: Inputs, shapes: Any) -> ExportedProgram:
         return torch.export.export(module, *inputs, dynamic_shapes=shapes, **for_torch)
 
-    exported = export_for(runtime, model, (args, kwargs or {}), dynamic_shapes, settings, capture)
+    inputs = (args, kwargs or {})
+    with TRACER_LOCK:
+        exported = export_for(runtime, model, inputs, dynamic_shapes, settings, capture)
     Original(model).guard_optimizers(exported.program)
     settings.announce(exported.decisions, notes=exported.notes)
     return exported.program

@@ -13,6 +13,7 @@ from ... import pipeline
 from ...copying.copies import check_convertible, is_compiled
 from ...core.decision import refused_model
 from ...errors import SamePadError, describe, require
+from ...locking import TRACER_LOCK
 from ...options import Options
 from ...verification.inputs import Args, Inputs
 from ..export.driver import COMPILED, Exported, converted_copy, export_for
@@ -81,7 +82,8 @@ def export_onnx(
         ['Conv']
     """
     options = Options(mirror=mirror)
-    written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
+    with TRACER_LOCK:
+        written = write_onnx(model, args, f, options, torch_onnx_export_kwargs)
     options.announce(written.decisions, notes=written.notes)
     return written.program
 
