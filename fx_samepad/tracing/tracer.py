@@ -17,12 +17,12 @@ from torch import Tensor, fx, nn
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from ..capture.modes import query_name
 from ..graph.emitting.no_grad import detach_region, undetachable
 from ..graph.nodes.checks import OMITTED, function_called_by, keep_function_calls
 from ..graph.nodes.dialects import NAME, fetch
 from ..graph.nodes.effects import is_library_call
 from ..graph.nodes.leaves import is_layer
-from ..introspection.library import is_library
 from ..introspection.mentions import IdentityTest
 from ..introspection.user_code import forward_of
 from ..modules.conversion import conversion_of
@@ -292,11 +292,17 @@ def _is_same(first: Any, second: Any) -> bool:
     return type(first) is type(second) and (first is second or bool(first == second))
 
 
+def _scans_of(leaf: nn.Module) -> Iterator[CodeScan]:
+    """Scan all the code that a call of the leaf may run, which includes that of its parts."""
+    return map(CodeScan, leaf.modules())
+
+
 def _may_notice_copies(leaf: nn.Module, arguments: tuple[object, ...]) -> bool:
     """A graph builds each container and dataclass anew, which an `is` in a leaf could tell."""
     if not any(isinstance(each, list | tuple | dict) or is_dataclass(each) for each in arguments):
         return False
-    return any(IdentityTest.LOCAL in each.identity_tests for each in CodeScan(leaf).mentions)
+    functions = (mentions for scan in _scans_of(leaf) for mentions in scan.mentions)
+    return any(IdentityTest.LOCAL in function.identity_tests for function in functions)
 
 
 def is_given_an_option(module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -371,8 +377,11 @@ def _keep_gradients(model: nn.Module, graph: fx.Graph, tracer: _Tracer) -> None:
 
 def _asks_for_grad_mode(leaf: nn.Module) -> bool:
     """A graph only detaches the result of a leaf, which so runs in the mode of the whole call."""
-    scans = [CodeScan(part) for part in leaf.modules() if not is_library(type(part))]
-    return any(scan.names & {"is_grad_enabled", "is_inference_mode_enabled"} for scan in scans)
+    names: set[str] = set()
+    for scan in _scans_of(leaf):
+        queries = filter(query_name, scan.values.values())  # under whatever name the code has them
+        names |= scan.names | {query.__name__ for query in queries}
+    return not names.isdisjoint({"is_grad_enabled", "is_inference_mode_enabled"})
 
 
 def to_module(model: nn.Module, recording: Recording) -> fx.GraphModule:

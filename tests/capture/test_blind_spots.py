@@ -191,15 +191,48 @@ def test_a_test_of_stored_values_converts_beside_a_second_tensor():
     assert_same(model, fx.symbolic_trace(fx_samepad.transform(model, strict=True)), INPUTS)
 
 
-def test_a_child_that_asks_for_gradients_sees_its_parents_switch():
+has_gradients = torch.is_grad_enabled
+
+
+@pytest.mark.parametrize(
+    "question", [lambda m, x, _: torch.is_grad_enabled(), lambda m, x, _: has_gradients()]
+)
+def test_a_child_that_asks_for_gradients_sees_its_parents_switch(question):
     def forward(m, x):
         with torch.no_grad():
             return m.child(x, None)
 
-    model = nn.Sequential(Apply(forward, child=Asks(lambda m, x, _: torch.is_grad_enabled())))
+    model = nn.Sequential(Apply(forward, child=Asks(question)))
     traced = fx_samepad.symbolic_trace(model)
     with torch.enable_grad():
         torch.testing.assert_close(traced(X), model(X))
+
+
+class Counts(nn.Module):
+    """Keeps state, so that it is a leaf, and hands its arguments on."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.calls = inner, 0
+
+    def forward(self, x, other):
+        self.calls += 1
+        return self.inner(x, other) + self.calls % 1
+
+
+class HasOwnList(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sizes = [1]
+
+    def forward(self, x, sizes):
+        return x * (2 if sizes is self.sizes else 3)
+
+
+def test_a_module_inside_a_leaf_is_given_its_own_list():
+    parent = Apply(lambda m, x: m.child(x, m.child.inner.sizes), child=Counts(HasOwnList()))
+    traced = fx_samepad.symbolic_trace(nn.Sequential(parent))
+    torch.testing.assert_close(traced(X), X * 2)
 
 
 def test_a_graph_rejects_an_empty_argument_that_the_code_treats_apart():
