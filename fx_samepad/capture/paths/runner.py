@@ -143,14 +143,11 @@ class _Arguments:
             case "constant", _, value:
                 return value
             case "tensor", *known:
-                usage.has_several_tensor_arguments |= any(map(torch.is_tensor, self._inputs))
-                self._inputs.append(self._recorder.argument(name, *known))
-                return self._inputs[-1]
-            case ("traced" | "result of a leaf" as kind,):
-                certainty = Certainty.SOMETHING if kind == "traced" else Certainty.ANYTHING
-                usage.has_several_tensor_arguments |= any(map(torch.is_tensor, self._inputs))
-                self._inputs.append(self._recorder.argument(name, certainty=certainty))
-                return self._inputs[-1]
+                return self._add_input(self._recorder.argument(name, *known))
+            case ("traced",):
+                return self._add_input(self._recorder.argument(name, certainty=Certainty.SOMETHING))
+            case ("result of a leaf",):
+                return self._add_input(self._recorder.argument(name, certainty=Certainty.ANYTHING))
             case "number", kind:
                 usage.has_number_argument = True
                 self._inputs.append(self._recorder.number(name, int if kind == "int" else float))
@@ -170,6 +167,13 @@ class _Arguments:
         usage.has_object_argument = True
         info = TensorInfo(self._recorder, None, Certainty.ANYTHING)
         return self._recorder.proxy(info, UnknownValue)
+
+    def _add_input(self, proxy: object) -> object:
+        """Keep an input that may be a tensor, and note whether a tensor came before it."""
+        follows_a_tensor = any(map(torch.is_tensor, self._inputs))
+        self._recorder.state.usage.has_several_tensor_arguments |= follows_a_tensor
+        self._inputs.append(proxy)
+        return proxy
 
     def _unchanged(self, container: Any) -> object:
         """The caller would see a write to its list or dict, and a graph makes none."""
